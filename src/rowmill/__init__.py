@@ -1,0 +1,1 @@
+"""Run a language model over every row of a file."""

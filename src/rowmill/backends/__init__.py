@@ -1,0 +1,1 @@
+"""A few operations behind one protocol."""

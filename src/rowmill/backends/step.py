@@ -1,0 +1,97 @@
+"""One step of the engine as a plain value, and what a backend answers to it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowmill.backends.weights import Floats
+
+Ints = NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
+class Edits:
+    """Changes to one row of logits before a token is drawn, applied in the order of the fields."""
+
+    penalised: Ints  # distinct tokens, divided by `penalty` if positive and multiplied otherwise
+    penalty: float
+    biased: Ints  # distinct tokens that gain `bias`; minus infinity bans one
+    bias: Floats
+    allowed: Ints | None  # a mask: bit t % 32 of word t // 32 lets token t through
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """Asks for a next token.
+
+    Temperature 0 takes the first of the likeliest. Otherwise top-k and then top-p each set a
+    threshold, which tied tokens pass together, and `uniform` picks among the rest in token order.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    uniform: float = 0.0  # in [0, 1)
+    alternatives: int = 0  # how many of the likeliest tokens to report
+    edits: Edits | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """Asks for the logits of a few tokens, which needs only their rows of the output head."""
+
+    tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    token: int
+    logprob: float
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """Answers a Draw. Log-probabilities are the model's own, before edits and temperature.
+
+    `logprob` is not finite if the logits were not, or if the edits left no token.
+    """
+
+    token: int
+    logprob: float
+    alternatives: tuple[Candidate, ...] = ()  # likeliest first
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """Answers a Probe."""
+
+    logits: tuple[float, ...]
+
+
+Query = Draw | Probe
+Answer = Choice | Scores
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A chunk of each of several sequences, laid end to end with no padding.
+
+    Position p of a sequence lives in slot page_table[p // page_size] * page_size + p % page_size.
+    Each layer writes the keys and values of all its tokens, then makes the copies, then attends:
+    so a sequence may read, or copy, what another writes in the same step. Sequences that share a
+    prefix have the same pages at the start of their tables.
+    """
+
+    tokens: Ints  # [tokens]
+    positions: Ints  # [tokens], consecutive within a sequence
+    starts: Ints  # [sequences + 1]: sequence s owns tokens starts[s] to starts[s + 1]
+    page_tables: Ints  # [sequences, most pages]; the unused tail of a row is 0
+    adapters: Ints  # [sequences]: an index into the adapters given to `load`
+    copy_from: Ints  # [copies] slots; none of them is in `copy_to`
+    copy_to: Ints  # [copies] slots
+    outputs: Ints  # [queries], rising: the tokens that need logits, each the last of its sequence
+    queries: tuple[Query, ...]
+    # Only for a backend that `overlaps`: in place of `tokens`, token i is the one that the
+    # previous step chose for its query number carried[i].
+    carried: Ints | None = None

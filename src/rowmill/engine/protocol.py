@@ -1,0 +1,37 @@
+"""What a worker drives: our engine, or a stand-in with the same manners."""
+
+from typing import Protocol
+
+from rowmill.engine.request import EngineStats, Event, Request
+
+
+class Stepper(Protocol):
+    """Used from one thread at a time."""
+
+    @property
+    def description(self) -> str:
+        """Says which path runs, such as "cpu (avx2, int8)"."""
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its output may have together."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything left to do or report."""
+
+    @property
+    def hungry(self) -> bool:
+        """Whether more requests would make the coming steps fuller."""
+
+    def add(self, request: Request) -> None:
+        """Queue a request. A bad one never raises: it gets a Result with an error."""
+
+    def abort(self, request_id: int) -> None:
+        """Drop a request or a hold, and free its pages. An unknown id is ignored."""
+
+    def step(self) -> list[Event]: ...
+
+    def stats(self) -> EngineStats: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,143 @@
+"""What goes into an engine, and what comes out."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from rowmill.backends.step import Choice
+from rowmill.errors import RefusedError
+
+MAX_SAMPLES = 1024
+MAX_LOGPROBS = 100
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenBias:
+    token: int
+    bias: float
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How to generate. Making one checks it."""
+
+    max_new_tokens: int = 256  # cut to the context that is left
+    min_new_tokens: int = 0  # end tokens are banned until then
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0  # on the prompt and the output, as in Transformers
+    presence_penalty: float = 0.0  # on the output alone, as in OpenAI's API
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[TokenBias, ...] = ()
+    stop: tuple[str, ...] = ()
+    seed: int = 0
+    n: int = 1
+    logprobs: int | None = None  # alternatives to report for each token
+    ignore_eos: bool = False
+    schema: str | None = None  # a JSON Schema, as JSON
+
+    def __post_init__(self) -> None:
+        check_integer("max_new_tokens", self.max_new_tokens, 1)
+        check_integer("min_new_tokens", self.min_new_tokens, 0, self.max_new_tokens)
+        check_integer("top_k", self.top_k, 0)
+        check_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        check_integer("n", self.n, 1, MAX_SAMPLES)
+        if self.logprobs is not None:
+            check_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        check_number("temperature", self.temperature, 0, 1000)
+        check_number("top_p", self.top_p, 0, 1)
+        check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        for entry in self.logit_bias:
+            check_integer("a token in logit_bias", entry.token, 0)
+            check_number("logit_bias", entry.bias, -100, 100)
+        if not isinstance(self.stop, tuple) or len(self.stop) > MAX_STOPS:
+            raise RefusedError(f"stop must be a list of at most {MAX_STOPS} strings.")
+        if not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in self.stop):
+            raise RefusedError(f"Each stop must be a string of 1 to {MAX_STOP_LENGTH} characters.")
+
+
+def check_integer(name: str, value: object, low: int, high: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise RefusedError(f"{name} must be a whole number {bounds}, not {value!r}.")
+
+
+def check_number(name: str, value: object, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+        raise RefusedError(f"{name} must be a number from {low} to {high}, not {value!r}.")
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: int  # unique among the requests that the engine has
+    prompt: tuple[int, ...]
+    sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
+    labels: tuple[tuple[int, ...], ...] = ()  # if any, they are scored and nothing is generated
+    row: int = 0  # with the seed and the sample's index, picks the random stream
+    adapter: str | None = None  # one of EngineSettings.adapters
+    stream: bool = False  # also report a Delta for each token
+    hold: bool = False  # keep the prompt's pages after the Result, until `abort`
+    started: tuple[Choice, ...] = ()  # each sample's first token, if another engine chose it
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """One new token of a streamed request. A sample's texts add up to its final text."""
+
+    id: int
+    sample: int
+    text: str
+    choice: Choice
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    text: str  # without the end token or the stop string
+    token_ids: tuple[int, ...]  # with them
+    logprob: float  # the mean over its tokens
+    finish_reason: FinishReason
+    logprobs: tuple[Choice, ...] | None = None  # one a token, if Sampling.logprobs asked
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """The last word on a request. Every request that is not aborted gets exactly one."""
+
+    id: int
+    prompt_tokens: int
+    computed_prompt_tokens: int = 0  # above prompt_tokens if samples or preemption repeated any
+    cached_prompt_tokens: int = 0
+    samples: tuple[Sample, ...] = ()
+    label_probs: tuple[float, ...] = ()  # in the order of Request.labels
+    error: str | None = None
+
+
+Event = Delta | Result
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    """Gauges of this moment, then counters since the engine started."""
+
+    waiting: int = 0  # sequences; a request has one for each sample
+    running: int = 0
+    held_pages: int = 0  # in use by a sequence or a hold
+    idle_pages: int = 0  # kept for reuse, and evicted when needed
+    total_pages: int = 0
+    last_batch: int = 0  # sequences in the latest step
+    steps: int = 0
+    prompt_tokens: int = 0
+    computed_prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    output_tokens: int = 0
+    preemptions: int = 0
+    prefill_seconds: float = 0.0  # in steps that computed any prompt token
+    decode_seconds: float = 0.0

@@ -1,0 +1,42 @@
+"""How to load one replica of a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rowmill.engine.request import check_integer
+from rowmill.errors import RefusedError
+
+DEFAULT_MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
+BACKENDS = ("cpu", "torch", "reference", "transformers")
+PRECISIONS = ("int8", "float32", "bfloat16", "float16")
+
+# A job frees the pages that no waiting row shares. The library keeps a few for the next call.
+# A server keeps all that fit, and takes short steps so that its streams stay smooth.
+Use = Literal["job", "library", "server"]
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """None leaves a choice to the loader."""
+
+    model: str = DEFAULT_MODEL  # a Hub id or a folder
+    device: str = "cpu"  # or cuda:N
+    backend: str | None = None
+    precision: str | None = None
+    threads: int | None = None
+    cache_memory: int | None = None  # bytes
+    batch_size: int | None = None  # most sequences in flight
+    adapter: str | None = None  # merged into the weights
+    adapters: Mapping[str, str] = field(default_factory=dict)  # name to path; never merged
+    use: Use = "job"
+
+    def __post_init__(self) -> None:
+        for name, known in (("backend", BACKENDS), ("precision", PRECISIONS)):
+            if (value := getattr(self, name)) is not None and value not in known:
+                raise RefusedError(f"There is no {name} {value!r}. Use one of: {', '.join(known)}.")
+        if self.threads is not None:
+            check_integer("threads", self.threads, 1, 1024)
+        for name in ("cache_memory", "batch_size"):
+            if (value := getattr(self, name)) is not None:
+                check_integer(name, value, 1)

@@ -1,0 +1,1 @@
+"""File jobs and questions over documents."""

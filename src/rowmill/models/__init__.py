@@ -1,0 +1,1 @@
+"""Checkpoints, adapters and one short file an architecture."""

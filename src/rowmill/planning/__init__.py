@@ -1,0 +1,1 @@
+"""Estimates of memory and time, and sweeps that measure them."""

@@ -1,0 +1,1 @@
+"""Engines in other processes, behind one protocol."""
