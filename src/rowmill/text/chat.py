@@ -1,0 +1,131 @@
+"""Conversations: their checks, and the checkpoint's chat template that lays them out."""
+
+import datetime
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from rowmill.errors import PromptError, RefusedError
+
+logger = logging.getLogger(__name__)
+
+Message = dict[str, Any]
+
+MAX_MESSAGES = 10_000
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """{% generation %} marks the assistant's words for training, and adds no text."""
+
+    tags = {"generation"}  # noqa: RUF012 (the base class declares it so)
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    """Runs in a sandbox: the template comes with the checkpoint, and is not trusted."""
+
+    def __init__(
+        self, source: str, names: Mapping[str, str], date: datetime.date, thinking: bool | None
+    ) -> None:
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_GenerationTag, jinja2.ext.loopcontrols],
+        )
+        environment.filters["tojson"] = _to_json
+        try:
+            self._template = environment.from_string(source)
+        except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+            raise RefusedError(
+                f"The model's chat template is not valid Jinja ({error}). Use --raw to skip it."
+            ) from error
+        self._variables: dict[str, Any] = {
+            **environment.globals,
+            **names,
+            "raise_exception": _raise_exception,
+            "strftime_now": date.strftime,
+            "tools": None,
+            "documents": None,
+        }
+        if thinking is not None:
+            self._variables["enable_thinking"] = thinking
+        self._said_merged = False
+
+    def render(self, messages: Sequence[Message], *, reply: bool = True) -> str:
+        """`reply` ends the text with the opening of the assistant's turn."""
+        try:
+            return self._render(messages, reply)
+        except PromptError:
+            if [m["role"] for m in messages[:2]] != ["system", "user"]:
+                raise
+        system, user, *rest = messages
+        merged = user | {"content": f"{system['content']}\n\n{user['content']}"}
+        text = self._render([merged, *rest], reply)
+        if not self._said_merged:
+            self._said_merged = True
+            logger.warning(
+                "This model's chat template takes no system message, "
+                "so the system text opens the first user message."
+            )
+        return text
+
+    def _render(self, messages: Sequence[Message], reply: bool) -> str:
+        variables = self._variables | {"messages": messages, "add_generation_prompt": reply}
+        try:
+            # Template.render would copy its globals twice for every row.
+            context = self._template.new_context(variables, shared=True)
+            return "".join(self._template.root_render_func(context))
+        except Exception as error:  # a template can fail in any way that Python can
+            raise PromptError(f"The model's chat template refused the messages: {error}") from error
+
+
+def plain_text(messages: Sequence[Message]) -> str:
+    """The layout for a model with no chat template: one request is just its text."""
+    if [m["role"] for m in messages] in (["user"], ["system", "user"]):
+        return "\n\n".join(m["content"] for m in messages)
+    turns = (f"{m['role'].capitalize()}: {m['content']}\n\n" for m in messages)
+    return "".join(turns) + "Assistant:"
+
+
+def checked_messages(messages: Sequence[object]) -> list[Message]:
+    """Copies in which the role and the content are strings."""
+    if len(messages) > MAX_MESSAGES:
+        raise PromptError(f"There are {len(messages):,} messages. The limit is {MAX_MESSAGES:,}.")
+    return [_checked(message, number) for number, message in enumerate(messages, 1)]
+
+
+def _checked(message: object, number: int) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
+        raise PromptError(f'Message {number} must be like {{"role": "user", "content": "..."}}.')
+    content = message.get("content")
+    if content is None and role == "assistant":
+        content = ""
+    if isinstance(content, list | tuple):
+        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+        texts = [part for part in parts if isinstance(part, str)]
+        if len(texts) < len(parts):
+            raise PromptError(f"Message {number} has a part that is not text. Only text is read.")
+        content = "\n".join(texts)
+    if not isinstance(content, str):
+        raise PromptError(f"The content of message {number} must be a string.")
+    return {**message, "role": "system" if role == "developer" else role, "content": content}
