@@ -1,0 +1,79 @@
+"""PEFT's LoRA adapters, as low-rank terms for a network's linear layers."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from rowmill.backends.protocol import Adapter, Network
+from rowmill.backends.weights import Linear, LowRank, Table
+from rowmill.errors import RefusedError
+from rowmill.models.digest import file_digest, text_digest
+from rowmill.models.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate_adapter
+from rowmill.models.lora_config import LoraConfig
+from rowmill.models.tensors import StoredTensor, list_tensors
+
+_TENSOR_NAME = re.compile(r"base_model\.model\.(.+?)(?:\.(lora_A|lora_B|base_layer))?\.weight")
+
+
+@dataclass(frozen=True)
+class LoadedAdapter:
+    key: str  # changes with the adapter's weights or options
+    terms: Adapter
+    # PEFT saves the embeddings whole when it adapts one. By the checkpoint's names.
+    base_copies: Mapping[str, StoredTensor] = field(default_factory=dict)
+
+
+def adapter_key(adapter: str | Path) -> str:
+    folder = locate_adapter(adapter)
+    return text_digest(file_digest(folder / ADAPTER_CONFIG), file_digest(folder / ADAPTER_WEIGHTS))
+
+
+def load_adapter(adapter: str | Path, network: Network) -> LoadedAdapter:
+    """Every tensor of the adapter is put to use, or the adapter is refused."""
+    folder = locate_adapter(adapter)
+    config = LoraConfig(folder / ADAPTER_CONFIG)
+    linears = [weight for weight in network.weights if isinstance(weight, Linear)]
+    shapes = {part.name: (part.outputs, w.inputs) for w in linears for part in w.parts}
+    embeddings = {w.name: (w.rows, w.width) for w in network.weights if isinstance(w, Table)}
+    embeddings[network.head.name] = shapes[network.head.name]
+
+    halves: dict[str, dict[str, StoredTensor]] = {}
+    base_copies = {}
+    for name, tensor in list_tensors(folder / ADAPTER_WEIGHTS).items():
+        module, role = match.groups() if (match := _TENSOR_NAME.fullmatch(name)) else ("", "")
+        if role in ("lora_A", "lora_B") and module in shapes:
+            halves.setdefault(module, {})[role] = tensor
+        elif role in ("base_layer", None) and module in embeddings:
+            tensor.check(embeddings[module], "the model")
+            base_copies[f"{module}.weight"] = tensor
+        elif "lora_embedding" in name:
+            raise RefusedError(
+                f"{adapter} adapts an embedding ({name}), and rowmill adapts only linear layers. "
+                "Merge it with PEFT's merge_and_unload, and give the saved folder to --model."
+            )
+        else:
+            raise RefusedError(
+                f"{name} in {adapter} matches no linear layer of the model. "
+                "Use the base model that the adapter was trained on."
+            )
+    if not halves:
+        raise RefusedError(f"{adapter} holds no LoRA weights, so it would change nothing.")
+
+    terms = {}
+    for module, pair in halves.items():
+        if len(pair) < 2:
+            raise RefusedError(f"{adapter} has only one of lora_A and lora_B for {module}.")
+        if not config.targets(module):
+            raise RefusedError(
+                f"{adapter} has weights for {module}, which target_modules, exclude_modules or "
+                f"layers_to_transform in its {ADAPTER_CONFIG} leave out. Make the two agree."
+            )
+        (outputs, inputs), rank = shapes[module], config.rank(module)
+        pair["lora_A"].check((rank, inputs), f"this model at rank {rank}")
+        pair["lora_B"].check((outputs, rank), f"this model at rank {rank}")
+        up = pair["lora_B"].read() * np.float32(config.scale(module))
+        terms[module] = LowRank(down=pair["lora_A"].read(), up=up)
+    return LoadedAdapter(adapter_key(folder), terms, base_copies)

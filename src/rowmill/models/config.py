@@ -1,0 +1,98 @@
+"""A checkpoint's JSON files, and checked access to the options in them."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rowmill.errors import RefusedError
+
+MAX_JSON_BYTES = 64 * 2**20
+MAX_SIZE = 2**24  # of any one dimension
+
+
+class UnsupportedModelError(RefusedError):
+    """The model may be sound, but it needs arithmetic that rowmill's own engine lacks."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise RefusedError(f"{path} is over the limit of {MAX_JSON_BYTES // 2**20} MiB.")
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise RefusedError(f"{path} cannot be read: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise RefusedError(f"{path} is not valid JSON ({error}). Download it again.") from error
+    if not isinstance(value, dict):
+        raise RefusedError(f"{path} should hold a JSON object. Download it again.")
+    return value
+
+
+def read_config(folder: str | Path) -> dict[str, Any]:
+    return read_json(Path(folder) / "config.json")
+
+
+def end_tokens(folder: str | Path) -> tuple[int, ...]:
+    """Every token that either config says ends a text."""
+    tokens: list[int] = []
+    for path in (Path(folder) / "config.json", Path(folder) / "generation_config.json"):
+        value = read_json(path).get("eos_token_id") if path.is_file() else None
+        listed = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(type(token) is int for token in listed):
+            raise RefusedError(f"eos_token_id in {path} must be token ids, not {value!r}.")
+        tokens += [token for token in listed if token >= 0]  # some configs spell "none" as -1
+    return tuple(dict.fromkeys(tokens))
+
+
+@dataclass(frozen=True)
+class Options:
+    """Reads options by type. One that is absent or null takes its default, if it has one."""
+
+    values: Mapping[str, Any]
+    source: str = "config.json"
+
+    def size(self, name: str, default: int | None = None, *, most: int = MAX_SIZE) -> int:
+        value = self._get(name, default)
+        if type(value) is not int or not 1 <= value <= most:
+            raise self._wrong(name, f"a whole number from 1 to {most:,}")
+        return value
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self._get(name, default)
+        if type(value) not in (int, float) or not 0 < value < 1e30:
+            raise self._wrong(name, "a positive number")
+        return float(value)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self._get(name, default)
+        if value not in (True, False):
+            raise self._wrong(name, "true or false")
+        return bool(value)
+
+    def section(self, name: str) -> "Options":
+        value = self._get(name, {})
+        if not isinstance(value, dict):
+            raise self._wrong(name, "an object")
+        return Options(value, f"{name} of {self.source}")
+
+    def expect(self, name: str, *supported: object) -> None:
+        """Refuse any value but those supported, of which the first is the default."""
+        if self._get(name, supported[0]) not in supported:
+            choices = " or ".join(json.dumps(value) for value in supported)
+            raise self.unsupported(name, f"implements only {choices}")
+
+    def unsupported(self, name: str, reason: str) -> UnsupportedModelError:
+        return UnsupportedModelError(
+            f"{name} in {self.source} is {json.dumps(self.values.get(name))[:80]}, and rowmill's "
+            f"engine {reason}. Use another model, or the slower --backend transformers."
+        )
+
+    def _get(self, name: str, default: object) -> Any:
+        value = self.values.get(name)
+        return default if value is None else value
+
+    def _wrong(self, name: str, wanted: str) -> RefusedError:
+        found = f"not {self.values[name]!r:.80}" if name in self.values else "but is missing"
+        return RefusedError(f"{name} in {self.source} must be {wanted}, {found}.")

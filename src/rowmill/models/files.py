@@ -1,0 +1,59 @@
+"""Which files of a model's folder hold its weights."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from rowmill.errors import RefusedError
+from rowmill.models.config import read_json
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+def shard_names(index: Path) -> list[str]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise RefusedError(f"{index} has no weight_map. Download it again.")
+    for name in shards.values():
+        plain = isinstance(name, str) and not set(name) & set("/\\:\0")
+        if not plain or not name.endswith(".safetensors"):
+            raise RefusedError(f"{index} names {name!r:.80}: not a safetensors file beside it.")
+    return sorted(set(shards.values()))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    if not (folder / INDEX).is_file():
+        raise no_weights(str(folder), (path.name for path in folder.iterdir()))
+    shards = [folder / name for name in shard_names(folder / INDEX)]
+    if missing := [shard.name for shard in shards if not shard.is_file()]:
+        raise RefusedError(
+            f"{folder} lacks {len(missing)} of its {len(shards)} shards, such as {missing[0]}. "
+            "Finish the download."
+        )
+    return shards
+
+
+def no_weights(model: str, names: Iterable[str]) -> RefusedError:
+    if any(name.endswith(_PICKLES) and name != "training_args.bin" for name in names):
+        return RefusedError(
+            f"{model} has its weights only as a pickle, which can run code, so rowmill does not "
+            "load it. If you trust it, load it with Transformers and call save_pretrained, which "
+            "writes safetensors."
+        )
+    return RefusedError(f"{model} has neither {WEIGHTS} nor {INDEX}. Download its weights.")
+
+
+def no_config(model: str, names: Iterable[str]) -> RefusedError:
+    names = set(names)
+    if "adapter_config.json" in names:
+        return RefusedError(
+            f"{model} is an adapter. Give it to --adapter, and its base model to --model."
+        )
+    if any(name.endswith(".gguf") for name in names):
+        return RefusedError(f"{model} is in GGUF format. Use the original, in safetensors.")
+    return RefusedError(
+        f"{model} has no config.json. A model is a Hub id, or a folder that save_pretrained wrote."
+    )

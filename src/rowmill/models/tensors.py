@@ -1,0 +1,104 @@
+"""Reads safetensors files a few rows at a time.
+
+The safetensors library maps a whole file, and every page that it touches counts towards peak
+memory. Plain reads keep a load near the size of the packed weights.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rowmill.backends.weights import Floats
+from rowmill.errors import RefusedError
+
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_STORAGE = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int  # of its first byte in the file
+
+    def check(self, shape: tuple[int, ...], according_to: str) -> None:
+        if self.dtype not in _STORAGE:
+            raise RefusedError(
+                f"{self.name} in {self.path} is stored as {self.dtype}. "
+                "Use weights in fp32, fp16 or bf16."
+            )
+        if self.shape != shape:
+            raise RefusedError(
+                f"{self.name} in {self.path} has shape {list(self.shape)}, "
+                f"but {according_to} calls for {list(shape)}."
+            )
+
+    def read(self, start: int = 0, stop: int | None = None) -> Floats:
+        """A range of the first axis, as float32."""
+        stop = self.shape[0] if stop is None else stop
+        stored = np.empty((stop - start, *self.shape[1:]), _STORAGE[self.dtype])
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + start * math.prod(self.shape[1:]) * stored.itemsize)
+                count = file.readinto(stored.reshape(-1).view(np.uint8).data)
+        except OSError as error:
+            raise RefusedError(f"{self.path} cannot be read: {error.strerror}.") from error
+        if count != stored.nbytes:
+            raise _damaged(self.path, f"it ends inside {self.name}")
+        if self.dtype == "BF16":  # the upper half of a float32
+            values: Floats = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+        else:
+            values = stored.astype(np.float32, copy=False)
+        if not np.isfinite(values).all():
+            raise _damaged(self.path, f"{self.name} holds NaN or infinity")
+        return values
+
+
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
+    """Read a file's header, and check it against the file's length."""
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            opening = file.read(len(_LFS_POINTER))
+            if opening == _LFS_POINTER:
+                raise RefusedError(
+                    f"{path} is a Git LFS pointer, not the weights. "
+                    "Run `git lfs pull` in its folder, or use the model's Hub id."
+                )
+            length = int.from_bytes(opening[:8], "little")
+            if not 2 <= length <= min(size - 8, MAX_HEADER_BYTES):
+                raise _damaged(path, "it has no whole safetensors header")
+            file.seek(8)
+            text = file.read(length)
+    except OSError as error:
+        raise RefusedError(f"{path} cannot be read: {error.strerror}.") from error
+    try:
+        entries = {k: v for k, v in json.loads(text).items() if k != "__metadata__"}
+        tensors = {name: _parse(path, name, entry, 8 + length) for name, entry in entries.items()}
+        end = 8 + length + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise _damaged(path, "its header cannot be understood") from error
+    if end > size:
+        raise _damaged(path, f"it was cut off at {size:,} of {end:,} bytes")
+    return tensors
+
+
+def _parse(path: Path, name: str, entry: Any, data_start: int) -> StoredTensor:
+    begin, end = entry["data_offsets"]
+    dtype, shape = entry["dtype"], tuple(entry["shape"])
+    if not all(type(number) is int and number >= 0 for number in (begin, end, *shape)):
+        raise ValueError(name)
+    if dtype in _STORAGE and end - begin != math.prod(shape) * _STORAGE[dtype].itemsize:
+        raise ValueError(name)
+    return StoredTensor(path, name, dtype, shape, data_start + begin)
+
+
+def _damaged(path: Path, how: str) -> RefusedError:
+    return RefusedError(f"{path} is damaged: {how}. Delete it and download it again.")
