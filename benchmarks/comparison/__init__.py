@@ -1,0 +1,1 @@
+"""The parts of compare.py: what to run, in which order, and what to make of the results."""

@@ -1,0 +1,266 @@
+"""One replica of a model, advanced a step at a time: plan, run, commit."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from rowmill.backends.protocol import Backend, Shape
+from rowmill.backends.step import Answer, Query
+from rowmill.engine import budget
+from rowmill.engine.batch import lay_out
+from rowmill.engine.holds import Holds
+from rowmill.engine.intake import Intake
+from rowmill.engine.prefix_tree import PrefixTree
+from rowmill.engine.request import EngineStats, Event, Request, Result
+from rowmill.engine.scheduler import Plan, Scheduler
+from rowmill.engine.settings import EngineSettings
+from rowmill.engine.task import Branch, Task
+from rowmill.errors import DeviceMemoryError, PromptError, RefusedError
+from rowmill.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Flight:
+    """A step that the backend has started."""
+
+    plan: Plan[Branch]
+    wait: Callable[[], list[Answer]]
+
+
+class Engine:
+    """A Stepper over a loaded backend. `adapters` names the backend's, after the base model."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        shape: Shape,
+        *,
+        end_tokens: Iterable[int],
+        settings: EngineSettings,
+        tokenizer: Tokenizer | None = None,
+        adapters: Sequence[str] = (),
+        fingerprint: str = "",
+    ) -> None:
+        self.backend = backend
+        self.shape = shape
+        self.tokenizer = tokenizer
+        self.description = backend.description
+        self.context = shape.context
+        self.fingerprint = fingerprint  # engines with the same one can exchange pages
+        self._intake = Intake(shape, end_tokens, tokenizer, adapters)
+        largest = budget.step_budget(settings)
+        self._pages = backend.open_cache(
+            settings.cache_memory, largest.step_tokens, largest.sequences
+        )
+        if self._pages < 1:
+            raise RefusedError(
+                f"The cache has no room for a single page of {backend.page_bytes:,} bytes. "
+                "Raise --cache-memory."
+            )
+        self._budget = budget.with_idle_pages(settings, self._pages, backend.page_bytes)
+        self._counts: Counter[str] = Counter()
+        self._prefill_seconds = self._decode_seconds = 0.0
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every request and page, whatever state an interrupted call left them in."""
+        tree = PrefixTree(self._pages, self.backend.page_size)
+        self._scheduler: Scheduler[Branch] = Scheduler(tree, self._budget)
+        self._holds = Holds(self._scheduler, self.backend)
+        self._tasks: dict[int, Task] = {}
+        self._events: list[Event] = []
+        self._ahead: Flight | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._tasks or self._events)
+
+    @property
+    def hungry(self) -> bool:
+        return len(self._scheduler.waiting) < self._scheduler.budget.sequences
+
+    def add(self, request: Request) -> None:
+        if request.id in self._tasks or request.id in self._holds:
+            raise ValueError(f"request {request.id} is already in the engine")
+        try:
+            task = self._intake.task(request)
+        except (PromptError, RefusedError) as error:
+            self._events.append(Result(request.id, len(request.prompt), error=str(error)))
+            return
+        self._tasks[request.id] = task
+        self._counts["prompt_tokens"] += len(request.prompt)
+        for branch, choice in zip(task.branches, request.started, strict=False):
+            if request.id in self._tasks:
+                self._accept(branch, choice)
+        if request.id in self._tasks:
+            for branch in task.branches:
+                if not branch.finished:
+                    self._scheduler.add(branch)
+
+    def abort(self, request_id: int) -> None:
+        if task := self._tasks.pop(request_id, None):
+            self._withdraw(task)
+        self._holds.release(request_id)
+        self._events = [event for event in self._events if event.id != request_id]
+        self._scheduler.tidy()
+
+    def step(self) -> list[Event]:
+        if self._tasks:
+            self._advance()
+        events, self._events = self._events, []
+        return events
+
+    def export(self, request_id: int) -> bytes:
+        """The pages of a prompt that is on hold."""
+        return self._holds.export(request_id)
+
+    def adopt(self, request_id: int, prompt: Sequence[int], adapter: str | None, data: bytes) -> None:
+        """Hold another engine's pages for `prompt`, until `abort`. Raises PromptError."""
+        if request_id in self._tasks or request_id in self._holds:
+            raise ValueError(f"request {request_id} is already in the engine")
+        self._intake.check_prompt(prompt)
+        self._holds.adopt(request_id, list(prompt), self._intake.adapter_index(adapter), data)
+
+    def clear_cache(self) -> None:
+        self._scheduler.tree.clear()
+
+    def stats(self) -> EngineStats:
+        scheduler, tree = self._scheduler, self._scheduler.tree
+        return EngineStats(
+            waiting=len(scheduler.waiting),
+            running=len(scheduler.running),
+            held_pages=tree.held_pages,
+            idle_pages=tree.idle_pages,
+            total_pages=tree.total_pages,
+            preemptions=scheduler.preemptions,
+            prefill_seconds=self._prefill_seconds,
+            decode_seconds=self._decode_seconds,
+            **self._counts,
+        )
+
+    def close(self) -> None:
+        self.reset()
+        self.backend.close()
+
+    def _advance(self) -> None:
+        started = time.perf_counter()
+        flight, self._ahead = self._ahead, None
+        plan = flight.plan if flight else self._plan()
+        if not plan.chunks:
+            return
+        try:
+            flight = flight or Flight(plan, self.backend.run(lay_out(plan, self._queries(plan))))
+            ahead = self._start_next(plan) if self.backend.overlaps else None
+            answers = flight.wait()
+        except DeviceMemoryError as error:
+            self._shrink(plan, error)
+            return
+        self._scheduler.commit(plan)
+        prompt_tokens = self._count(plan)
+        for chunk, answer in zip((c for c in plan.chunks if c.last), answers, strict=True):
+            if not chunk.sequence.done:
+                self._accept(chunk.sequence, answer)
+        if ahead is not None:
+            self._scheduler.confirm(ahead.plan)
+            self._ahead = ahead
+        self._scheduler.tidy()
+        if prompt_tokens:
+            self._prefill_seconds += time.perf_counter() - started
+        else:
+            self._decode_seconds += time.perf_counter() - started
+
+    def _plan(self) -> Plan[Branch]:
+        plan = self._scheduler.plan()
+        tree = self._scheduler.tree
+        for branch in plan.unfit:
+            self._fail(
+                branch.task,
+                f"The request has reached {len(branch.tokens):,} tokens, and the cache has room "
+                f"for {tree.available_pages * tree.page_size:,}. Raise --cache-memory.",
+            )
+        return plan
+
+    def _queries(self, plan: Plan[Branch]) -> list[Query]:
+        return [chunk.sequence.query() for chunk in plan.chunks if chunk.last]
+
+    def _start_next(self, plan: Plan[Branch]) -> Flight | None:
+        """Queue the next decode step behind `plan`'s, so that the device never waits for us."""
+        branches, queries, carried = [], [], []
+        for index, branch in enumerate(chunk.sequence for chunk in plan.chunks if chunk.last):
+            if not branch.done and not branch.ends_next():
+                if (query := branch.query_ahead()) is None:
+                    return None
+                branches.append(branch)
+                queries.append(query)
+                carried.append(index)
+        ahead = self._scheduler.plan_ahead(branches)
+        return ahead and Flight(ahead, self.backend.run(lay_out(ahead, queries, carried)))
+
+    def _shrink(self, plan: Plan[Branch], error: DeviceMemoryError) -> None:
+        tokens = sum(chunk.stop - chunk.start for chunk in plan.chunks)
+        self._scheduler.undo(plan)
+        if tokens == 1:
+            self._fail(plan.chunks[0].sequence.task, f"The device is out of memory: {error}")
+            return
+        self._scheduler.budget = self._budget = budget.halved(self._budget, tokens)
+        log.warning("A step of %d tokens ran out of memory. Going on with half as many.", tokens)
+
+    def _count(self, plan: Plan[Branch]) -> int:
+        """Record the step, and return how many prompt tokens it computed."""
+        total = 0
+        for chunk in plan.chunks:
+            task = chunk.sequence.task
+            length = len(task.request.prompt)
+            if task.cached_prompt_tokens is None:
+                task.cached_prompt_tokens = min(chunk.start, length)
+                self._counts["cached_prompt_tokens"] += task.cached_prompt_tokens
+            if chunk.start < length:
+                computed = min(chunk.stop, length) - chunk.start
+                task.computed_prompt_tokens += computed
+                total += computed
+        self._counts["computed_prompt_tokens"] += total
+        self._counts["steps"] += 1
+        self._counts["last_batch"] = len(plan.chunks)
+        return total
+
+    def _accept(self, branch: Branch, answer: Answer) -> None:
+        task = branch.task
+        try:
+            delta = branch.accept(answer)
+        except PromptError as error:
+            self._fail(task, str(error))
+            return
+        self._counts["output_tokens"] += not task.request.labels
+        if delta is not None:
+            self._events.append(delta)
+        if branch.finished:
+            task.unfinished -= 1
+            if task.request.hold and task.unfinished == 0 and branch.pages:
+                self._holds.keep(task.request.id, branch, len(task.request.prompt))
+            self._scheduler.remove(branch)
+            if task.unfinished == 0:
+                self._report(task, task.result())
+
+    def _fail(self, task: Task, message: str) -> None:
+        if task.request.id in self._tasks:
+            self._report(task, Result(task.request.id, len(task.request.prompt), error=message))
+
+    def _report(self, task: Task, result: Result) -> None:
+        del self._tasks[result.id]
+        self._withdraw(task)
+        self._events.append(
+            replace(
+                result,
+                computed_prompt_tokens=task.computed_prompt_tokens,
+                cached_prompt_tokens=task.cached_prompt_tokens or 0,
+            )
+        )
+
+    def _withdraw(self, task: Task) -> None:
+        for branch in task.branches:
+            self._scheduler.remove(branch)
+        task.branches.clear()  # breaks the cycle, so that the tokens are freed at once

@@ -1,0 +1,147 @@
+"""Generating text: what to draw at each position, and when to stop."""
+
+import math
+import struct
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xxhash
+
+from rowmill.backends.step import Answer, Choice, Draw, Edits
+from rowmill.engine.request import Delta, FinishReason, Request, Result, Sample
+from rowmill.engine.task import Branch, Task
+from rowmill.errors import PromptError
+
+if TYPE_CHECKING:
+    from rowmill.text.detokenizer import Detokenizer
+    from rowmill.text.schema import Matcher
+
+NOT_FINITE = (
+    "The model's output is not a number. Its weights may be damaged, or overflow this precision."
+)
+
+
+def uniform(seed: int, row: int, sample: int, index: int) -> float:
+    """A counter-based stream, so that a draw depends on nothing else that the engine does."""
+    counter = struct.pack("<4Q", seed % 2**64, row % 2**64, sample, index)
+    return (xxhash.xxh3_64_intdigest(counter) >> 11) / 2**53
+
+
+@dataclass(frozen=True)
+class Ending:
+    tokens: frozenset[int]  # the model's end tokens
+    new_tokens: int  # the request's limit, cut to the context
+
+
+class Generation(Task):
+    def __init__(self, request: Request, ending: Ending) -> None:
+        super().__init__(request)
+        self.ending = ending
+        self.samples: dict[int, Sample] = {}
+
+    def result(self) -> Result:
+        samples = tuple(sample for _, sample in sorted(self.samples.items()))
+        return Result(self.request.id, len(self.request.prompt), samples=samples)
+
+
+class Sampler(Branch):
+    def __init__(
+        self, task: Generation, adapter: int, text: "Detokenizer | None", matcher: "Matcher | None"
+    ) -> None:
+        self._index = len(task.branches)
+        super().__init__(task, adapter)
+        self._generation = task
+        self._sampling = sampling = task.request.sampling
+        self._text = text
+        self._matcher = matcher
+        self._pieces: list[str] = []
+        self._choices: list[Choice] = []
+        self._seen = set(self.tokens) if sampling.repetition_penalty != 1 else None
+        counts_matter = sampling.presence_penalty or sampling.frequency_penalty
+        self._counts: Counter[int] | None = Counter() if counts_matter else None
+
+    def query(self) -> Draw:
+        return self._draw(len(self._choices))
+
+    def ends_next(self) -> bool:
+        return len(self._choices) + 1 >= self._generation.ending.new_tokens
+
+    def query_ahead(self) -> Draw | None:
+        if self._seen is None and self._counts is None and self._matcher is None:
+            return self._draw(len(self._choices) + 1)
+        return None
+
+    def accept(self, answer: Answer) -> Delta | None:
+        assert isinstance(answer, Choice)
+        if not math.isfinite(answer.logprob):
+            raise PromptError(
+                NOT_FINITE if math.isnan(answer.logprob) else "The settings leave no token to choose."
+            )
+        token, ending = answer.token, self._generation.ending
+        self.tokens.append(token)
+        self._choices.append(answer)
+        if self._seen is not None:
+            self._seen.add(token)
+        if self._counts is not None:
+            self._counts[token] += 1
+
+        is_end = token in ending.tokens
+        stopped = is_end and (self._matcher is not None or not self._sampling.ignore_eos)
+        text = ""
+        if self._text is not None and not is_end:
+            text = self._text.push(token)
+            stopped = self._text.stopped
+        if self._matcher is not None and not stopped:
+            self._matcher.accept(token)
+            stopped = self._matcher.finished
+
+        reason: FinishReason | None = None
+        if stopped or len(self._choices) >= ending.new_tokens:
+            reason = "stop" if stopped else "length"
+            text += self._text.flush() if self._text is not None else ""
+        self._pieces.append(text)
+        if reason is not None:
+            self._finish(reason)
+        request = self.task.request
+        return Delta(request.id, self._index, text, answer, reason) if request.stream else None
+
+    def _finish(self, reason: FinishReason) -> None:
+        self.finished = True
+        self._generation.samples[self._index] = Sample(
+            text="".join(self._pieces),
+            token_ids=tuple(choice.token for choice in self._choices),
+            logprob=math.fsum(choice.logprob for choice in self._choices) / len(self._choices),
+            finish_reason=reason,
+            logprobs=None if self._sampling.logprobs is None else tuple(self._choices),
+        )
+
+    def _draw(self, index: int) -> Draw:
+        s = self._sampling
+        return Draw(
+            s.temperature,
+            s.top_k,
+            s.top_p,
+            uniform(s.seed, self.task.request.row, self._index, index) if s.temperature else 0.0,
+            s.logprobs or 0,
+            self._edits(index),
+        )
+
+    def _edits(self, index: int) -> Edits | None:
+        sampling = self._sampling
+        bias = {entry.token: entry.bias for entry in sampling.logit_bias}
+        for token, count in (self._counts or {}).items():
+            penalty = sampling.presence_penalty + sampling.frequency_penalty * count
+            bias[token] = bias.get(token, 0.0) - penalty
+        if index < sampling.min_new_tokens and self._matcher is None:
+            bias.update(dict.fromkeys(self._generation.ending.tokens, -math.inf))
+        if not bias and self._seen is None and self._matcher is None:
+            return None
+        return Edits(
+            penalised=np.fromiter(self._seen or (), np.int32),
+            penalty=sampling.repetition_penalty,
+            biased=np.fromiter(bias, np.int32),
+            bias=np.fromiter(bias.values(), np.float32),
+            allowed=None if self._matcher is None else self._matcher.mask(),
+        )

@@ -1,0 +1,98 @@
+"""Checks a request against the model, and turns it into a task."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from rowmill.backends.protocol import Shape
+from rowmill.engine.generation import Ending, Generation, Sampler
+from rowmill.engine.request import Request
+from rowmill.engine.scoring import Scoring
+from rowmill.engine.task import Task
+from rowmill.errors import PromptError
+from rowmill.text.detokenizer import Detokenizer
+from rowmill.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from rowmill.text.schema import Grammars
+
+
+class Intake:
+    def __init__(
+        self,
+        shape: Shape,
+        end_tokens: Iterable[int],
+        tokenizer: Tokenizer | None,
+        adapters: Sequence[str],
+    ) -> None:
+        self._shape = shape
+        self._end_tokens = frozenset(t for t in end_tokens if 0 <= t < shape.vocabulary)
+        self._tokenizer = tokenizer
+        self._adapters = {None: 0} | {name: index + 1 for index, name in enumerate(adapters)}
+
+    def task(self, request: Request) -> Task:
+        """Raises PromptError if the model cannot answer the request."""
+        self.check_prompt(request.prompt)
+        adapter = self.adapter_index(request.adapter)
+        return self._scoring(request, adapter) if request.labels else self._samples(request, adapter)
+
+    def adapter_index(self, name: str | None) -> int:
+        if name not in self._adapters:
+            known = ", ".join(filter(None, self._adapters)) or "none"
+            raise PromptError(f'There is no adapter "{name}". Loaded: {known}.')
+        return self._adapters[name]
+
+    def check_prompt(self, prompt: Sequence[int]) -> None:
+        if not prompt:
+            raise PromptError("The prompt is empty: the model needs at least one token.")
+        self._check_length(len(prompt), 0)
+        self._check_tokens("The prompt", prompt)
+
+    def _scoring(self, request: Request, adapter: int) -> Scoring:
+        for label in request.labels:
+            self._check_tokens("A label", label)
+        task = Scoring(request, adapter, self._end_tokens)
+        longest = max(len(branch.tokens) for branch in task.branches)
+        self._check_length(len(request.prompt), longest - len(request.prompt))
+        return task
+
+    def _samples(self, request: Request, adapter: int) -> Generation:
+        sampling, tokenizer = request.sampling, self._tokenizer
+        self._check_length(len(request.prompt), 1)
+        self._check_tokens("logit_bias", [entry.token for entry in sampling.logit_bias])
+        self._check_tokens("The first tokens", [choice.token for choice in request.started])
+        if request.started and len(request.started) != sampling.n:
+            raise PromptError(f"{sampling.n} samples got {len(request.started)} first tokens.")
+        if tokenizer is None and (sampling.stop or sampling.schema):
+            raise PromptError("Stop strings and schemas need a tokenizer, and this model has none.")
+        room = self._shape.context - len(request.prompt)
+        task = Generation(request, Ending(self._end_tokens, min(sampling.max_new_tokens, room)))
+        for _ in range(sampling.n):
+            text = tokenizer and Detokenizer(tokenizer, sampling.stop, request.prompt)
+            matcher = self._grammars.matcher(sampling.schema) if sampling.schema else None
+            Sampler(task, adapter, text, matcher)
+        return task
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from rowmill.text.schema import Grammars
+
+        assert self._tokenizer is not None
+        return Grammars(self._tokenizer, self._shape.vocabulary, sorted(self._end_tokens))
+
+    def _check_length(self, prompt: int, answer: int) -> None:
+        context = self._shape.context
+        if prompt + answer > context:
+            leaves = "" if prompt > context else ", which leaves no room for the answer"
+            raise PromptError(
+                f"The prompt has {prompt:,} tokens and the model's context is {context:,}{leaves}. "
+                "Shorten it; in a job, --max-input-tokens does."
+            )
+
+    def _check_tokens(self, what: str, tokens: Sequence[int]) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self._shape.vocabulary:
+                raise PromptError(
+                    f"{what} holds token {token}, and the model's run from 0 to "
+                    f"{self._shape.vocabulary - 1}."
+                )

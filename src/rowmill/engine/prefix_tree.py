@@ -1,0 +1,182 @@
+"""The cache's pages, arranged as a tree of the tokens that they hold."""
+
+import heapq
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+by_tokens = attrgetter("tokens")
+
+
+@dataclass(eq=False, slots=True)
+class Page:
+    """Only a full page has children, and only the sequence that made a page adds tokens to it."""
+
+    id: int
+    parent: "Page | None"  # None for the root of an adapter's tree, whose id is the adapter's
+    tokens: list[int] = field(default_factory=list)
+    children: list["Page"] = field(default_factory=list)  # sorted by tokens; may hold twins
+    users: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """The longest cached prefix: whole pages to share, then `extra` tokens to copy from `partial`."""
+
+    pages: list[Page]
+    partial: Page | None
+    extra: int
+
+
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    for index, (x, y) in enumerate(zip(a, b, strict=False)):
+        if x != y:
+            return index
+    return min(len(a), len(b))
+
+
+class PrefixTree:
+    """Every page is free, held (it has users) or idle (kept for reuse until it is evicted).
+
+    A user holds a whole path and lets go leaf first, so the longest-idle page is always a leaf.
+    """
+
+    def __init__(self, total_pages: int, page_size: int) -> None:
+        self.total_pages = total_pages
+        self.page_size = page_size
+        self.held_pages = 0
+        self._roots: dict[int, Page] = {}
+        self._idle: OrderedDict[Page, None] = OrderedDict()  # longest idle first
+        self._freed: list[int] = []  # a heap: reusing low ids keeps the backend's memory small
+        self._never_used = 0  # every id from here up
+
+    @property
+    def idle_pages(self) -> int:
+        return len(self._idle)
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._freed) + self.total_pages - self._never_used
+
+    @property
+    def available_pages(self) -> int:
+        return self.total_pages - self.held_pages
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def root(self, adapter: int) -> Page:
+        if adapter not in self._roots:
+            self._roots[adapter] = Page(adapter, None)
+        return self._roots[adapter]
+
+    def match(self, adapter: int, tokens: list[int], limit: int) -> Match:
+        """Find the longest cached prefix of tokens[:limit]."""
+        parents, depth = [self.root(adapter)], 0
+        while True:
+            piece = tokens[depth : min(depth + self.page_size, limit)]
+            whole, nearest = [], []
+            for parent in parents:
+                siblings = parent.children
+                index = bisect_left(siblings, piece, key=by_tokens)
+                nearest += siblings[max(index - 1, 0) : index + 1]
+                if len(piece) == self.page_size:
+                    while index < len(siblings) and siblings[index].tokens == piece:
+                        whole.append(siblings[index])
+                        index += 1
+            if not whole:
+                break
+            parents, depth = whole, depth + self.page_size
+        best = max(nearest, key=lambda page: common_length(page.tokens, piece), default=None)
+        if best is None or (extra := common_length(best.tokens, piece)) == 0:
+            return Match(path_to(parents[0]), None, 0)
+        return Match(path_to(best)[:-1], best, extra)
+
+    def acquire(self, path: Sequence[Page]) -> None:
+        for page in path:
+            if page.users == 0:
+                del self._idle[page]
+                self.held_pages += 1
+            page.users += 1
+
+    def release(self, path: Sequence[Page]) -> None:
+        for page in reversed(path):
+            page.users -= 1
+            if page.users == 0:
+                self.held_pages -= 1
+                self._idle[page] = None
+                if not page.tokens:
+                    self._free(page)
+
+    def new_page(self, parent: Page) -> Page:
+        """An empty page with one user. The caller has checked `available_pages`."""
+        if self.free_pages == 0:
+            self._free(next(iter(self._idle)))
+        if self._freed:
+            page_id = heapq.heappop(self._freed)
+        else:
+            page_id = self._never_used
+            self._never_used += 1
+        page = Page(page_id, parent, users=1)
+        parent.children.insert(0, page)
+        self.held_pages += 1
+        return page
+
+    def extend(self, page: Page, tokens: Sequence[int]) -> None:
+        siblings = siblings_of(page)
+        del siblings[place_of(page)]
+        page.tokens += tokens
+        insort(siblings, page, key=by_tokens)
+
+    def prune(self, keep: int, wanted: Callable[[int, list[int]], bool]) -> None:
+        """Free idle pages down to `keep`, sparing any that alone holds a `wanted` prefix."""
+        if len(self._idle) <= keep:
+            return
+        for page in list(self._idle):
+            if not page.children and not self._is_needed(page, wanted):
+                self._free(page)
+                if len(self._idle) <= keep:
+                    return
+
+    def clear(self) -> None:
+        for page in list(self._idle):
+            self._free(page)
+
+    def _is_needed(self, leaf: Page, wanted: Callable[[int, list[int]], bool]) -> bool:
+        siblings, place = siblings_of(leaf), place_of(leaf)
+        neighbours = siblings[max(place - 1, 0) : place] + siblings[place + 1 : place + 2]
+        elsewhere = max((common_length(leaf.tokens, n.tokens) for n in neighbours), default=0)
+        if elsewhere == len(leaf.tokens):
+            return False
+        path = path_to(leaf)
+        prefix: list[int] = []
+        for page in path[:-1]:
+            prefix += page.tokens
+        assert path[0].parent is not None
+        return wanted(path[0].parent.id, prefix + leaf.tokens[: elsewhere + 1])
+
+    def _free(self, leaf: Page) -> None:
+        assert not leaf.children
+        del self._idle[leaf]
+        del siblings_of(leaf)[place_of(leaf)]
+        heapq.heappush(self._freed, leaf.id)
+
+
+def path_to(page: Page) -> list[Page]:
+    path = []
+    while page.parent is not None:
+        path.append(page)
+        page = page.parent
+    return path[::-1]
+
+
+def siblings_of(page: Page) -> list[Page]:
+    assert page.parent is not None
+    return page.parent.children
+
+
+def place_of(page: Page) -> int:
+    siblings = siblings_of(page)
+    return siblings.index(page, bisect_left(siblings, page.tokens, key=by_tokens))

@@ -1,0 +1,225 @@
+"""Decides which tokens each step computes, and in which pages. It touches no tensors."""
+
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Generic
+
+from rowmill.engine.prefix_tree import Page, PrefixTree
+from rowmill.engine.sequence import Sequence
+from rowmill.engine.waiting import S, Waiting
+
+
+@dataclass(frozen=True)
+class Budget:
+    step_tokens: int
+    sequences: int  # at most step_tokens, so that every running sequence can decode in every step
+    idle_pages: int = 0  # kept for reuse though no waiting sequence shares them
+    # For a server: the most prompt tokens in a step that also decodes. Prompts then take turns.
+    beside_decode: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk(Generic[S]):
+    sequence: S
+    start: int
+    stop: int
+    last: bool  # it reaches the end of the sequence, and so needs logits
+
+
+@dataclass
+class Plan(Generic[S]):
+    chunks: list[Chunk[S]] = field(default_factory=list)
+    copies: dict[int, int] = field(default_factory=dict)  # slot to fill: slot to read
+    sources: list[Page] = field(default_factory=list)  # held until the copies are made
+    unfit: list[S] = field(default_factory=list)  # dropped: too large for the cache even alone
+
+
+class Scheduler(Generic[S]):
+    """Tokens enter the tree when they are planned, so rows admitted in one step share them."""
+
+    def __init__(self, tree: PrefixTree, budget: Budget) -> None:
+        self.tree = tree
+        self.budget = budget
+        self.waiting: Waiting[S] = Waiting()
+        self.running: list[S] = []  # oldest first
+        self.preemptions = 0
+        self._untidy = False
+
+    def add(self, sequence: S) -> None:
+        self.waiting.add(sequence)
+
+    def remove(self, sequence: S) -> None:
+        """The sequence finished or was aborted."""
+        if sequence.done:
+            return
+        sequence.done = True
+        if sequence.pages:
+            self.running.remove(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+        self.let_go(sequence)
+
+    def plan(self) -> Plan[S]:
+        plan: Plan[S] = Plan()
+        decoding = sum(sequence.pending == 1 for sequence in self.running)
+        room = self.budget.step_tokens - decoding  # for prompt tokens
+        share = room
+        if self.budget.beside_decode is not None:
+            share = room = min(room, self.budget.beside_decode) if decoding else room
+            if len(self.running) - decoding > 1 or self._next_admission() is not None:
+                share = (room + 1) // 2
+
+        preemptions = self.preemptions
+        for sequence in self.running:  # preemption shortens the list from its end
+            decodes = sequence.pending == 1
+            count = 1 if decodes else min(sequence.pending, room, share)
+            if count and self._make_room(sequence, count, plan):
+                self._advance(sequence, count, plan)
+                room -= 0 if decodes else count
+        while room and self.preemptions == preemptions:
+            newcomer = self._next_admission()
+            if newcomer is None or not self._admit(newcomer, plan):
+                break
+            count = min(newcomer.pending, room)
+            self._advance(newcomer, count, plan)
+            room -= count
+        return plan
+
+    def commit(self, plan: Plan[S]) -> None:
+        """The step has run. Call this before removing the sequences that it finished."""
+        for page in plan.sources:
+            self.tree.release([page])
+
+    def tidy(self) -> None:
+        """Free the idle pages that the budget has no room for and no waiting sequence shares."""
+        if self._untidy:
+            self.tree.prune(self.budget.idle_pages, self.waiting.any_starts_with)
+            self._untidy = False
+
+    def plan_ahead(self, sequences: list[S]) -> Plan[S] | None:
+        """Plan a step for tokens that are still being chosen, if decoding is all there is to do."""
+        if not sequences or any(sequence.pending for sequence in self.running):
+            return None
+        if self.waiting and len(sequences) < self.budget.sequences:
+            return None
+        if sum(self._pages_short(sequence, 1) for sequence in sequences) > self.tree.available_pages:
+            return None
+        for sequence in sequences:
+            if self._pages_short(sequence, 1):
+                self._add_page(sequence)
+        return Plan([Chunk(s, s.computed, s.computed + 1, True) for s in sequences])
+
+    def confirm(self, ahead: Plan[S]) -> None:
+        """The tokens that `plan_ahead` left open are now known."""
+        for chunk in ahead.chunks:
+            if not chunk.sequence.done:
+                self.fill(chunk.sequence, 1)
+
+    def undo(self, plan: Plan[S]) -> None:
+        """The step failed part way, so no page of a running sequence can be trusted."""
+        self.commit(plan)
+        while self.running:
+            self._preempt()
+        self.tree.clear()
+
+    def fill(self, sequence: Sequence, count: int) -> None:
+        """Enter the next `count` tokens in the sequence's pages, taking new ones as needed."""
+        size, stop = self.tree.page_size, sequence.computed + count
+        while (start := sequence.computed) < stop:
+            if start == len(sequence.pages) * size:
+                self._add_page(sequence)
+            sequence.computed = min(stop, (start // size + 1) * size)
+            self.tree.extend(sequence.pages[-1], sequence.tokens[start : sequence.computed])
+
+    def share(self, sequence: Sequence, pages: list[Page]) -> None:
+        """Start an empty sequence on pages that hold a prefix of it."""
+        self.tree.acquire(pages)
+        sequence.pages += pages
+        sequence.page_ids.extend(page.id for page in pages)
+        sequence.computed = min(len(pages) * self.tree.page_size, len(sequence.tokens))
+
+    def let_go(self, sequence: Sequence) -> None:
+        self.tree.release(sequence.pages)
+        del sequence.pages[:], sequence.page_ids[:]
+        sequence.computed = 0
+        self._untidy = True
+
+    def _next_admission(self) -> S | None:
+        """The first in line, passing over any whose next tokens another is about to compute."""
+        if not self.waiting or len(self.running) >= self.budget.sequences:
+            return None
+        prefilling = [sequence for sequence in self.running if sequence.pending > 1]
+        for candidate in islice(self.waiting, self.budget.sequences):
+            if not any(overlaps(candidate, other) for other in prefilling):
+                return candidate
+        return None
+
+    def _admit(self, sequence: S, plan: Plan[S]) -> bool:
+        tree = self.tree
+        # The last token is always computed, since its logits are not cached.
+        match = tree.match(sequence.adapter, sequence.tokens, len(sequence.tokens) - 1)
+        needed = tree.pages_for(len(sequence.tokens)) - sum(page.users > 0 for page in match.pages)
+        promised = sum(self._pages_short(s, s.pending) for s in self.running if s.pending)
+        spare = tree.available_pages - promised - needed
+        if spare < 0:
+            if not self.running:
+                self._drop(sequence, plan)
+            return False
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        self.share(sequence, match.pages)
+        self._untidy = True
+        if match.partial is not None and (spare > 0 or match.partial.users > 0):
+            tree.acquire([match.partial])
+            plan.sources.append(match.partial)
+            self.fill(sequence, match.extra)
+            source, target = (p.id * tree.page_size for p in (match.partial, sequence.pages[-1]))
+            for offset in range(match.extra):  # a copy of a copy reads the original
+                plan.copies[target + offset] = plan.copies.get(source + offset, source + offset)
+        return True
+
+    def _make_room(self, sequence: S, count: int, plan: Plan[S]) -> bool:
+        """Preempt the youngest sequences until this one's chunk fits, or it is the youngest."""
+        while self._pages_short(sequence, count) > self.tree.available_pages:
+            if len(self.running) == 1:
+                self._drop(sequence, plan)
+                return False
+            if self._preempt() is sequence:
+                return False
+        return True
+
+    def _advance(self, sequence: S, count: int, plan: Plan[S]) -> None:
+        start = sequence.computed
+        self.fill(sequence, count)
+        plan.chunks.append(Chunk(sequence, start, sequence.computed, sequence.pending == 0))
+
+    def _preempt(self) -> S:
+        sequence = self.running.pop()
+        self.let_go(sequence)
+        self.waiting.add(sequence, first=True)
+        self.preemptions += 1
+        return sequence
+
+    def _drop(self, sequence: S, plan: Plan[S]) -> None:
+        self.remove(sequence)
+        plan.unfit.append(sequence)
+
+    def _pages_short(self, sequence: Sequence, count: int) -> int:
+        return self.tree.pages_for(sequence.computed + count) - len(sequence.pages)
+
+    def _add_page(self, sequence: Sequence) -> None:
+        parent = sequence.pages[-1] if sequence.pages else self.tree.root(sequence.adapter)
+        page = self.tree.new_page(parent)
+        sequence.pages.append(page)
+        sequence.page_ids.append(page.id)
+
+
+def overlaps(waiting: Sequence, running: Sequence) -> bool:
+    """Whether `running` has yet to compute a token that `waiting` could take from it."""
+    at = running.computed
+    return (
+        waiting.adapter == running.adapter
+        and len(waiting.tokens) > at + 1
+        and waiting.tokens[at] == running.tokens[at]
+        and waiting.tokens[:at] == running.tokens[:at]
+    )
