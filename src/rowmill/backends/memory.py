@@ -41,7 +41,9 @@ def headroom(folder: Path, limit_file: str, usage_file: str, stat_prefix: str) -
         stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
     except (OSError, ValueError):  # no such controller, or a limit of "max"
         return None
-    reclaimable = sum(int(stat.get(f"{stat_prefix}{age}_file", 0)) for age in ("active", "inactive"))
+    reclaimable = sum(
+        int(stat.get(f"{stat_prefix}{age}_file", 0)) for age in ("active", "inactive")
+    )
     return max(0, limit - usage + reclaimable)
 
 

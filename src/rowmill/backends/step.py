@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from rowmill.backends.choice import Candidate as Candidate
+from rowmill.backends.choice import Choice as Choice
 from rowmill.backends.weights import Floats
 
 Ints = NDArray[np.int32]
@@ -42,24 +44,6 @@ class Probe:
     """Asks for the logits of a few tokens, which needs only their rows of the output head."""
 
     tokens: tuple[int, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Candidate:
-    token: int
-    logprob: float
-
-
-@dataclass(frozen=True, slots=True)
-class Choice:
-    """Answers a Draw. Log-probabilities are the model's own, before edits and temperature.
-
-    `logprob` is not finite if the logits were not, or if the edits left no token.
-    """
-
-    token: int
-    logprob: float
-    alternatives: tuple[Candidate, ...] = ()  # likeliest first
 
 
 @dataclass(frozen=True, slots=True)

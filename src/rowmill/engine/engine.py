@@ -118,7 +118,9 @@ class Engine:
         """The pages of a prompt that is on hold."""
         return self._holds.export(request_id)
 
-    def adopt(self, request_id: int, prompt: Sequence[int], adapter: str | None, data: bytes) -> None:
+    def adopt(
+        self, request_id: int, prompt: Sequence[int], adapter: str | None, data: bytes
+    ) -> None:
         """Hold another engine's pages for `prompt`, until `abort`. Raises PromptError."""
         if request_id in self._tasks or request_id in self._holds:
             raise ValueError(f"request {request_id} is already in the engine")
@@ -229,6 +231,8 @@ class Engine:
 
     def _accept(self, branch: Branch, answer: Answer) -> None:
         task = branch.task
+        if task.first_answer_at is None:
+            task.first_answer_at = time.perf_counter()
         try:
             delta = branch.accept(answer)
         except PromptError as error:
@@ -252,11 +256,13 @@ class Engine:
     def _report(self, task: Task, result: Result) -> None:
         del self._tasks[result.id]
         self._withdraw(task)
+        now = time.perf_counter()
         self._events.append(
             replace(
                 result,
                 computed_prompt_tokens=task.computed_prompt_tokens,
                 cached_prompt_tokens=task.cached_prompt_tokens or 0,
+                decode_seconds=now - (task.first_answer_at or now),
             )
         )
 

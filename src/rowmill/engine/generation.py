@@ -77,7 +77,9 @@ class Sampler(Branch):
         assert isinstance(answer, Choice)
         if not math.isfinite(answer.logprob):
             raise PromptError(
-                NOT_FINITE if math.isnan(answer.logprob) else "The settings leave no token to choose."
+                NOT_FINITE
+                if math.isnan(answer.logprob)
+                else "The settings leave no token to choose."
             )
         token, ending = answer.token, self._generation.ending
         self.tokens.append(token)
@@ -99,8 +101,10 @@ class Sampler(Branch):
 
         reason: FinishReason | None = None
         if stopped or len(self._choices) >= ending.new_tokens:
+            if self._text is not None:
+                text += self._text.flush()
+                stopped = stopped or self._text.stopped
             reason = "stop" if stopped else "length"
-            text += self._text.flush() if self._text is not None else ""
         self._pieces.append(text)
         if reason is not None:
             self._finish(reason)

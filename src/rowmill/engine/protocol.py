@@ -32,6 +32,9 @@ class Stepper(Protocol):
 
     def step(self) -> list[Event]: ...
 
+    def reset(self) -> None:
+        """Forget every request, whatever state an interrupted call left them in."""
+
     def stats(self) -> EngineStats: ...
 
     def close(self) -> None: ...

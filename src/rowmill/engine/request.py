@@ -1,10 +1,10 @@
 """What goes into an engine, and what comes out."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from rowmill.backends.step import Choice
+from rowmill.backends.choice import Choice
 from rowmill.errors import RefusedError
 
 MAX_SAMPLES = 1024
@@ -118,6 +118,7 @@ class Result:
     samples: tuple[Sample, ...] = ()
     label_probs: tuple[float, ...] = ()  # in the order of Request.labels
     error: str | None = None
+    decode_seconds: float = field(default=0.0, compare=False)  # since its first token
 
 
 Event = Delta | Result

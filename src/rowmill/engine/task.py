@@ -14,6 +14,7 @@ class Task(ABC):
         self.unfinished = 0
         self.computed_prompt_tokens = 0
         self.cached_prompt_tokens: int | None = None  # None until a branch is admitted
+        self.first_answer_at: float | None = None
 
     @abstractmethod
     def result(self) -> Result:

@@ -1,0 +1,1 @@
+"""The backend on our own C++ kernels, whose sources are in csrc/."""
