@@ -64,6 +64,12 @@ def locate(model: str | Path, *, weights: bool = True) -> Path:
     return folder
 
 
+def on_disk(model: str | Path) -> Path | None:
+    """The folder of a model whose config is on this machine. It never asks the Hub."""
+    folder = _local_folder(model) or _snapshot(str(model))
+    return folder if folder and (folder / CONFIG).is_file() else None
+
+
 def locate_adapter(adapter: str | Path) -> Path:
     wanted = {ADAPTER_CONFIG, ADAPTER_WEIGHTS}
     if folder := _local_folder(adapter):
