@@ -1,0 +1,151 @@
+"""The bytes of an input, readable many times and by several passes at once."""
+
+import contextlib
+import gzip
+import io
+import os
+import shutil
+import stat
+import sys
+import tempfile
+import threading
+import zlib
+from pathlib import Path
+from typing import IO, Any, BinaryIO, cast
+
+import xxhash
+
+from rowmill.errors import RefusedError, RowmillError
+from rowmill.formats import limits
+
+CHUNK = 1 << 20
+
+
+class Content:
+    """Holds the file open, so that a job goes on with the same one if it is moved or replaced."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = None if os.fspath(path) == "-" else Path(path).expanduser()
+        self.name = "standard input" if self.path is None else os.fspath(path)
+        self._lock = threading.Lock()
+        self._digest: str | None = None
+        with contextlib.ExitStack() as on_failure:
+            self._file = on_failure.enter_context(self._seekable())
+            self._stamp = self._current_stamp()
+            self.size = self._stamp[0]
+            self._gzipped = self._stored().read(3) == b"\x1f\x8b\x08"
+            if self._gzipped:
+                self._check_gzip()
+            on_failure.pop_all()
+
+    def open(self) -> BinaryIO:
+        """A new stream of the unpacked bytes, with a position of its own."""
+        if self._gzipped:
+            return cast(BinaryIO, gzip.GzipFile(fileobj=self._stored(), mode="rb"))
+        return self._stored()
+
+    def digest(self) -> str:
+        if self._digest is None:
+            self._digest = self._hash()
+        return self._digest
+
+    def check_unchanged(self) -> None:
+        stamp = self._current_stamp()
+        if stamp != self._stamp and self._digest != self._hash():
+            raise RowmillError(
+                f"{self.name} changed while it was being read. Put it back as it was, "
+                "or run the job again with --restart."
+            )
+        self._stamp = stamp
+
+    def is_at(self, path: Path) -> bool:
+        """Under any name, or redirected to standard input."""
+        if self.path is not None:
+            return self.path.exists() and path.samefile(self.path)
+        try:
+            return os.path.samestat(os.fstat(sys.stdin.fileno()), path.stat())
+        except (OSError, ValueError):
+            return False
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _stored(self) -> BinaryIO:
+        return io.BufferedReader(_View(self._file, self._lock), 1 << 16)
+
+    def _hash(self) -> str:
+        hasher, stream = xxhash.xxh3_128(), self._stored()
+        while chunk := stream.read(CHUNK):
+            hasher.update(chunk)
+        return hasher.hexdigest()
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def _seekable(self) -> IO[bytes]:
+        try:
+            if self.path is None:
+                if sys.stdin is None or not hasattr(sys.stdin, "buffer"):
+                    raise RefusedError("There is no standard input to read. Name a file instead.")
+                return _spooled(sys.stdin.buffer)
+            if self.path.is_dir():
+                raise RefusedError(f"{self.name} is a folder. Name one file in it.")
+            file = self.path.open("rb", buffering=0)
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                return file
+            with file:
+                return _spooled(file)
+        except FileNotFoundError:
+            raise RefusedError(f"There is no file {self.name}. Check its name.") from None
+        except OSError as error:
+            raise RefusedError(f"Cannot read {self.name}: {error.strerror or error}.") from error
+
+    def _check_gzip(self) -> None:
+        unpacked = 0
+        try:
+            with self.open() as stream:
+                while chunk := stream.read(CHUNK):
+                    unpacked += len(chunk)
+                    if limits.is_bomb(self.size, unpacked):
+                        raise RefusedError(limits.bomb_message(self.name, "unpack it first"))
+        except (OSError, EOFError, zlib.error) as error:
+            raise RefusedError(
+                f"{self.name} is a damaged or incomplete gzip file ({error}). Fetch it again."
+            ) from error
+
+
+def _spooled(stream: IO[bytes]) -> IO[bytes]:
+    with contextlib.ExitStack() as on_failure:
+        spool = on_failure.enter_context(tempfile.TemporaryFile())
+        shutil.copyfileobj(stream, spool, CHUNK)
+        spool.flush()
+        on_failure.pop_all()
+    return spool
+
+
+class _View(io.RawIOBase):
+    """A position in a file that others read too. A spool has no name to open it by again."""
+
+    def __init__(self, file: IO[bytes], lock: threading.Lock) -> None:
+        self._file, self._lock, self._position = file, lock, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        with self._lock:
+            self._file.seek(self._position)
+            self._position = self._file.seek(offset, whence)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        with self._lock:
+            self._file.seek(self._position)
+            data = self._file.read(len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

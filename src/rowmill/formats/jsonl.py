@@ -1,0 +1,115 @@
+"""JSON Lines. A row is written back as the very text that was read, plus the added fields."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+from rowmill.formats import limits
+from rowmill.formats.decoding import Text
+from rowmill.formats.notes import Notes
+from rowmill.formats.protocol import Layout
+from rowmill.formats.row import Row, too_long, unreadable
+from rowmill.formats.values import Number, added_json, json_text, read_float, read_int, utf8
+
+BLANK = "blank, so skipped."
+# Files joined end to end have a byte-order mark at each seam.
+PADDING = " \t\r\n\ufeff\x1a\x1e"
+_KINDS = {list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The last of a repeated key keeps the name, as in every parser. The others are kept too."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        last = {key: index for index, (key, _) in enumerate(pairs)}
+        number = 1
+        for index, (key, value) in enumerate(pairs):
+            if index != last[key]:
+                while f"{key}_{number}" in fields:
+                    number += 1
+                fields[f"{key}_{number}"] = value
+    return fields
+
+
+decode_value = json.JSONDecoder(
+    parse_float=read_float, parse_int=read_int, parse_constant=Number, object_pairs_hook=_object
+).raw_decode
+
+
+def parse_row(line: int, text: str) -> Row:
+    """`text` has no padding."""
+    if len(text) > limits.ROW_CHARACTERS:
+        return too_long(line, text)
+    try:
+        value, end = decode_value(text)
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        return unreadable(
+            line, text, f"It is not valid JSON: {cause} at character {error.pos + 1}."
+        )
+    except RecursionError:
+        return unreadable(line, text, limits.TOO_DEEP)
+    # A line copied out of an array ends in a comma.
+    if end < len(text) and text[end:].strip() != ",":
+        return unreadable(line, text, f"It is not valid JSON: more follows character {end}.")
+    return as_row(line, value, text[:end])
+
+
+def as_row(line: int, value: object, text: str) -> Row:
+    if not isinstance(value, dict):
+        kind = _KINDS.get(type(value), "a number")
+        return unreadable(line, text, f"It is {kind}, not a JSON object.")
+    if text.count("{") + text.count("[") > limits.NESTING and _too_deep(value):
+        return unreadable(line, text, limits.TOO_DEEP)
+    return Row(line, value, None, text)
+
+
+def _too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(limits.NESTING):
+        level = [
+            inner
+            for outer in level
+            if isinstance(outer, dict | list)
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+            if isinstance(inner, dict | list)
+        ]
+    return bool(level)
+
+
+class JsonLinesReader:
+    def __init__(self, text: Text, notes: Notes) -> None:
+        self._text, self._notes = text, notes
+        self.layout = Layout(wants_mark=text.wants_mark)
+
+    def rows(self) -> Iterator[Row]:
+        for number, line in enumerate(self._text.lines(), 1):
+            if len(line) > limits.ROW_CHARACTERS + 1:
+                yield too_long(number, line)
+            elif (text := line.strip(PADDING)) and not text.isspace():
+                yield parse_row(number, text)
+            else:
+                self._notes.at(number, BLANK)
+
+    def close(self) -> None:
+        pass
+
+
+def row_json(row: Row, added: Mapping[str, Any]) -> str:
+    text = row.stored if isinstance(row.stored, str) else json_text(row.fields)
+    if not added:
+        return text
+    if not row.fields:
+        return added_json(added)
+    return f"{text[:-1].rstrip()}, {added_json(added)[1:]}"
+
+
+class JsonLinesEncoder:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def write(self, row: Row, added: Mapping[str, Any]) -> None:
+        self._file.write(utf8(row_json(row, added) + "\n"))
+
+    def finish(self) -> None:
+        pass

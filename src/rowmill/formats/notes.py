@@ -1,0 +1,35 @@
+"""What a reader or writer did that the user should hear of, in bounded memory."""
+
+_LISTED = 5
+
+
+class Notes:
+    def __init__(self, name: str, unit: str = "line") -> None:
+        self._name = name
+        self.unit = unit
+        self._places: dict[str, list[int]] = {}
+        self._counts: dict[str, int] = {}
+        self._last: dict[str, int] = {}
+
+    def add(self, text: str) -> None:
+        self._places.setdefault(text, [])
+
+    def at(self, place: int, text: str) -> None:
+        """Places come in order, so that a second pass over the file adds nothing."""
+        if place > self._last.get(text, 0):
+            self._last[text] = place
+            self._counts[text] = self._counts.get(text, 0) + 1
+            places = self._places.setdefault(text, [])
+            if len(places) < _LISTED:
+                places.append(place)
+
+    def sentences(self) -> list[str]:
+        return [f"{self._name}{self._where(text)}: {text}" for text in self._places]
+
+    def _where(self, text: str) -> str:
+        places = self._places[text]
+        if not places:
+            return ""
+        more = self._counts[text] - len(places)
+        listed = ", ".join(map(str, places)) + (f" and {more:,} more" if more else "")
+        return f", {self.unit}{'s' if len(places) > 1 else ''} {listed}"

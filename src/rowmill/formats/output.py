@@ -1,0 +1,189 @@
+"""An output: checked before the work, and written in one piece after it."""
+
+import contextlib
+import gzip
+import io
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, cast
+
+from rowmill.errors import RefusedError, RowmillError
+from rowmill.extras import require
+from rowmill.formats import limits
+from rowmill.formats.atomic import atomic_file
+from rowmill.formats.json_array import JsonArrayEncoder
+from rowmill.formats.jsonl import JsonLinesEncoder
+from rowmill.formats.notes import Notes
+from rowmill.formats.protocol import Encoder, Layout
+from rowmill.formats.row import Row
+from rowmill.formats.source import Source, format_of
+
+Target = str | os.PathLike[str] | None
+_TABLES = ("csv", "tsv", "xlsx", "parquet")
+
+
+class Writer:
+    def __init__(self, encoder: Encoder, notes: Notes) -> None:
+        self._encoder, self._notes = encoder, notes
+
+    def write(self, row: Row | Mapping[str, Any], added: Mapping[str, Any]) -> None:
+        self._encoder.write(row if isinstance(row, Row) else Row(0, dict(row)), added)
+
+    @property
+    def notes(self) -> list[str]:
+        """Complete once the file is written."""
+        return self._notes.sentences()
+
+
+def check_output(
+    output: Target,
+    source: Source | None = None,
+    *,
+    rows: int = 0,
+    fields: Iterable[str] = (),
+    added: Iterable[str] = (),
+) -> None:
+    """Refuse now what could not be written later. `fields` are all those of the input."""
+    path = _path(output)
+    kind = _format(path)
+    if path is not None:
+        _check_place(path, source)
+    if kind == "parquet":
+        require("pyarrow.parquet", extra="parquet", purpose=f"Writing {path}")
+    if source is not None and source.openai_batch and kind in _TABLES:
+        raise RefusedError(
+            f"{source.name} is an OpenAI Batch file, whose output is JSON Lines. "
+            f"Name a .jsonl file in place of {path}."
+        )
+    fields, added = tuple(fields), tuple(added)
+    if kind == "xlsx" and rows > limits.SHEET_ROWS - 1:
+        raise RefusedError(
+            f"A sheet holds {limits.SHEET_ROWS - 1:,} rows below its header, and the job has "
+            f"{rows:,}. Write .csv, .jsonl or .parquet in place of {path}."
+        )
+    if kind in _TABLES and len(fields) + len(added) > limits.COLUMNS:
+        raise RefusedError(
+            f"The rows have {len(fields):,} different fields, and the limit for a table is "
+            f"{limits.COLUMNS:,} columns in all. Write .jsonl in place of {path}."
+        )
+    flattened = tuple(f"{name}." for name in added) if kind in _TABLES else ()
+    if taken := [name for name in fields if name in added or name.startswith(flattened)]:
+        listed = ", ".join(f'"{name}"' for name in taken[:10])
+        raise RefusedError(
+            f"{source.name if source else 'The input'} already has {listed}, which the output "
+            "would overwrite. Give the new fields other names, as with --output-prefix new_"
+        )
+
+
+@contextlib.contextmanager
+def open_writer(
+    output: Target, source: Source | None = None, added: Iterable[str] = ()
+) -> Iterator[Writer]:
+    """The file appears when the block ends without an error. No output means standard output."""
+    path = _path(output)
+    kind = _format(path)
+    name = "standard output" if path is None else str(path)
+    notes = Notes(name, "row")
+    try:
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(_standard_output() if path is None else atomic_file(path))
+            if name.lower().endswith(".gz"):
+                packer = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
+                file = stack.enter_context(io.BufferedWriter(cast(Any, packer), 1 << 16))
+            encoder: Encoder
+            if path is not None and kind in _TABLES:
+                # Beside the output: the temporary folder may be small, or in memory.
+                spool = stack.enter_context(tempfile.TemporaryFile(dir=path.resolve().parent))
+                encoder = _table_encoder(kind, file, spool, source, tuple(added), notes)
+            else:
+                encoder = (JsonArrayEncoder if kind == "json" else JsonLinesEncoder)(file)
+            yield Writer(encoder, notes)
+            encoder.finish()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise RowmillError(_cannot_write(name, error)) from error
+
+
+def _table_encoder(
+    kind: str,
+    file: IO[bytes],
+    spool: IO[bytes],
+    source: Source | None,
+    added: tuple[str, ...],
+    notes: Notes,
+) -> Encoder:
+    from rowmill.formats.table import Table
+
+    layout = source.reader.layout if source else Layout()
+    table = Table(spool, layout.headings, added, notes)
+    if kind == "parquet":
+        from rowmill.formats.parquet.writer import ParquetEncoder
+
+        return ParquetEncoder(file, table, source.reader if source else None, notes)
+    if kind == "xlsx":
+        from rowmill.formats.xlsx.writer import WorkbookEncoder
+
+        return WorkbookEncoder(file, table, layout, notes)
+    from rowmill.formats.delimited.writer import DelimitedEncoder
+
+    return DelimitedEncoder(file, table, kind, layout, notes)
+
+
+def _path(output: Target) -> Path | None:
+    return None if output is None or os.fspath(output) == "-" else Path(output).expanduser()
+
+
+def _format(path: Path | None) -> str:
+    if path is None:
+        return "jsonl"
+    if path.is_dir():
+        raise RefusedError(f"{path} is a folder. Name a file, such as {path / 'results.jsonl'}.")
+    kind, name = format_of(path), path.name.lower()
+    packed_twice = kind in ("xlsx", "parquet") and name.endswith(".gz")
+    if kind is None or kind == "txt" or packed_twice or name.endswith(".xlsm"):
+        raise RefusedError(
+            f"The extension of {path} is not one that rowmill writes. End it in .jsonl, .json, "
+            ".csv or .tsv (each with or without .gz), .xlsx or .parquet."
+        )
+    return kind
+
+
+def _check_place(path: Path, source: Source | None) -> None:
+    try:
+        folder = path.resolve().parent
+        if not folder.is_dir():
+            raise RefusedError(f"There is no folder {path.parent} for {path.name}. Create it.")
+        if path.exists():
+            if source is not None and source.is_at(path):
+                raise RefusedError(f"{path} is the input. Give the output another name.")
+            if not path.is_file():
+                raise RefusedError(f"{path} is not an ordinary file. Give the output another name.")
+            path.open("r+b").close()
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise RefusedError(_cannot_write(str(path), error)) from error
+
+
+def _cannot_write(name: str, error: OSError) -> str:
+    if isinstance(error, PermissionError):
+        way_out = "If another program has it open, close it there"
+    else:
+        way_out = "Mend that"
+    return f"Cannot write {name}: {error.strerror or error}. {way_out}, and run the command again."
+
+
+@contextlib.contextmanager
+def _standard_output() -> Iterator[IO[bytes]]:
+    """UTF-8 with LF, whatever the console's code page. A notebook's stream takes only text."""
+    sys.stdout.flush()
+    yield getattr(sys.stdout, "buffer", None) or cast(IO[bytes], _AsText())
+    sys.stdout.flush()
+
+
+class _AsText:
+    def write(self, whole_lines: bytes) -> None:
+        sys.stdout.write(whole_lines.decode("utf-8"))

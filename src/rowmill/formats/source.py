@@ -1,0 +1,222 @@
+"""An input: which format it has, and its rows."""
+
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Self
+
+from rowmill.errors import RefusedError, RowmillError
+from rowmill.formats.content import Content
+from rowmill.formats.decoding import Text
+from rowmill.formats.json_array import JsonArrayReader, holds_lines
+from rowmill.formats.jsonl import PADDING, JsonLinesReader
+from rowmill.formats.notes import Notes
+from rowmill.formats.plain import PlainReader
+from rowmill.formats.protocol import Reader, ReadOptions
+from rowmill.formats.row import Row
+
+FORMATS = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet", "txt")
+_ALIASES = {"ndjson": "jsonl", "tab": "tsv", "xlsm": "xlsx", "pq": "parquet", "text": "txt"}
+_SIGNATURES = {b"PK\x03\x04": "xlsx", b"PAR1\x15": "parquet"}
+_UNREADABLE = {
+    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password. Save it as xlsx without one",
+    b"%PDF-": "a PDF, which has no rows. To put questions to a document, use rowmill ask",
+    b"BZh91AY": "packed with bzip2. Unpack it, or pack it with gzip",
+    b"\xfd7zXZ": "packed with xz. Unpack it, or pack it with gzip",
+    b"\x28\xb5\x2f\xfd": "packed with zstd. Unpack it, or pack it with gzip",
+    b"\x1f\x8b\x08": "packed twice. Unpack it first",
+    b"SQLite format 3\0": "an SQLite database. Export a table as CSV",
+    b"ARROW1": "an Arrow file. Save it as Parquet",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run git lfs pull",
+}
+_CONTROLS = re.compile("[\x00-\x08\x0e-\x1a\x1c]")
+
+
+def format_of(path: Path) -> str | None:
+    """By the extension, under any .gz."""
+    extension = Path(path.name.lower().removesuffix(".gz")).suffix[1:]
+    extension = _ALIASES.get(extension, extension)
+    return extension if extension in FORMATS else None
+
+
+class Source:
+    """Each iteration is a new pass. Several may be under way at once."""
+
+    def __init__(
+        self, content: Content, format: str | None, encoding: str | None, options: ReadOptions
+    ) -> None:
+        self.name, self.path = content.name, content.path
+        self._content, self._notes = content, Notes(content.name)
+        self._encoding: str | None = None
+        self.reader = self._open(format, encoding, options)
+        self.unit = self._notes.unit
+        self.openai_batch = self.format in ("jsonl", "json") and _is_batch(self.reader.rows())
+
+    def __iter__(self) -> Iterator[Row]:
+        try:
+            self._content.check_unchanged()
+            yield from self.reader.rows()
+            self._content.check_unchanged()
+        except OSError as error:
+            raise RowmillError(f"Cannot read {self.name}: {error.strerror or error}.") from error
+
+    @property
+    def notes(self) -> list[str]:
+        """Complete after one whole pass."""
+        return self._notes.sentences()
+
+    @property
+    def reading(self) -> dict[str, str | int | None]:
+        """With the digest, this determines the rows."""
+        layout = self.reader.layout
+        return {
+            "format": self.format,
+            "encoding": self._encoding,
+            "delimiter": layout.delimiter,
+            "header_row": layout.header_row,
+            "sheet": layout.sheet,
+        }
+
+    def digest(self) -> str:
+        return self._content.digest()
+
+    def is_at(self, path: Path) -> bool:
+        return self._content.is_at(path)
+
+    def close(self) -> None:
+        self.reader.close()
+        self._content.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self, stated: str | None, encoding: str | None, options: ReadOptions) -> Reader:
+        content, notes = self._content, self._notes
+        named = stated or (format_of(self.path) if self.path else None)
+        binary = self._binary_format()
+        if binary and named not in (None, binary):
+            if stated:
+                raise RefusedError(f"{self.name} is not {stated}. Leave out --format.")
+            notes.add(f"read as {binary}, whatever its extension says.")
+        if not binary and named in ("xlsx", "parquet"):
+            cause = "is empty" if not content.size else f"is not a real {named} file"
+            raise RefusedError(
+                f"{self.name} {cause}. Save it again or, if it is text, use --format csv or jsonl."
+            )
+        if binary:
+            self.format, notes.unit = binary, "row"
+            self._refuse_idle_flags(options, encoding)
+            if binary == "xlsx":
+                from rowmill.formats.xlsx.reader import WorkbookReader
+
+                return WorkbookReader(content, options, notes)
+            from rowmill.formats.parquet.reader import ParquetReader
+
+            return ParquetReader(content, notes)
+
+        text = Text(content, encoding, notes)
+        self._encoding = text.encoding
+        self.format = stated or self._text_format(text, named, options)
+        self._refuse_idle_flags(options, None)
+        if self.format in ("csv", "tsv"):
+            from rowmill.formats.delimited.reader import DelimitedReader
+
+            return DelimitedReader(text, self.format, options, notes)
+        if self.format == "txt":
+            return PlainReader(text, options, notes)
+        return (JsonLinesReader if self.format == "jsonl" else JsonArrayReader)(text, notes)
+
+    def _binary_format(self) -> str | None:
+        with self._content.open() as stream:
+            start = stream.read(32)
+        for signature, what in _UNREADABLE.items():
+            if start.startswith(signature):
+                raise RefusedError(f"{self.name} is {what}.")
+        return next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
+
+    def _text_format(self, text: Text, named: str | None, options: ReadOptions) -> str:
+        start = text.head[:4096].strip("\0")
+        if 20 * len(_CONTROLS.findall(start.replace("\0\0", ""))) > len(start) + 100:
+            raise RefusedError(
+                f"{self.name} does not look like text. rowmill reads {', '.join(FORMATS)}. "
+                "If it is one of them, say which with --format, and with --encoding."
+            )
+        if named in ("csv", "tsv"):
+            return named
+        if named in ("jsonl", "json"):
+            return "jsonl" if holds_lines(text.head, expected=named == "jsonl") else "json"
+        if options.delimiter is not None or options.header_row is not None:
+            return "csv"
+        start = text.head.lstrip(PADDING)
+        if re.match(r'\{\s*"|\[\s*\{\s*"' if named else r'\{\s*["}]|\[\s*[{\]]|$', start):
+            kind = "jsonl" if holds_lines(text.head, expected=True) else "json"
+            if named:
+                self._notes.add(f"read as {kind}. For a row a line, use --format txt.")
+            return kind
+        from rowmill.formats.delimited.reader import names_needed_fields
+
+        if names_needed_fields(text, options):
+            self._notes.add("read as a table with a header. For a row a line, use --format txt.")
+            return "csv"
+        if not named:
+            self._notes.add("read as plain text, a row a line. If it is not, use --format.")
+        return "txt"
+
+    def _refuse_idle_flags(self, options: ReadOptions, encoding: str | None) -> None:
+        for flag, value, formats in (
+            ("--encoding", encoding, ()),
+            ("--delimiter", options.delimiter, ("csv", "tsv")),
+            ("--header-row", options.header_row, ("csv", "tsv", "xlsx")),
+            ("--sheet", options.sheet, ("xlsx",)),
+        ):
+            if value is not None and self.format not in formats:
+                raise RefusedError(
+                    f"{flag} means nothing for {self.name}, which is {self.format}. Leave it out."
+                )
+
+
+def _is_batch(rows: Iterator[Row]) -> bool:
+    """Most of the first rows decide, so that one bad request does not."""
+    first = [_is_request(row) for row in itertools.islice(rows, 20) if row.problem is None]
+    return any(first) and 2 * sum(first) >= len(first)
+
+
+def _is_request(row: Row) -> bool:
+    fields = row.fields
+    if "custom_id" in fields and "method" in fields and "url" in fields:
+        return True
+    addressed = "custom_id" in fields or str(fields.get("url")).startswith("/v1/")
+    return addressed and isinstance(fields.get("body"), dict)
+
+
+def open_source(
+    path: str | os.PathLike[str],
+    needs: Iterable[str] = (),
+    *,
+    format: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    header_row: int | None = None,
+    sheet: str | int | None = None,
+) -> Source:
+    """`-` is standard input. `needs`, the fields that the job uses, tell a header from a title."""
+    if format is not None:
+        given, format = format, format_of(Path(f"input.{format}"))
+        if format is None:
+            raise RefusedError(f"--format {given} is not one of {', '.join(FORMATS)}.")
+    if header_row is not None and header_row < 0:
+        raise RefusedError("--header-row counts from 1. Use 0 for a table with no header.")
+    options = ReadOptions(
+        tuple(needs), delimiter, header_row, None if sheet is None else str(sheet)
+    )
+    with contextlib.ExitStack() as on_failure:
+        content = on_failure.enter_context(contextlib.closing(Content(path)))
+        source = Source(content, format, encoding, options)
+        on_failure.pop_all()
+    return source
