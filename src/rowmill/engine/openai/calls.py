@@ -139,7 +139,9 @@ def _schema(body: GenerationBody) -> str | None:
     if wanted is None:
         return None
     if (wanted.type == "json_schema") != (wanted.json_schema is not None):
-        message = 'response_format has a json_schema when, and only when, its type is "json_schema".'
+        message = (
+            'response_format has a json_schema when, and only when, its type is "json_schema".'
+        )
         raise ApiError(message, param="response_format")
     if wanted.type == "text":
         return None

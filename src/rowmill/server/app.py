@@ -1,0 +1,187 @@
+"""The HTTP front's routes."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from rowmill.engine.openai import ApiError, Reply
+from rowmill.server import openapi
+from rowmill.server.access import refusal
+from rowmill.server.metrics import CONTENT_TYPE, Metrics
+from rowmill.server.options import MAX_BODY_BYTES, ServerOptions
+from rowmill.server.orders import Orders, client_left
+from rowmill.server.reading import Reader, too_large
+from rowmill.server.responses import error_response, json_response, stream, watching
+from rowmill.server.service import Service
+
+log = logging.getLogger(__name__)
+
+# It returns a response, or the status of one that it has sent itself.
+Handler = Callable[[Request, Send], Awaitable[Response | int]]
+
+
+class _Endpoint:
+    """Checks access, turns errors into responses, and counts each request."""
+
+    def __init__(self, front: "HttpFront", path: str, handler: Handler, *, public: bool) -> None:
+        self._front = front
+        self._route = path.partition("/{")[0]
+        self._handler = handler
+        self._public = public
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        answer: Response | int
+        try:
+            if not self._public and (error := refusal(request.headers, self._front.api_key)):
+                raise error
+            answer = await self._handler(request, send)
+        except ApiError as error:
+            answer = error_response(error)
+        except Exception:
+            log.exception("A request to %s failed.", self._route)
+            answer = error_response(ApiError("The server failed. Its log says why.", status=500))
+        status = answer if isinstance(answer, int) else answer.status_code
+        self._front.metrics.requests.labels(self._route, status).inc()
+        if isinstance(answer, Response):
+            await answer(scope, receive, send)
+
+
+class HttpFront:
+    def __init__(
+        self,
+        options: ServerOptions,
+        service: Service,
+        reader: Reader,
+        orders: Orders,
+        metrics: Metrics,
+    ) -> None:
+        self.api_key = options.api_key
+        self.metrics = metrics
+        self._options = options
+        self._service = service
+        self._reader = reader
+        self._orders = orders
+        self._created = int(time.time())
+
+    def app(self) -> Starlette:
+        def route(method: str, path: str, handler: Handler, *, public: bool = False) -> Route:
+            return Route(path, _Endpoint(self, path, handler, public=public), methods=[method])
+
+        routes = [
+            route("POST", "/v1/chat/completions", self._chat),
+            route("POST", "/v1/completions", self._complete),
+            route("POST", "/v1/classify", self._classify),
+            route("GET", "/v1/models", self._models),
+            route("GET", "/v1/models/{name:path}", self._model),
+            route("GET", "/metrics", self._figures),
+            route("GET", "/health", self._health, public=True),
+            route("GET", "/openapi.json", self._document, public=True),
+            route("GET", "/docs", self._page, public=True),
+            route("GET", "/", self._page, public=True),
+        ]
+        return Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
+
+    async def _chat(self, request: Request, send: Send) -> Response | int:
+        return await self._generate(request, send, chat=True)
+
+    async def _complete(self, request: Request, send: Send) -> Response | int:
+        return await self._generate(request, send, chat=False)
+
+    async def _generate(self, request: Request, send: Send, *, chat: bool) -> Response | int:
+        reader, data = self._reader, await self._body(request)
+        arrived = time.perf_counter()
+        call, requests = await reader.read(reader.chat if chat else reader.completion, data)
+        reply = Reply(call, reader.tokenizer, model=call.model or self._options.model)
+        with self._orders.place(requests, arrived) as order, watching(order, request.receive):
+            if call.stream:
+                return await stream(order, reply, send, include_usage=call.include_usage)
+            await order.end()
+        results = order.results()
+        if call.sampling.logprobs is None:
+            return json_response(reply.whole(results))
+        # Spelling out every token's alternatives can take long enough to hold the streams up.
+        return await asyncio.to_thread(lambda: json_response(reply.whole(results)))
+
+    async def _classify(self, request: Request, _: Send) -> Response:
+        data = await self._body(request)
+        arrived = time.perf_counter()
+        body, requests = await self._reader.read(self._reader.classification, data)
+        with self._orders.place(requests, arrived) as order, watching(order, request.receive):
+            await order.end()
+        return json_response(body.reply(order.results(), body.model or self._options.model))
+
+    async def _body(self, request: Request) -> bytes:
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large()
+        self._orders.check_room()
+        data = bytearray()
+        try:
+            async for part in request.stream():
+                data += part
+                if len(data) > MAX_BODY_BYTES:
+                    raise too_large()
+        except ClientDisconnect:
+            raise client_left() from None
+        return bytes(data)
+
+    async def _models(self, request: Request, _: Send) -> Response:
+        cards = [self._card(adapter) for adapter in (None, *self._options.adapters)]
+        return json_response({"object": "list", "data": cards})
+
+    async def _model(self, request: Request, send: Send) -> Response:
+        if not (name := request.path_params["name"]):
+            return await self._models(request, send)
+        return json_response(self._card(self._reader.adapter(name)))
+
+    def _card(self, adapter: str | None) -> dict[str, Any]:
+        return {
+            "id": adapter or self._options.model,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "rowmill",
+            "parent": adapter and self._options.model,
+            "max_model_len": self._service.context,
+        }
+
+    async def _health(self, request: Request, _: Send) -> Response:
+        workers, ready = self._service.workers(), self._service.ready
+        whole = all(worker.state == "ready" for worker in workers)
+        body: dict[str, Any] = {"status": "unavailable"}
+        if ready:
+            body["status"] = "ok" if whole else "degraded"
+        if refusal(request.headers, self.api_key) is None:
+            fields = ("device", "state", "backend", "pid", "restarts", "last_loss")
+            body["model"] = self._options.model
+            body["workers"] = [
+                {name: getattr(worker, name) for name in fields}
+                | ({"role": worker.role} if worker.role else {})
+                for worker in workers
+            ]
+        return json_response(body, 200 if ready else 503)
+
+    async def _figures(self, request: Request, _: Send) -> Response:
+        return Response(self.metrics.text(), media_type=CONTENT_TYPE)
+
+    async def _document(self, request: Request, _: Send) -> Response:
+        return json_response(openapi.document())
+
+    async def _page(self, request: Request, _: Send) -> Response:
+        return HTMLResponse(openapi.page())
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"There is no {request.method} {request.scope['path']:.200}. /docs lists the routes."
+    response = error_response(ApiError(message, status=error.status_code, code="unknown_url"))
+    response.headers.update(error.headers or {})
+    return response

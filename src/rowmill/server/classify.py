@@ -1,0 +1,50 @@
+"""The request and the reply of /v1/classify."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, Field
+
+from rowmill.engine.openai import ApiError
+from rowmill.engine.openai.bodies import Body, Messages, Texts
+from rowmill.engine.openai.calls import Prompt
+from rowmill.engine.openai.replies import usage
+from rowmill.engine.request import Result
+
+MAX_LABELS = 256
+
+
+class ClassifyBody(Body):
+    IGNORED = frozenset({"user", "metadata"})
+
+    model: str | None = Field(None, description="The model, or an adapter's name.")
+    input: str | Annotated[Texts, Field(min_length=1)] | None = Field(
+        None,
+        validation_alias=AliasChoices("input", "prompt"),
+        description="A prompt, or a list of them. Each is one user turn. Also spelled prompt.",
+    )
+    messages: Messages | None = Field(None, description="A conversation, in place of input.")
+    labels: Texts = Field(min_length=1, max_length=MAX_LABELS, description="Spelled as scored.")
+    system: str = Field("", description="A system message before each prompt.")
+    raw: bool = Field(False, description="Skip the chat template, and score labels after a space.")
+
+    def prompts(self) -> list[Prompt]:
+        opening = [{"role": "system", "content": self.system}] if self.system else []
+        if self.messages is not None and self.input is None:
+            if self.raw:
+                raise ApiError("messages need the chat template, which raw skips.", param="raw")
+            return [opening + [message.plain() for message in self.messages]]
+        if self.input is None or self.messages is not None:
+            raise ApiError("Give either input or messages.", param="input")
+        texts = [self.input] if isinstance(self.input, str) else self.input
+        if self.raw:
+            return [f"{self.system}\n\n{text}" if self.system else text for text in texts]
+        return [[*opening, {"role": "user", "content": text}] for text in texts]
+
+    def reply(self, results: Sequence[Result], model: str) -> dict[str, Any]:
+        data = []
+        for index, result in enumerate(results):
+            probs = dict(zip(self.labels, result.label_probs, strict=True))
+            best = max(probs, key=probs.__getitem__)
+            data.append({"index": index, "predicted_label": best, "label_probs": probs})
+        return {"object": "list", "model": model, "data": data, "usage": usage(results)}

@@ -1,0 +1,107 @@
+"""What both fronts do for a connection: count it, and drop it if its client stalls."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from rowmill.engine.openai import ApiError
+
+LINGER_SECONDS = 2.0  # closing with unread input would reset the connection, and lose our reply
+EVICTION_SECONDS = 2.0  # at the limit, a client that has kept us waiting this long makes way
+
+
+class Connections:
+    """The open connections of one front."""
+
+    def __init__(self, limit: int, timeout: float) -> None:
+        self.timeout = timeout
+        self._limit = limit
+        self._open: set[Connection] = set()
+        self._awaited: dict[Connection, float] = {}  # since when, longest first
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def admit(self, transport: asyncio.Transport, on_timeout: Callable[[], None]) -> "Connection":
+        """Raises ApiError at the limit. `on_timeout` ends a client whose request is overdue."""
+        if len(self._open) >= self._limit:
+            oldest = next(iter(self._awaited), None)
+            if oldest is None or time.monotonic() - self._awaited[oldest] < EVICTION_SECONDS:
+                raise ApiError(
+                    f"The server has {self._limit:,} connections open, which is its "
+                    "--max-connections. Try again shortly.",
+                    status=429,
+                    code="too_many_connections",
+                )
+            oldest.drop()
+        connection = Connection(self, transport, on_timeout)
+        self._open.add(connection)
+        connection.await_request()
+        return connection
+
+    def drop_all(self) -> None:
+        for connection in list(self._open):
+            connection.drop()
+
+
+class Connection:
+    """Two clocks: one while the client owes us a request, one while it leaves our bytes unread."""
+
+    def __init__(
+        self, among: Connections, transport: asyncio.Transport, on_timeout: Callable[[], None]
+    ) -> None:
+        self._among = among
+        self._transport = transport
+        self._on_timeout = on_timeout
+        self._loop = asyncio.get_running_loop()
+        self._reading: asyncio.TimerHandle | None = None
+        self._writing: asyncio.TimerHandle | None = None
+        transport.set_write_buffer_limits(0)  # the protocol then hears of any unsent byte
+
+    def await_request(self) -> None:
+        """Start the clock afresh. A whole request must come in time: a trickle does not stop it."""
+        self.got_request()
+        if self in self._among._open:
+            self._among._awaited[self] = time.monotonic()
+            self._reading = self._loop.call_later(self._among.timeout, self._on_timeout)
+
+    def got_request(self) -> None:
+        self._among._awaited.pop(self, None)
+        if self._reading is not None:
+            self._reading.cancel()
+            self._reading = None
+
+    def writing_paused(self) -> None:
+        unsent = self._transport.get_write_buffer_size()
+        self._writing = self._loop.call_later(self._among.timeout, self._check_reader, unsent)
+
+    def writing_resumed(self) -> None:
+        if self._writing is not None:
+            self._writing.cancel()
+            self._writing = None
+
+    def drop(self) -> None:
+        self.forget()
+        self._transport.abort()
+
+    def forget(self) -> None:
+        self.got_request()
+        self.writing_resumed()
+        self._among._open.discard(self)
+
+    def _check_reader(self, unsent_before: int) -> None:
+        if self._transport.get_write_buffer_size() < unsent_before:
+            self.writing_paused()
+        else:
+            self.drop()
+
+
+def send_last(transport: asyncio.Transport, data: bytes) -> None:
+    """Send `data` and the end of the stream, and close once the client has had time to read."""
+    if not transport.is_closing():
+        transport.write(data)
+        try:
+            transport.write_eof()
+        except OSError:  # the client has reset the connection
+            transport.abort()
+        asyncio.get_running_loop().call_later(LINGER_SECONDS, transport.close)

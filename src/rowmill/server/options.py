@@ -1,0 +1,50 @@
+"""How a server listens, and what it refuses."""
+
+from dataclasses import dataclass, field
+
+from rowmill.engine.request import Sampling, check_integer, check_number
+from rowmill.errors import RefusedError
+
+LOOPBACK = "127.0.0.1"
+MAX_BODY_BYTES = 4 * 2**20
+MAX_N = 128  # as at OpenAI
+MAX_SEQUENCES = 1024  # of one request: its prompts times its samples
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """Making one checks it. Port 0 takes any free port."""
+
+    model: str  # as the user spelled it, which is also its name in requests
+    adapters: tuple[str, ...] = ()  # their names
+    host: str = LOOPBACK
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    tcp_host: str = LOOPBACK
+    tcp_port: int | None = None
+    tcp_idle_ms: float = 50
+    tcp_sampling: Sampling = field(default_factory=Sampling)
+    tcp_repeatable: bool = False  # else each connection draws from a random stream of its own
+    max_connections: int = 1024  # for each of HTTP and TCP
+    max_queue: int = 2048  # sequences, running or waiting
+    client_timeout: float = 30
+    drain_timeout: float = 60
+
+    def __post_init__(self) -> None:
+        check_integer("--port", self.port, 0, 65535)
+        if self.tcp_port is not None:
+            check_integer("--tcp-port", self.tcp_port, 0, 65535)
+        if self.port and self.port == self.tcp_port:
+            raise RefusedError(f"--port and --tcp-port are both {self.port}. Give each its own.")
+        check_number("--client-timeout", self.client_timeout, 0.1, 86400)
+        check_number("--tcp-idle-ms", self.tcp_idle_ms, 1, 86_400_000)
+        check_number("--drain-timeout", self.drain_timeout, 0, 86400)
+        check_integer("--max-connections", self.max_connections, 1, 2**20)
+        check_integer("--max-queue", self.max_queue, 1, 2**20)
+        if not (self.host.strip() and self.tcp_host.strip()):
+            raise RefusedError("A host is empty. To listen on every address, give 0.0.0.0.")
+        key = self.api_key
+        if key is not None and not (key and all("!" <= letter <= "~" for letter in key)):
+            raise RefusedError("The API key must be printable ASCII, not empty and without spaces.")
+        if self.model in self.adapters:
+            raise RefusedError(f"An adapter is named {self.model!r}, like the model. Rename it.")

@@ -1,0 +1,160 @@
+"""The requests in flight, from either front: how many are let in, and what has come of each."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from rowmill.engine.openai import ApiError
+from rowmill.engine.request import Delta, Request, Result
+from rowmill.server.metrics import Metrics
+from rowmill.server.options import MAX_SEQUENCES
+from rowmill.server.service import Failure, Service
+
+CLIENT_LEFT = 499  # nginx's status for it; it is only counted, since nobody is there to read it
+
+
+def client_left() -> ApiError:
+    return ApiError("The client left.", status=CLIENT_LEFT)
+
+
+def unavailable(reason: str) -> ApiError:
+    return ApiError(f"{reason} Try again shortly.", status=503, code="service_unavailable")
+
+
+class Order:
+    """What one client asked for: a request for each prompt. If one fails, the order has failed."""
+
+    def __init__(self, ids: Sequence[int], metrics: Metrics, arrived: float) -> None:
+        self.error: ApiError | None = None
+        self._positions = {request_id: position for position, request_id in enumerate(ids)}
+        self._metrics = metrics
+        self._arrived = arrived
+        self._heard = False
+        self._deltas: list[tuple[int, Delta]] = []
+        self._results: dict[int, Result] = {}
+        self._news = asyncio.Event()
+        self._ended = asyncio.Event()
+
+    @property
+    def done(self) -> bool:
+        return self._ended.is_set()
+
+    def hear(self, event: Delta | Result | Failure) -> None:
+        if isinstance(event, Delta):
+            self._note_first_token(0.0)
+            self._deltas.append((self._positions[event.id], event))
+            self._news.set()
+        elif isinstance(event, Failure):
+            self.fail(unavailable(event.reason))
+        elif event.error is not None:
+            self.fail(ApiError(event.error))
+        else:
+            self._note_first_token(event.decode_seconds)
+            self._results[event.id] = event
+            if len(self._results) == len(self._positions):
+                self._metrics.request_seconds.observe(time.perf_counter() - self._arrived)
+                self._end()
+
+    def fail(self, error: ApiError) -> None:
+        if not self.done:
+            self.error = error
+            self._end()
+
+    async def news(self) -> None:
+        """Wait until there are deltas to take, or the order is done."""
+        await self._news.wait()
+
+    async def end(self, within: float | None = None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(within):
+                await self._ended.wait()
+
+    def take_deltas(self) -> list[tuple[int, Delta]]:
+        """Those that came since the last call, each with its prompt's position."""
+        deltas, self._deltas = self._deltas, []
+        if not self.done:
+            self._news.clear()
+        return deltas
+
+    def results(self) -> list[Result]:
+        """One for each prompt, once it is done. Raises ApiError if it failed."""
+        if self.error is not None:
+            raise self.error
+        return [self._results[request_id] for request_id in self._positions]
+
+    def _end(self) -> None:
+        self._ended.set()
+        self._news.set()
+
+    def _note_first_token(self, seconds_ago: float) -> None:
+        if not self._heard:
+            self._heard = True
+            waited = time.perf_counter() - seconds_ago - self._arrived
+            self._metrics.first_token_seconds.observe(max(0.0, waited))
+
+
+class Orders:
+    """Lets in up to `limit` sequences at a time, running or waiting."""
+
+    def __init__(self, service: Service, metrics: Metrics, limit: int) -> None:
+        self._service = service
+        self._metrics = metrics
+        self._limit = limit
+        self._ids = itertools.count()
+        self._open: set[Order] = set()
+        self._sequences = 0
+        self._refusal: str | None = None
+        metrics.in_flight.set_function(lambda: self._sequences)
+
+    def check_room(self, sequences: int = 1) -> None:
+        if sequences > (most := min(self._limit, MAX_SEQUENCES)):
+            raise ApiError(
+                f"The request needs {sequences:,} sequences (its prompts times n), and the limit "
+                f"is {most:,}. Split it up.",
+                param="n",
+                code="invalid_value",
+            )
+        if self._refusal is not None:
+            raise unavailable(self._refusal)
+        if self._sequences + sequences > self._limit:
+            raise ApiError(
+                f"The server is full: it has {self._sequences:,} sequences running or waiting, "
+                f"and --max-queue is {self._limit:,}. Try again shortly.",
+                status=429,
+                code="queue_full",
+            )
+
+    @contextmanager
+    def place(self, requests: Sequence[Request], arrived: float) -> Iterator[Order]:
+        """Gives each request its id. Leaving the block cancels whatever is still in flight."""
+        sequences = sum(map(_sequences, requests))
+        self.check_room(sequences)
+        ids = [next(self._ids) for _ in requests]
+        order = Order(ids, self._metrics, arrived)
+        self._open.add(order)
+        self._sequences += sequences
+        try:
+            for request_id, request in zip(ids, requests, strict=True):
+                self._service.submit(replace(request, id=request_id), order.hear)
+            yield order
+        finally:
+            self._sequences -= sequences
+            self._open.remove(order)
+            for request_id in ids:
+                self._service.cancel(request_id)
+
+    def shut(self, reason: str) -> None:
+        """Fail every order, now and from now on."""
+        self._refusal = reason
+        for order in self._open:
+            order.fail(unavailable(reason))
+
+
+def _sequences(request: Request) -> int:
+    if not request.labels:
+        return request.sampling.n
+    # At most one more for each label that begins like another.
+    return 1 + len(request.labels) - len({label[0] for label in request.labels})

@@ -1,0 +1,168 @@
+"""From the bytes that a client sent to the engine's requests. Every refusal is an ApiError."""
+
+import asyncio
+import datetime
+import json
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import TypeVar
+
+from rowmill.engine.openai import ApiError, Call, encode_prompts, parse_call
+from rowmill.engine.openai.calls import Prompt
+from rowmill.engine.request import Request
+from rowmill.errors import PromptError, RefusedError
+from rowmill.models.config import read_config
+from rowmill.models.hub import locate
+from rowmill.server.classify import ClassifyBody
+from rowmill.server.options import MAX_BODY_BYTES, MAX_N, MAX_SEQUENCES, ServerOptions
+from rowmill.server.service import Service
+from rowmill.text.prompts import PromptEncoder
+from rowmill.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+# A short body is read on the event loop, sooner than a thread could wake. Any other might hold
+# every stream up, so it goes to a thread, behind a bounded number of bytes.
+SHORT_BYTES = 4096
+BACKLOG_BYTES = 8 * MAX_BODY_BYTES
+_NO_ID = 0  # `Orders.place` gives the ids
+
+
+def too_large() -> ApiError:
+    return ApiError(
+        f"The request is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB.",
+        status=413,
+        code="request_too_large",
+    )
+
+
+class Reader:
+    def __init__(self, options: ServerOptions, service: Service) -> None:
+        folder = locate(options.model, weights=False)
+        self.tokenizer = Tokenizer(folder)
+        self._vocabulary: int = read_config(folder).get("vocab_size") or self.tokenizer.size
+        self._options = options
+        self._service = service
+        self._encoders = lru_cache(maxsize=4)(self._make_encoder)
+        self._threads = ThreadPoolExecutor(2, "rowmill-reader")
+        self._backlog = 0
+
+    async def read(self, parse: Callable[[bytes], T], data: bytes) -> T:
+        """`parse` is one of the methods below."""
+        if len(data) <= SHORT_BYTES and b"response_format" not in data:
+            return parse(data)
+        if self._backlog + len(data) > BACKLOG_BYTES:
+            message = "Too many large requests are being read. Try again shortly."
+            raise ApiError(message, status=429, code="queue_full")
+        self._backlog += len(data)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, parse, data)
+        finally:
+            self._backlog -= len(data)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def chat(self, data: bytes) -> tuple[Call, list[Request]]:
+        return self._generation(parse_call(_decoded(data), chat=True))
+
+    def completion(self, data: bytes) -> tuple[Call, list[Request]]:
+        return self._generation(parse_call(_decoded(data), chat=False))
+
+    def classification(self, data: bytes) -> tuple[ClassifyBody, list[Request]]:
+        body = ClassifyBody.read(_decoded(data))
+        adapter = self.adapter(body.model)
+        encoder = self._encoder(thinking=False)
+        try:
+            labels = encoder.label_ids(body.labels, raw=body.raw)
+        except (PromptError, RefusedError) as error:
+            raise ApiError(str(error), param="labels", code="invalid_value") from None
+        param = "input" if body.messages is None else "messages"
+        prompts = self._encode(body.prompts(), encoder, raw=body.raw, param=param)
+        return body, [Request(_NO_ID, ids, labels=labels, adapter=adapter) for ids in prompts]
+
+    def plain_text(self, data: bytes) -> tuple[str, Request]:
+        """A request over TCP: its text, and what continues it."""
+        try:
+            text = data.decode("utf-8-sig").strip()
+        except UnicodeDecodeError as error:
+            raise ApiError(f"The request is not UTF-8: see byte {error.start:,}.") from None
+        if not text:
+            raise ApiError("The prompt is empty.")
+        (ids,) = self._encode([text], self._encoder(), raw=True, param="prompt")
+        return text, Request(_NO_ID, ids, self._options.tcp_sampling, stream=True)
+
+    def adapter(self, model: str | None) -> str | None:
+        """The adapter that a request's `model` names, or None for the base model."""
+        options = self._options
+        if not model or model == options.model:
+            return None
+        if model in options.adapters:
+            return model
+        raise ApiError(
+            f"The model {model!r:.200} does not exist. "
+            f"This server has: {', '.join((options.model, *options.adapters))}.",
+            status=404,
+            param="model",
+            code="model_not_found",
+        )
+
+    def _generation(self, call: Call) -> tuple[Call, list[Request]]:
+        adapter = self.adapter(call.model)
+        if call.sampling.n > MAX_N:
+            param = "n" if call.keep > MAX_N else "best_of"
+            message = f"{param} is {call.sampling.n}, and the limit is {MAX_N}."
+            raise ApiError(message, param=param, code="invalid_value")
+        self._check_tokens((entry.token for entry in call.sampling.logit_bias), "logit_bias")
+        param = "messages" if call.chat else "prompt"
+        prompts = self._encode(call.prompts, self._encoder(), raw=not call.chat, param=param)
+        context = self._service.context
+        return call, [
+            Request(
+                _NO_ID,
+                ids,
+                call.sampling_within(context - len(ids)),
+                row=row,
+                adapter=adapter,
+                stream=call.stream,
+            )
+            for row, ids in enumerate(prompts)
+        ]
+
+    def _encode(
+        self, prompts: Sequence[Prompt], encoder: PromptEncoder, *, raw: bool, param: str
+    ) -> tuple[tuple[int, ...], ...]:
+        if len(prompts) > MAX_SEQUENCES:
+            message = f"There are {len(prompts):,} prompts, and the limit is {MAX_SEQUENCES:,}."
+            raise ApiError(message, param=param, code="invalid_value")
+        context = self._service.context
+        encoded = encode_prompts(prompts, encoder, raw=raw, context=context, param=param)
+        self._check_tokens(map(max, encoded), param)
+        return encoded
+
+    def _check_tokens(self, tokens: Iterable[int], param: str) -> None:
+        """The engine checks too, but a stream's status may have been sent by then."""
+        if (token := max(tokens, default=0)) >= self._vocabulary:
+            message = f"{param} holds token {token}, and the last is {self._vocabulary - 1}."
+            raise ApiError(message, param=param, code="invalid_value")
+
+    def _encoder(self, *, thinking: bool | None = None) -> PromptEncoder:
+        return self._encoders(datetime.date.today(), thinking)  # templates may print the date
+
+    def _make_encoder(self, date: datetime.date, thinking: bool | None) -> PromptEncoder:
+        context = self._service.context
+        return PromptEncoder(self.tokenizer, date=date, thinking=thinking, context=context)
+
+
+def _decoded(data: bytes) -> object:
+    try:
+        return json.loads(data)
+    except RecursionError:
+        raise ApiError("The request's body is nested too deeply.", code="invalid_json") from None
+    except UnicodeDecodeError as error:
+        message = f"The request's body is not UTF-8: see byte {error.start:,}."
+        raise ApiError(message, code="invalid_json") from None
+    except ValueError as error:
+        message = f"The request's body is not valid JSON: {error}."
+        raise ApiError(message, code="invalid_json") from None

@@ -1,0 +1,80 @@
+"""How an answer goes out over HTTP: as JSON, or as server-sent events."""
+
+import asyncio
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Send
+
+from rowmill.engine.openai import ApiError, Reply
+from rowmill.server.orders import Order, client_left
+
+# A stream's status waits this long for its first token, so that an early failure gets its own.
+STATUS_SECONDS = 1.0
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the tokens back
+]
+_ERROR_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+
+# ASCII alone: some clients split lines at U+2028, and an error may quote a lone surrogate.
+_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    return Response(_dumps(body), status, _ERROR_HEADERS.get(status), "application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return json_response(error.body(), error.status)
+
+
+@contextmanager
+def watching(order: Order, receive: Receive) -> Iterator[None]:
+    """Fail the order as soon as its client leaves, even if there is nothing to write yet."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        order.fail(client_left())
+
+    task = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        task.cancel()
+
+
+async def stream(order: Order, reply: Reply, send: Send, *, include_usage: bool) -> int:
+    """Returns the status to count. Raises ApiError only if nothing has been sent."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(STATUS_SECONDS):
+            await order.news()
+    if order.error is not None:
+        raise order.error
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    while True:
+        await order.news()
+        chunks = [c for place, delta in order.take_deltas() for c in reply.chunks(place, delta)]
+        if order.done:
+            break
+        if chunks:  # one write for all that has come, however far the client is behind
+            await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
+    if order.error is not None:
+        chunks.append(order.error.body())
+    elif include_usage:
+        chunks.append(reply.usage_chunk(order.results()))
+    await send({"type": "http.response.body", "body": _events(chunks) + b"data: [DONE]\n\n"})
+    return 200 if order.error is None else order.error.status
+
+
+def _events(chunks: list[dict[str, Any]]) -> bytes:
+    return "".join([f"data: {_dumps(chunk)}\n\n" for chunk in chunks]).encode()
