@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -105,15 +105,15 @@ class Metrics(Collector):
         ]
 
 
-def _gauge(name: str, about: str, values: list[float]) -> Metric:
+def _gauge(name: str, about: str, values: Sequence[float]) -> Metric:
     return _by_worker(GaugeMetricFamily(f"rowmill_{name}", about, labels=["worker"]), values)
 
 
-def _counter(name: str, about: str, values: list[float]) -> Metric:
+def _counter(name: str, about: str, values: Sequence[float]) -> Metric:
     return _by_worker(CounterMetricFamily(f"rowmill_{name}", about, labels=["worker"]), values)
 
 
-def _by_worker(family: GaugeMetricFamily | CounterMetricFamily, values: list[float]) -> Metric:
+def _by_worker(family: GaugeMetricFamily | CounterMetricFamily, values: Sequence[float]) -> Metric:
     for slot, value in enumerate(values):
         family.add_metric([str(slot)], float(value))
     return family

@@ -42,7 +42,7 @@ class Call:
 
 
 def parse_call(data: object, *, chat: bool, seed: int | None = None) -> Call:
-    """Check a decoded body, or raise ApiError. `seed` serves a body without one; else it is fresh."""
+    """Check a decoded body, or raise ApiError. `seed` replaces a fresh one, if it gives none."""
     if chat:
         return _chat_call(ChatBody.read(data), seed)
     return _completion_call(CompletionBody.read(data), seed)
@@ -145,6 +145,10 @@ def _schema(body: GenerationBody) -> str | None:
         raise ApiError(message, param="response_format")
     if wanted.type == "text":
         return None
+    for name in ("min_tokens", "ignore_eos"):
+        if getattr(body, name):
+            message = f"{name} is not supported with response_format: JSON ends when it is whole."
+            raise ApiError(message, param=name, code="unsupported_parameter")
     from rowmill.text.schema import schema_text
 
     try:

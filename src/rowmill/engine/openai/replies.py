@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from rowmill.backends.step import Candidate, Choice
+from rowmill.backends.choice import Candidate, Choice
 from rowmill.engine.openai.calls import Call
 from rowmill.engine.openai.failures import ApiError
 from rowmill.engine.request import Delta, Result, Sample
