@@ -1,5 +1,6 @@
 """PEFT's LoRA adapters, as low-rank terms for a network's linear layers."""
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from rowmill.models.digest import file_digest, text_digest
 from rowmill.models.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate_adapter
 from rowmill.models.lora_config import LoraConfig
 from rowmill.models.tensors import StoredTensor, list_tensors
+
+log = logging.getLogger(__name__)
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+?)(?:\.(lora_A|lora_B|base_layer))?\.weight")
 
@@ -76,4 +79,6 @@ def load_adapter(adapter: str | Path, network: Network) -> LoadedAdapter:
         pair["lora_B"].check((outputs, rank), f"this model at rank {rank}")
         up = pair["lora_B"].read() * np.float32(config.scale(module))
         terms[module] = LowRank(down=pair["lora_A"].read(), up=up)
+    if not any(term.up.any() for term in terms.values()):
+        log.warning("%s changes nothing: its lora_B weights are all zero, as before training.", adapter)
     return LoadedAdapter(adapter_key(folder), terms, base_copies)

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 # Older checkpoints store these constants beside the weights.
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 _COMPARED_ROWS = 1024
+_TIE_ROWS = 256
 _BF16_ROUNDING = 2**-7
 
 
@@ -52,6 +53,7 @@ class Checkpoint:
         self._files = weight_files(self._folder)
         self._tensors = self._match({n: t for f in self._files for n, t in list_tensors(f).items()})
         self._transposed: tuple[str, Floats] | None = None  # the latest such matrix, whole
+        self._check_tie()
         if merge:
             self.check_adapter(merge)
 
@@ -79,18 +81,34 @@ class Checkpoint:
     def gain(self, norm: Norm) -> Floats:
         return self._tensors[f"{norm.name}.weight"].read()
 
+    def shares(self, weight: Linear) -> bool:
+        """Whether the matrix still equals its tied table: a merged adapter may change it alone."""
+        return weight.tied is not None and not (self._merge and weight.name in self._merge.terms)
+
     def check_adapter(self, adapter: LoadedAdapter) -> None:
         """Refuse an adapter whose copies of base weights differ: PEFT would load them over ours."""
         for name, copy in adapter.base_copies.items():
             own = self._tensors[name]
             for start in range(0, own.shape[0], _COMPARED_ROWS):
                 stop = min(start + _COMPARED_ROWS, own.shape[0])
-                theirs, ours = copy.read(start, stop), own.read(start, stop)
-                if not np.allclose(theirs, ours, rtol=_BF16_ROUNDING, atol=1e-6):
+                if not _alike(copy.read(start, stop), own.read(start, stop)):
                     raise RefusedError(
                         f"{copy.name} in {copy.path} differs from the model's {name}. Use the base "
                         "model that the adapter was trained on, or merge the two with PEFT."
                     )
+
+    def _check_tie(self) -> None:
+        """A head that was trained apart differs in every row, so the first few show it."""
+        head = self._network.head
+        if head.tied is None:
+            return
+        own, table = (self._tensors[f"{weight.name}.weight"] for weight in (head, head.tied))
+        stop = min(_TIE_ROWS, head.outputs)
+        if own is not table and not _alike(own.read(0, stop), table.read(0, stop)):
+            raise RefusedError(
+                f"{own.name} in {self._folder} differs from {table.name}, though config.json ties "
+                "the two. If the head was trained apart, set tie_word_embeddings to false there."
+            )
 
     def _part_rows(self, weight: Linear, part: Part, start: int, stop: int) -> Floats:
         tensor = self._tensors[f"{part.name}.weight"]
@@ -134,3 +152,7 @@ class Checkpoint:
                 unused[0],
             )
         return tensors
+
+
+def _alike(first: Floats, second: Floats) -> bool:
+    return np.allclose(first, second, rtol=_BF16_ROUNDING, atol=1e-6)

@@ -21,7 +21,7 @@ class Repository:
         self._name = name
         self._cache = cache
         with self._explained():
-            listing = huggingface_hub.model_info(name, timeout=_LISTING_SECONDS)
+            listing = huggingface_hub.HfApi().model_info(name, timeout=_LISTING_SECONDS)
         self.names = {file.rfilename for file in listing.siblings or ()}
 
     def fetch(self, names: Sequence[str]) -> Path:

@@ -60,7 +60,10 @@ def locate(model: str | Path, *, weights: bool = True) -> Path:
         log.info("Downloading the weights of %s.", name)
         if files.WEIGHTS in repository.names:
             return repository.fetch([files.WEIGHTS])
-        return repository.fetch(files.shard_names(repository.fetch([files.INDEX]) / files.INDEX))
+        shards = files.shard_names(repository.fetch([files.INDEX]) / files.INDEX)
+        if missing := sorted(set(shards) - repository.names):
+            raise RefusedError(f"{name} lacks its shard {missing[0]}. Use another copy of it.")
+        return repository.fetch(shards)
     return folder
 
 

@@ -42,6 +42,9 @@ class RandomWeights:
     def gain(self, norm: Norm) -> Floats:
         return np.float32(1) + self._noise(norm.name, 0, norm.size) * np.float32(0.2)
 
+    def shares(self, weight: Linear) -> bool:
+        return weight.tied is not None
+
     def _noise(self, name: str, block: int, *shape: int) -> Floats:
         """Mean 0 and variance 1. Uniform, which is drawn several times faster than normal."""
         stream = np.random.default_rng([self._seed, zlib.crc32(name.encode()), block])
