@@ -80,5 +80,7 @@ def load_adapter(adapter: str | Path, network: Network) -> LoadedAdapter:
         up = pair["lora_B"].read() * np.float32(config.scale(module))
         terms[module] = LowRank(down=pair["lora_A"].read(), up=up)
     if not any(term.up.any() for term in terms.values()):
-        log.warning("%s changes nothing: its lora_B weights are all zero, as before training.", adapter)
+        log.warning(
+            "%s changes nothing: its lora_B weights are all zero, as before training.", adapter
+        )
     return LoadedAdapter(adapter_key(folder), terms, base_copies)
