@@ -37,6 +37,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the silence that ends a request (default: %(default)s)",
     )
 
+    add = parser.add_argument_group("prefill split from decode").add_argument
+    add(
+        "--role",
+        choices=("prompt", "decoder"),
+        help="prompt: compute prompts for Decoders, on --host and --port; decoder: serve the API",
+    )
+    add(
+        "--link",
+        nargs="+",
+        action="extend",
+        metavar="HOST:PORT",
+        help="a Decoder's Prompt engine; repeatable",
+    )
+    add(
+        "--link-secret",
+        metavar="SECRET",
+        help="shared by linked engines, and needed beyond loopback (default: $ROWMILL_LINK_SECRET)",
+    )
+
     flags.add_model_flags(parser, named_adapters=True)
     flags.add_generation_flags(parser)
 
@@ -59,6 +78,7 @@ def main(args: argparse.Namespace) -> int:
     settings = flags.engine_settings(args, use="server")
     options = _options(args, settings)
     check_number("--timeout", args.timeout, 0.1, 86400)
+    _check_role(args)
 
     from rowmill.planning.fit import check_fits
     from rowmill.server.run import serve
@@ -66,7 +86,13 @@ def main(args: argparse.Namespace) -> int:
 
     placed = replicas(settings, args.devices)
     check_fits(settings, [replica.device for replica in placed])
-    serve(_service(args, placed), options)
+    if args.role == "prompt":
+        from rowmill.cluster.address import Address
+        from rowmill.cluster.prompt import serve_prompts
+
+        serve_prompts(placed, Address(options.host, options.port), args.link_secret)
+    else:
+        serve(_service(args, placed), options)
     return DONE
 
 
@@ -74,7 +100,26 @@ def _service(args: argparse.Namespace, replicas: Sequence[EngineSettings]) -> Se
     from rowmill.server.pooled import PoolService
     from rowmill.workers.protocol import WorkerSpec
 
-    return PoolService([WorkerSpec(replica) for replica in replicas], timeout=args.timeout)
+    load = None
+    if args.role == "decoder":
+        from rowmill.cluster.decoder import decoder_loader
+
+        load = decoder_loader(args.link, args.link_secret)
+    return PoolService([WorkerSpec(replica, load) for replica in replicas], timeout=args.timeout)
+
+
+def _check_role(args: argparse.Namespace) -> None:
+    if args.role == "decoder" and not args.link:
+        raise RefusedError("--role decoder needs --link HOST:PORT, a Prompt engine's address.")
+    if args.role != "decoder" and args.link:
+        raise RefusedError("--link needs --role decoder: a Decoder links to its Prompt engines.")
+    if args.role is None and args.link_secret is not None:
+        raise RefusedError("--link-secret needs --role. To guard the API, use --api-key.")
+    if args.role == "prompt" and (args.tcp_port is not None or args.api_key is not None):
+        raise RefusedError(
+            "A Prompt engine serves only Decoders, so it takes no --tcp-port or --api-key. "
+            "Give those to the Decoder, and guard the link with --link-secret."
+        )
 
 
 def _options(args: argparse.Namespace, settings: EngineSettings) -> ServerOptions:

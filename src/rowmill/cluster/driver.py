@@ -1,0 +1,155 @@
+"""An engine on a thread of its own, for callers on any thread. Their requests share its steps."""
+
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+from rowmill.engine.engine import Engine
+from rowmill.engine.loader import load_native
+from rowmill.engine.request import EngineStats, Request, Result
+from rowmill.engine.settings import EngineSettings
+from rowmill.errors import RowmillError
+
+log = logging.getLogger(__name__)
+
+# Callers that have just been given a token are about to ask for the next. A step waits this long
+# for them, or they would fall into two groups that take turns at half the batch.
+GATHER_SECONDS = 0.002
+CLOSED = "The engine has been shut down."
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ticket:
+    id: int  # in the engine; it names the request's hold too
+    result: Future[Result]
+
+
+@dataclass(frozen=True)
+class _Errand:
+    function: Callable[[Engine], Any]
+    done: Future[Any]
+
+
+class Driver:
+    """Making one loads the model. Errands run between steps, in the order in which they came."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.settings = settings
+        self.stats = EngineStats()  # as of the latest step or errand
+        self._errands: SimpleQueue[_Errand | None] = SimpleQueue()
+        self._pending: dict[int, Future[Result]] = {}
+        self._ids = itertools.count()
+        self._lock = threading.Lock()
+        self._closed = False
+        loaded: Future[Engine] = Future()
+        self._thread = threading.Thread(
+            target=self._live, args=(loaded,), name="rowmill-engine", daemon=True
+        )
+        self._thread.start()
+        self.engine = loaded.result()  # other threads may read only what never changes
+
+    def call(self, function: Callable[[Engine], T]) -> Future[T]:
+        done: Future[T] = Future()
+        with self._lock:
+            if self._closed:
+                done.set_exception(RowmillError(CLOSED))
+            else:
+                self._errands.put(_Errand(function, done))
+        return done
+
+    def start(self, requests: Sequence[Request]) -> list[Ticket]:
+        """Give each an id, and queue them all before the same step. A result never raises."""
+        tickets = [Ticket(next(self._ids), Future()) for _ in requests]
+
+        def add(engine: Engine) -> None:
+            for ticket, request in zip(tickets, requests, strict=True):
+                engine.add(replace(request, id=ticket.id))
+                self._pending[ticket.id] = ticket.result
+
+        def settle(added: Future[None]) -> None:
+            for ticket in tickets if added.exception() else ():
+                if ticket.id not in self._pending:
+                    ticket.result.set_result(Result(ticket.id, 0, error=str(added.exception())))
+
+        self.call(add).add_done_callback(settle)
+        return tickets
+
+    def adopt(self, prompt: Sequence[int], adapter: str | None, pages: bytes) -> int:
+        """Hold another engine's pages, and return the hold's id. Raises PromptError."""
+        hold = next(self._ids)
+        self.call(lambda engine: engine.adopt(hold, prompt, adapter, pages)).result()
+        return hold
+
+    def release(self, request_id: int) -> None:
+        """Free a request or a hold, before any later errand runs."""
+
+        def abort(engine: Engine) -> None:
+            engine.abort(request_id)
+            self._fail(request_id, "The request was completed while it ran.")
+
+        self.call(abort)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._errands.put(None)
+        self._thread.join()
+
+    def _live(self, loaded: Future[Engine]) -> None:
+        try:
+            engine = load_native(self.settings)
+        except BaseException as error:
+            loaded.set_exception(error)
+            return
+        self.stats = engine.stats()
+        loaded.set_result(engine)
+        expected = 0
+        while self._run_errands(engine, expected):
+            expected = len(self._pending)
+            self._step(engine)
+        for request_id in list(self._pending):
+            self._fail(request_id, CLOSED)
+        engine.close()
+
+    def _run_errands(self, engine: Engine, expected: int) -> bool:
+        """Returns when it is time to step, or False when it is time to stop."""
+        with suppress(Empty):
+            deadline = None
+            while True:
+                wait = None
+                if engine.busy:
+                    deadline = deadline or time.monotonic() + GATHER_SECONDS
+                    wait = max(0, deadline - time.monotonic()) * (len(self._pending) < expected)
+                if (errand := self._errands.get(timeout=wait)) is None:
+                    return False
+                try:
+                    errand.done.set_result(errand.function(engine))
+                except Exception as error:
+                    errand.done.set_exception(error)
+                self.stats = engine.stats()
+        return True
+
+    def _step(self, engine: Engine) -> None:
+        try:
+            events = engine.step()
+        except Exception as error:
+            log.exception("A step failed. The engine drops its requests and pages, and goes on.")
+            engine.reset()
+            events = [Result(id_, 0, error=f"A step failed: {error!r}") for id_ in self._pending]
+        self.stats = engine.stats()
+        for event in events:
+            if isinstance(event, Result):
+                self._pending.pop(event.id).set_result(event)
+
+    def _fail(self, request_id: int, reason: str) -> None:
+        if result := self._pending.pop(request_id, None):
+            result.set_result(Result(request_id, 0, error=reason))

@@ -1,0 +1,198 @@
+"""The HTTP server through which Decoders reach an engine's shelf."""
+
+import asyncio
+import socket
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import Future
+from dataclasses import asdict, dataclass, replace
+from http import HTTPStatus
+from typing import Any
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.routing import Route
+
+from rowmill.cluster import wire
+from rowmill.cluster.address import Address, is_loopback
+from rowmill.cluster.shelf import Shelf
+from rowmill.cluster.wire import Computed, Envelope, Identity, Order, Problem
+from rowmill.errors import PromptError, RefusedError, RowmillError
+
+MAX_CONNECTIONS = 2048
+_PIECE_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class _Reply:
+    status: HTTPStatus
+    note: Any = None
+    pages: bytes = b""
+
+
+def claim(address: Address, secret: str | None) -> socket.socket:
+    """Bind the port, so that a taken one is refused before a model is loaded for it."""
+    try:
+        if not secret and not is_loopback(address.host):
+            raise RefusedError(
+                f"Listening on {address}, beyond loopback, needs a shared secret. Give every "
+                f"engine the same one: set {wire.SECRET_VARIABLE}, or use --link-secret."
+            )
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        port = socket.create_server(address, family=family, backlog=MAX_CONNECTIONS)
+    except (OSError, UnicodeError) as error:
+        raise RefusedError(f"Cannot listen on {address}: {error}. Use another address.") from error
+    port.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return port
+
+
+class Listener:
+    """Serves on a thread of its own from when it is made, and owns `port`."""
+
+    def __init__(
+        self, port: socket.socket, secret: str | None, identity: Identity, shelf: Shelf
+    ) -> None:
+        self.address = Address(*port.getsockname()[:2])
+        self._signer = wire.Signer(secret)
+        self._identity = identity
+        self._shelf = shelf
+        wire.reader(Order)  # built now, and not during the first request
+        routes = [
+            self._route("/link", self._link),
+            self._route("/start", self._start),
+            self._route("/pull", self._pull),
+            self._route("/release", self._release),
+            Route("/health", self._health),
+            Route("/{path:path}", _misdirected, methods=["GET", "POST"]),
+        ]
+        config = uvicorn.Config(
+            Starlette(routes=routes),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            limit_concurrency=MAX_CONNECTIONS,
+            timeout_graceful_shutdown=2,
+        )
+        self._server = uvicorn.Server(config)
+        self._port = port
+        self._thread = threading.Thread(
+            target=self._server.run, args=([port],), name="rowmill-listener", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        self._server.should_exit = True
+        self._thread.join()
+        self._port.close()
+
+    def _route(self, path: str, handle: Callable[[Order], Awaitable[_Reply]]) -> Route:
+        async def endpoint(request: HttpRequest) -> Response:
+            subject = f"{path} {request.headers.get(wire.NONCE_HEADER)}"
+            order = await self._read(request, subject)
+            if isinstance(order, HTTPStatus):
+                return Response(status_code=order, headers={wire.VERSION_HEADER: wire.VERSION})
+            try:
+                if path != "/link" and order.fingerprint != self._identity.fingerprint:
+                    reply = _Reply(HTTPStatus.PRECONDITION_FAILED, self._identity)
+                else:
+                    reply = await handle(order)
+            except RowmillError as error:
+                reply = _Reply(HTTPStatus.CONFLICT, Problem(str(error)))
+            return await self._write(reply, subject)
+
+        return Route(path, endpoint, methods=["POST"])
+
+    async def _read(self, request: HttpRequest, subject: str) -> Order | HTTPStatus:
+        if request.headers.get(wire.VERSION_HEADER) != wire.VERSION:
+            return HTTPStatus.UPGRADE_REQUIRED
+        if (envelope := self._signer.check(subject, request.headers)) is None:
+            return HTTPStatus.UNAUTHORIZED
+        if envelope.note_bytes > wire.MAX_NOTE_BYTES or envelope.page_bytes:
+            return HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+        body = bytearray()
+        try:
+            async for piece in request.stream():
+                if len(body) + len(piece) > envelope.note_bytes:
+                    return HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+                body += piece
+            if Envelope.around(note := bytes(body)) == envelope:
+                return wire.read_note(Order, note)
+        except (ClientDisconnect, ValueError):
+            pass
+        return HTTPStatus.BAD_REQUEST
+
+    async def _write(self, reply: _Reply, subject: str) -> Response:
+        note = b"" if reply.note is None else wire.write_note(reply.note)
+        envelope = await asyncio.to_thread(Envelope.around, note, reply.pages)
+
+        async def pieces() -> AsyncIterator[bytes]:
+            yield note
+            for start in range(0, len(reply.pages), _PIECE_BYTES):
+                piece = reply.pages[start : start + _PIECE_BYTES]
+                self._shelf.sent_bytes += len(piece)
+                yield piece
+
+        headers = self._signer.headers(f"{subject} {reply.status.value}", envelope)
+        return StreamingResponse(pieces(), reply.status, headers)
+
+    async def _link(self, _: Order) -> _Reply:
+        return _Reply(HTTPStatus.OK, self._identity)
+
+    async def _start(self, order: Order) -> _Reply:
+        if order.request is None or self._identity.role != "Prompt":
+            raise PromptError("Only a Prompt engine can be given a request, and it needs one.")
+        sampling = order.request.sampling
+        first = replace(sampling, max_new_tokens=1, min_new_tokens=min(1, sampling.min_new_tokens))
+        self._shelf.start([replace(order.request, id=order.key, sampling=first, stream=False)])
+        return _Reply(HTTPStatus.OK)
+
+    async def _pull(self, order: Order) -> _Reply:
+        held = self._shelf.find(order.key)
+        if not await _soon(held.ticket.result):
+            return _Reply(HTTPStatus.ACCEPTED)
+        result = held.ticket.result.result()
+        if result.error is not None:
+            raise PromptError(result.error)
+        if held.request.hold and not await _soon(held.pages()):
+            return _Reply(HTTPStatus.ACCEPTED)
+        pages = held.pages().result() if held.request.hold else b""
+        return _Reply(HTTPStatus.OK, Computed(held.request, result), pages)
+
+    async def _release(self, order: Order) -> _Reply:
+        self._shelf.release(order.key)
+        return _Reply(HTTPStatus.OK)
+
+    async def _health(self, _: HttpRequest) -> Response:
+        shelf = self._shelf
+        workers = [
+            {"device": d.settings.device, "backend": d.engine.description} | asdict(d.stats)
+            for d in shelf.drivers
+        ]
+        return JSONResponse(
+            {
+                "status": "ok",
+                "role": self._identity.role.lower(),
+                "held_prompts": len(shelf),
+                "expired_prompts": shelf.expired,
+                "sent_bytes": shelf.sent_bytes,
+                "workers": workers,
+            }
+        )
+
+
+async def _soon(future: Future[Any]) -> bool:
+    """Whether it is done within one poll. It goes on regardless."""
+    waiting = asyncio.wrap_future(future)
+    waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
+    await asyncio.wait([waiting], timeout=wire.POLL_SECONDS / 2)
+    return future.done()
+
+
+async def _misdirected(_: HttpRequest) -> Response:
+    return PlainTextResponse(
+        "This port links rowmill engines. Send requests to a server with --role decoder.\n", 404
+    )

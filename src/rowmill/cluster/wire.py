@@ -1,0 +1,183 @@
+"""What linked engines say to each other over HTTP: JSON notes and raw pages, under a signature.
+
+A request's body is a note. A reply's is a note, then any pages. The headers sign the lengths and a
+digest, so that a stranger's message is refused before its body is read.
+"""
+
+import hashlib
+import hmac
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from rowmill.engine.request import Request, Result
+from rowmill.engine.settings import EngineSettings
+from rowmill.errors import RefusedError, RowmillError
+from rowmill.models.adapter import adapter_key
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+    from rowmill.engine.engine import Engine
+
+VERSION = "1"  # goes up when a note changes, or a backend's layout of a page
+MAX_NOTE_BYTES = 32 * 2**20  # a prompt of a million tokens takes 7 MB
+POLL_SECONDS = 1.0  # a pull is answered within this time, if only with "not yet"
+SECRET_VARIABLE = "ROWMILL_LINK_SECRET"
+
+VERSION_HEADER = "rowmill-protocol"
+NONCE_HEADER = "rowmill-nonce"
+
+T = TypeVar("T")
+
+
+class LinkError(RowmillError):
+    """The other engine is out of reach, silent, or stopped in the middle of an answer."""
+
+
+class MismatchError(LinkError):
+    """The other engine answers, but has another protocol, secret or model."""
+
+
+class DeclinedError(RowmillError):
+    """The other engine is sound, and says no to this one request."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    role: str
+    cluster_id: int
+    backend: str
+    precision: str
+    adapters: tuple[str, ...]  # digests of their contents, each after its name if it has one
+    fingerprint: str  # covers the three above, and the model
+    page_size: int
+    page_bytes: int
+
+    def bytes_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size) * self.page_bytes
+
+
+@dataclass(frozen=True)
+class Order:
+    fingerprint: str  # the sender's: an address may come to serve another model
+    key: int
+    request: Request | None = None  # to start
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A prompt that is ready. Its pages follow this note, if it has `hold`."""
+
+    request: Request
+    result: Result
+
+
+@dataclass(frozen=True)
+class Problem:
+    message: str
+
+
+def shared_secret(given: str | None) -> str | None:
+    return given or os.environ.get(SECRET_VARIABLE) or None
+
+
+def identify(engine: "Engine", settings: EngineSettings, role: str, cluster_id: int) -> Identity:
+    adapters = [f"{name}={adapter_key(path)}" for name, path in settings.adapters.items()]
+    adapters += [adapter_key(settings.adapter)] if settings.adapter else []
+    backend = engine.backend
+    return Identity(
+        role,
+        cluster_id,
+        engine.description.partition(" ")[0],
+        backend.precision,
+        tuple(sorted(adapters)),
+        engine.fingerprint,
+        backend.page_size,
+        backend.page_bytes,
+    )
+
+
+def difference(ours: Identity, theirs: Identity) -> str | None:
+    """Why the two cannot exchange pages."""
+    if theirs.precision != ours.precision:
+        return f"runs in precision {theirs.precision}, and this engine in {ours.precision}"
+    if theirs.backend != ours.backend:
+        return f"runs on the backend {theirs.backend}, and this engine on {ours.backend}"
+    if theirs.adapters != ours.adapters:
+        return "has other adapters than this engine"
+    if theirs.fingerprint != ours.fingerprint:
+        return "has another model than this engine"
+    if (theirs.page_size, theirs.page_bytes) != (ours.page_size, ours.page_bytes):
+        return "lays out its pages in another way than this engine"
+    return None
+
+
+def write_note(note: Any) -> bytes:
+    return json.dumps(asdict(note), separators=(",", ":")).encode()
+
+
+def read_note(kind: type[T], data: bytes) -> T:
+    """Raises ValueError unless every field has its type and a sound value."""
+    try:
+        note: T = reader(kind).validate_json(data, strict=True)
+    except RefusedError as error:
+        raise ValueError(str(error)) from error
+    return note
+
+
+@cache
+def reader(kind: type) -> "TypeAdapter[Any]":
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """What the headers promise of a body."""
+
+    note_bytes: int
+    page_bytes: int
+    digest: str
+
+    @classmethod
+    def around(cls, note: bytes, pages: bytes = b"") -> "Envelope":
+        state = hashlib.sha256(note)
+        state.update(pages)
+        return cls(len(note), len(pages), state.hexdigest())
+
+
+class Signer:
+    """Proves the secret without sending it. `subject` ties a signature to one exchange."""
+
+    def __init__(self, secret: str | None) -> None:
+        self._key = (secret or "").encode(errors="surrogatepass")
+
+    def headers(self, subject: str, envelope: Envelope) -> dict[str, str]:
+        contents = f"{envelope.note_bytes} {envelope.page_bytes} {envelope.digest}"
+        return {
+            VERSION_HEADER: VERSION,
+            "rowmill-contents": contents,
+            "rowmill-signature": self._sign(subject, contents),
+            "content-length": str(envelope.note_bytes + envelope.page_bytes),
+        }
+
+    def check(self, subject: str, headers: Mapping[str, str]) -> Envelope | None:
+        """None unless whoever wrote the headers has the secret."""
+        contents = headers.get("rowmill-contents", "")
+        signature = headers.get("rowmill-signature", "")
+        if not hmac.compare_digest(signature.encode(), self._sign(subject, contents).encode()):
+            return None
+        match contents.split():
+            case [note, pages, digest] if all(n.isdecimal() and len(n) < 20 for n in (note, pages)):
+                return Envelope(int(note), int(pages), digest)
+        return None
+
+    def _sign(self, subject: str, contents: str) -> str:
+        return hmac.new(
+            self._key, f"{VERSION}\n{subject}\n{contents}".encode(), "sha256"
+        ).hexdigest()
