@@ -1,7 +1,9 @@
 """A worker's rows: kept as text until the engine has room for them."""
 
+import itertools
 import time
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
 from rowmill.engine.protocol import Stepper
@@ -12,11 +14,20 @@ from rowmill.workers.protocol import Chunk, RowCodec
 FEED_SECONDS = 0.25  # tokenising stops for a step after this long, or the worker would look hung
 
 
+@dataclass(slots=True)
+class _Started:
+    index: int
+    requests: int
+    results: list[Result]
+
+
 class Backlog:
     def __init__(self, engine: Stepper, codec: RowCodec) -> None:
         self._engine = engine
         self._codec = codec
+        self._ids = itertools.count()
         self.waiting: deque[tuple[int, Any]] = deque()
+        self._started: dict[int, _Started] = {}  # by the id of each request without a result
         self._chunk_of: dict[int, int] = {}  # for every row without an answer
         self._rows_left: dict[int, int] = {}  # by chunk
 
@@ -27,26 +38,37 @@ class Backlog:
 
     def step(self) -> tuple[list[tuple[int, Any]], list[int]]:
         """Fill the engine and step it. Returns the new answers, and the chunks that they finish."""
-        results = self._feed()
-        if self._engine.busy:
-            results += [event for event in self._engine.step() if isinstance(event, Result)]
-        finished = []
-        for result in results:
-            chunk = self._chunk_of.pop(result.id)
-            self._rows_left[chunk] -= 1
-            if not self._rows_left[chunk]:
-                del self._rows_left[chunk]
-                finished.append(chunk)
-        return [(result.id, self._codec.answer(result)) for result in results], finished
+        answers = self._feed()
+        for event in self._engine.step() if self._engine.busy else ():
+            if isinstance(event, Result):
+                row = self._started.pop(event.id)
+                row.results.append(event)
+                if len(row.results) == row.requests:
+                    row.results.sort(key=lambda result: result.id)
+                    answers.append((row.index, self._codec.answer(row.index, row.results)))
+        for index, _ in answers:
+            self._rows_left[self._chunk_of.pop(index)] -= 1
+        # An engine that dropped a row has nothing more to say: the parent sees the short reply.
+        idle = not (self.waiting or self._engine.busy)
+        finished = [chunk for chunk, left in self._rows_left.items() if idle or not left]
+        for chunk in finished:
+            del self._rows_left[chunk]
+        return answers, finished
 
-    def _feed(self) -> list[Result]:
-        """Returns a result for each row that could not become a request."""
-        engine, failed = self._engine, []
+    def _feed(self) -> list[tuple[int, Any]]:
+        """Returns an answer for each row that could not become requests."""
+        engine, answers = self._engine, []
         deadline = time.monotonic() + FEED_SECONDS
         while self.waiting and (engine.hungry or not engine.busy) and time.monotonic() < deadline:
             index, row = self.waiting.popleft()
             try:
-                engine.add(self._codec.request(index, row))
+                requests = self._codec.requests(index, row, self._ids)
             except PromptError as error:
-                failed.append(Result(index, prompt_tokens=0, error=str(error)))
-        return failed
+                failure = Result(next(self._ids), prompt_tokens=0, error=str(error))
+                answers.append((index, self._codec.answer(index, [failure])))
+                continue
+            started = _Started(index, len(requests), [])
+            for request in requests:
+                self._started[request.id] = started
+                engine.add(request)
+        return answers

@@ -96,7 +96,7 @@ class _Loop:
         started = time.perf_counter()
         engine = load(spec.settings)
         if spec.codec is not None:
-            spec.codec.open(spec.settings)
+            spec.codec.open(engine)
         seconds = time.perf_counter() - started
         self._emit(Ready(engine.description, engine.context, seconds, os.getpid()))
         return engine

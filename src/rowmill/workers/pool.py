@@ -171,7 +171,7 @@ class Pool:
         now = time.monotonic()
         if now - self._watched < _TICK:
             return
-        # Time in which we were suspended ourselves, as on a closed laptop, is not held against them.
+        # Time that we spent suspended ourselves, as on a closed laptop, is not held against them.
         elapsed, self._watched = min(now - self._watched, 2 * _TICK), now
         for worker in self.workers:
             worker.silence += elapsed

@@ -1,7 +1,7 @@
 """What a parent and a worker say to each other, whatever carries it."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,14 +13,14 @@ from rowmill.engine.settings import EngineSettings
 class RowCodec(Protocol):
     """Turns a job's rows into requests and their results into answers, inside a worker."""
 
-    def open(self, settings: EngineSettings) -> None:
-        """Load what `request` needs, such as the tokenizer."""
+    def open(self, engine: Stepper) -> None:
+        """Get ready for this engine's model. Raises RefusedError."""
 
-    def request(self, index: int, row: Any) -> Request:
-        """The request's id is `index`. Raises PromptError."""
+    def requests(self, index: int, row: Any, ids: Iterator[int]) -> Sequence[Request]:
+        """At least one, each with the next of `ids`. Raises PromptError."""
 
-    def answer(self, result: Result) -> Any:
-        """Called once for each row: with an error in `result` if `request` raised."""
+    def answer(self, index: int, results: Sequence[Result]) -> Any:
+        """Called once for each row: with one failed Result, if `requests` raised."""
 
 
 @dataclass(frozen=True, slots=True)

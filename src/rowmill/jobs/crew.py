@@ -1,0 +1,58 @@
+"""Starts a job's workers: on this machine or on Ray, with a model or with the mock."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+from rowmill.engine.budget import step_budget
+from rowmill.engine.settings import EngineSettings
+from rowmill.jobs import mock
+from rowmill.jobs.options import Options
+from rowmill.workers.placement import Placement, replicas
+from rowmill.workers.pool import Pool
+from rowmill.workers.process import ProcessLink
+from rowmill.workers.protocol import RowCodec, WorkerSpec
+
+
+@dataclass(frozen=True)
+class Crew:
+    pool: Pool
+    replicas: tuple[EngineSettings, ...]
+    sequences: int  # the most that any worker has in flight
+
+
+@contextmanager
+def open_crew(options: Options, codec: RowCodec, labels: Sequence[str]) -> Iterator[Crew]:
+    """The workers import their libraries at once, and load nothing until the pool is polled."""
+    settings = options.engine_settings()
+    with ExitStack() as stack:
+        if options.ray is None:
+            devices = options.devices or (["cpu"] if options.mock else None)
+            placement = Placement(replicas(settings, devices), ProcessLink)
+        else:
+            from rowmill.workers.ray import open_cluster
+
+            if options.devices:
+                settings = replace(settings, device=options.devices[0])
+            placement = stack.enter_context(open_cluster(options.ray, options.workers, settings))
+        if options.mock:
+            load = partial(mock.MockEngine, labels=labels)
+            sequences = settings.batch_size or mock.SEQUENCES
+        else:
+            load = None
+            sequences = max(step_budget(replica).sequences for replica in placement.replicas)
+        pool = Pool(
+            [WorkerSpec(replica, load, codec) for replica in placement.replicas],
+            launch=placement.launch,
+            timeout=options.timeout,
+            load_in_turn=options.ray is None,
+        )
+        yield Crew(stack.enter_context(pool), placement.replicas, sequences)
+
+
+def check_crew_fits(crew: Crew, options: Options) -> None:
+    if not options.mock and options.ray is None:
+        from rowmill.planning.fit import check_fits
+
+        check_fits(options.engine_settings(), [replica.device for replica in crew.replicas])

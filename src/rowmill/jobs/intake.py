@@ -1,0 +1,101 @@
+"""The pass over the whole input that comes before any model is loaded."""
+
+import difflib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from rowmill.errors import PromptError, RefusedError
+from rowmill.formats.row import Row, spellings
+from rowmill.formats.source import Source
+from rowmill.jobs.options import Options
+from rowmill.jobs.summary import count, printable
+from rowmill.jobs.tasks import Task
+
+log = logging.getLogger(__name__)
+
+LISTED_ROWS = 50
+KEPT_NAMES = 20_000  # rows may each have keys of their own, and memory must not grow with them
+SHOWN_NAMES = 30
+
+
+@dataclass
+class Survey:
+    rows: int = 0
+    bad_rows: int = 0
+    problems: list[str] = field(default_factory=list)  # the first few, each with its place
+    names: dict[str, None] = field(default_factory=dict)  # of the fields, in order
+
+
+def rows_of(source: Source, limit: int | None) -> Iterator[Row]:
+    return islice(source, limit)
+
+
+def check_input(source: Source, task: Task, options: Options) -> Survey:
+    """Lists the bad rows, and refuses an input that the job cannot use."""
+    survey, readable = _survey(source, task, options.limit)
+    for note in source.notes:
+        log.info("%s", note)
+    if not survey.rows:
+        raise RefusedError(f"{source.name} has no rows.")
+    if readable and survey.bad_rows == survey.rows:
+        _check_fields(source, task, options, survey)
+    if options.label_field is not None and not spellings(options.label_field, survey.names):
+        raise RefusedError(f"{_lacks(source, options.label_field, survey)} Check --label-field.")
+    if survey.bad_rows:
+        listed = "".join(f"\n  {problem}" for problem in survey.problems)
+        if more := survey.bad_rows - len(survey.problems):
+            listed += f"\n  and {more:,} more"
+        found = f"{source.name} has {count(survey.bad_rows, 'bad row')} of {survey.rows:,}"
+        if options.strict:
+            raise RefusedError(f"{found}. Mend the file, or leave out --strict:{listed}")
+        if task.needs and not readable:
+            raise RefusedError(f"{found}. If it is not {source.format}, use --format:{listed}")
+        log.warning("%s. Each becomes an error row:%s", found, listed)
+    return survey
+
+
+def _survey(source: Source, task: Task, limit: int | None) -> tuple[Survey, int]:
+    """Also counts the rows that could be read at all."""
+    survey, readable = Survey(), 0
+    names, telling = survey.names, (*task.needs, *task.added)
+    for row in rows_of(source, limit):
+        survey.rows += 1
+        if row.problem is None:
+            readable += 1
+        if not row.fields.keys() <= names.keys():
+            kept = row.fields if len(names) < KEPT_NAMES else filter(row.key, telling)
+            names.update(dict.fromkeys(kept))
+        try:
+            task.payload(row)
+        except PromptError as error:
+            survey.bad_rows += 1
+            if len(survey.problems) < LISTED_ROWS:
+                survey.problems.append(f"{source.unit} {row.line}: {printable(error, 300)}")
+    return survey, readable
+
+
+def _check_fields(source: Source, task: Task, options: Options, survey: Survey) -> None:
+    for name in task.needs:
+        if spellings(name, survey.names):
+            continue
+        others = [other for other in survey.names if other.lower() not in ("id", "label")]
+        close = difflib.get_close_matches(name, others, 1) or [
+            other for other in others if other.lower() in ("text", "content", "body", "comment")
+        ]
+        guess = printable(close[0]) if close else printable(others[0]) if len(others) == 1 else ""
+        if options.given("prompt", "prompt_file"):
+            advice = f"Write {{{guess or 'NAME'}}} in the prompt, in place of {{{name}}}."
+        else:
+            quoted = f'"{guess}"' if " " in guess else guess
+            advice = f"Use --text-field {quoted or 'NAME'}."
+        raise RefusedError(f"{_lacks(source, name, survey)} {advice}")
+
+
+def _lacks(source: Source, name: str, survey: Survey) -> str:
+    noun = "field" if source.format in ("jsonl", "json") else "column"
+    present = ", ".join(map(printable, islice(survey.names, SHOWN_NAMES))) or "none"
+    if len(survey.names) > SHOWN_NAMES:
+        present += f" and {len(survey.names) - SHOWN_NAMES:,} more"
+    return f'{source.name} has no {noun} "{name}". It has: {present}.'

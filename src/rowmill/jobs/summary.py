@@ -1,0 +1,72 @@
+"""The closing summary, as plain text."""
+
+from rowmill.jobs.report import Report
+from rowmill.jobs.tally import NO_LABEL, Tally
+
+WIDEST_TABLE = 12  # labels; past it, a confusion table no longer fits a terminal
+
+
+def printable(text: object, most: int = 40) -> str:
+    """A user's text on one line, without what a terminal would obey."""
+    whole = str(text)
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole[:most])
+    return shown + "..." * (len(whole) > most)
+
+
+def count(number: int, noun: str = "row") -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def summary(report: Report, tally: Tally, destination: str, unit: str) -> str:
+    lines = [f"Wrote {count(tally.rows)} to {destination}."]
+    if report.resumed_rows:
+        lines.append(f"{report.resumed_rows:,} of them came from the earlier run.")
+    if report.inference_seconds:
+        speed = f"{report.rows_per_second:,.1f} rows/s"
+        if report.output_tokens:
+            speed += f" and {report.output_tokens_per_second:,.0f} output tokens/s"
+        lines.append(
+            f"{speed} for {report.inference_seconds:,.1f} s, after {report.load_seconds:,.1f} s of "
+            f"loading. Computed {report.computed_prompt_tokens:,} of {report.prompt_tokens:,} "
+            "prompt tokens."
+        )
+    if len(report.workers) > 1 or any(worker["lost"] for worker in report.workers):
+        for slot, worker in enumerate(report.workers):
+            lost = f", lost {count(worker['lost'], 'time')}" if worker["lost"] else ""
+            lines.append(f"  Worker {slot} ({worker['device']}): {count(worker['rows'])}{lost}")
+    lines += _labels(tally)
+    if tally.truncated:
+        lines.append(f"--max-input-tokens shortened {count(tally.truncated)}.")
+    if tally.cut:
+        lines.append(f"The token limit cut off {count(tally.cut, 'output')}: see --max-new-tokens.")
+    if tally.failed:
+        lines.append(f"{count(tally.failed)} failed; the error field says why.")
+        lines += [f"  {unit} {at}: {printable(error, 300)}" for at, error in tally.errors.items()]
+    return "\n".join(lines)
+
+
+def _labels(tally: Tally) -> list[str]:
+    if not tally.labels:
+        return []
+    common = tally.predicted.most_common(WIDEST_TABLE)
+    counts = ", ".join(f"{printable(label or NO_LABEL)} {rows:,}" for label, rows in common)
+    lines = [f"Labels: {counts}{', ...' * (len(tally.predicted) > len(common))}"]
+    if tally.accuracy is None:
+        return lines
+    lines.append(f"Accuracy: {tally.accuracy:.1%} ({tally.right:,} of {tally.judged:,})")
+    if strangers := list(tally.confusion)[len(tally.labels) :]:
+        examples = ", ".join(map(printable, strangers[:5]))
+        lines.append(f"The label field has values that no label matches, such as {examples}.")
+    return lines + (_confusion(tally) if len(tally.labels) <= WIDEST_TABLE else [])
+
+
+def _confusion(tally: Tally) -> list[str]:
+    columns = [*tally.labels, *([None] if tally.predicted[None] else [])]
+    cells = [["true \\ predicted", *(printable(label or NO_LABEL, 20) for label in columns)]]
+    for truth, row in tally.confusion.items():
+        cells.append([printable(truth, 20), *(f"{row[label]:,}" for label in columns)])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(["", name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])])
+        for name, *numbers in cells[: 2 * WIDEST_TABLE]
+    ]
