@@ -81,7 +81,8 @@ class Engine:
 
     @property
     def hungry(self) -> bool:
-        return len(self._scheduler.waiting) < self._scheduler.budget.sequences
+        # One more than a step can admit: with nobody left waiting, a job frees its shared prefix.
+        return len(self._scheduler.waiting) <= self._scheduler.budget.sequences
 
     def add(self, request: Request) -> None:
         if request.id in self._tasks or request.id in self._holds:
@@ -200,7 +201,9 @@ class Engine:
                 queries.append(query)
                 carried.append(index)
         ahead = self._scheduler.plan_ahead(branches)
-        return ahead and Flight(ahead, self.backend.run(lay_out(ahead, queries, carried)))
+        if ahead is None:
+            return None
+        return Flight(ahead, self.backend.run(lay_out(ahead, queries, carried)))
 
     def _shrink(self, plan: Plan[Branch], error: DeviceMemoryError) -> None:
         tokens = sum(chunk.stop - chunk.start for chunk in plan.chunks)
@@ -250,7 +253,7 @@ class Engine:
                 self._report(task, task.result())
 
     def _fail(self, task: Task, message: str) -> None:
-        if task.request.id in self._tasks:
+        if self._tasks.get(task.request.id) is task:
             self._report(task, Result(task.request.id, len(task.request.prompt), error=message))
 
     def _report(self, task: Task, result: Result) -> None:

@@ -56,6 +56,8 @@ class Sampler(Branch):
         self._sampling = sampling = task.request.sampling
         self._text = text
         self._matcher = matcher
+        # Worked out before a step is planned: a grammar that fails must not spoil the step.
+        self._allowed = None if matcher is None else matcher.mask()
         self._pieces: list[str] = []
         self._choices: list[Choice] = []
         self._seen = set(self.tokens) if sampling.repetition_penalty != 1 else None
@@ -108,6 +110,8 @@ class Sampler(Branch):
         self._pieces.append(text)
         if reason is not None:
             self._finish(reason)
+        elif self._matcher is not None:
+            self._allowed = self._matcher.mask()
         request = self.task.request
         return Delta(request.id, self._index, text, answer, reason) if request.stream else None
 
@@ -147,5 +151,5 @@ class Sampler(Branch):
             penalty=sampling.repetition_penalty,
             biased=np.fromiter(bias, np.int32),
             bias=np.fromiter(bias.values(), np.float32),
-            allowed=None if self._matcher is None else self._matcher.mask(),
+            allowed=self._allowed,
         )

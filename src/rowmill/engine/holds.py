@@ -1,4 +1,4 @@
-"""Prompts whose pages stay in the cache between requests, on their way to or from another engine."""
+"""Prompts whose pages stay in the cache between requests, as on their way to another engine."""
 
 from rowmill.backends.protocol import Backend
 from rowmill.engine.scheduler import Scheduler
@@ -38,13 +38,16 @@ class Holds:
         cached = tree.match(adapter, tokens, len(tokens)).pages
         if pages - sum(page.users > 0 for page in cached) > tree.available_pages:
             raise PromptError(
-                f"The cache has no room for a prompt of {len(tokens):,} tokens. Raise --cache-memory."
+                f"The cache has no room for a prompt of {len(tokens):,} tokens. "
+                "Raise --cache-memory."
             )
         hold = self._held[request_id] = Sequence(tokens, adapter)
         self._scheduler.share(hold, cached)
         self._scheduler.fill(hold, hold.pending)
         if len(cached) < pages:
-            self._backend.write_pages(hold.page_ids[len(cached) :], data[len(cached) * page_bytes :])
+            self._backend.write_pages(
+                hold.page_ids[len(cached) :], data[len(cached) * page_bytes :]
+            )
 
     def release(self, request_id: int) -> None:
         if hold := self._held.pop(request_id, None):

@@ -34,7 +34,9 @@ class Intake:
         """Raises PromptError if the model cannot answer the request."""
         self.check_prompt(request.prompt)
         adapter = self.adapter_index(request.adapter)
-        return self._scoring(request, adapter) if request.labels else self._samples(request, adapter)
+        return (
+            self._scoring(request, adapter) if request.labels else self._samples(request, adapter)
+        )
 
     def adapter_index(self, name: str | None) -> int:
         if name not in self._adapters:
@@ -49,8 +51,9 @@ class Intake:
         self._check_tokens("The prompt", prompt)
 
     def _scoring(self, request: Request, adapter: int) -> Scoring:
-        for label in request.labels:
-            self._check_tokens("A label", label)
+        if request.started:
+            raise PromptError("Labels are scored, so they cannot have first tokens.")
+        self._check_tokens("A label", [token for label in request.labels for token in label])
         task = Scoring(request, adapter, self._end_tokens)
         longest = max(len(branch.tokens) for branch in task.branches)
         self._check_length(len(request.prompt), longest - len(request.prompt))

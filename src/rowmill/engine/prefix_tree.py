@@ -23,7 +23,7 @@ class Page:
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    """The longest cached prefix: whole pages to share, then `extra` tokens to copy from `partial`."""
+    """The longest cached prefix: `pages` to share, then `extra` tokens to copy from `partial`."""
 
     pages: list[Page]
     partial: Page | None

@@ -78,7 +78,7 @@ def check_number(name: str, value: object, low: float, high: float) -> None:
 class Request:
     id: int  # unique among the requests that the engine has
     prompt: tuple[int, ...]
-    sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
+    sampling: Sampling = Sampling()
     labels: tuple[tuple[int, ...], ...] = ()  # if any, they are scored and nothing is generated
     row: int = 0  # with the seed and the sample's index, picks the random stream
     adapter: str | None = None  # one of EngineSettings.adapters

@@ -76,7 +76,8 @@ class Scheduler(Generic[S]):
             if count and self._make_room(sequence, count, plan):
                 self._advance(sequence, count, plan)
                 room -= 0 if decodes else count
-        while room and self.preemptions == preemptions:
+        # An unfit sequence takes its request's others with it, so none of them may start now.
+        while room and self.preemptions == preemptions and not plan.unfit:
             newcomer = self._next_admission()
             if newcomer is None or not self._admit(newcomer, plan):
                 break
@@ -102,7 +103,10 @@ class Scheduler(Generic[S]):
             return None
         if self.waiting and len(sequences) < self.budget.sequences:
             return None
-        if sum(self._pages_short(sequence, 1) for sequence in sequences) > self.tree.available_pages:
+        if (
+            sum(self._pages_short(sequence, 1) for sequence in sequences)
+            > self.tree.available_pages
+        ):
             return None
         for sequence in sequences:
             if self._pages_short(sequence, 1):

@@ -6,6 +6,8 @@ another, the model's end tokens stand for stopping there.
 
 import math
 from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
 
 from rowmill.backends.step import Answer, Probe, Scores
 from rowmill.engine.generation import NOT_FINITE
@@ -16,24 +18,40 @@ from rowmill.errors import PromptError
 Tokens = tuple[int, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Junction:
+    """A place where the labels part."""
+
+    path: Tokens
+    onward: Tokens
+    stops: Tokens  # the end tokens, if a label ends here
+
+
+@lru_cache(maxsize=8)
+def junctions(labels: tuple[Tokens, ...], end_tokens: frozenset[int]) -> tuple[Junction, ...]:
+    whole = set(labels)
+    if () in whole or len(whole) < len(labels):
+        raise PromptError("Labels must not be empty, and no two may have the same tokens.")
+    onward: defaultdict[Tokens, set[int]] = defaultdict(set)
+    for label in labels:
+        for length, token in enumerate(label):
+            onward[label[:length]].add(token)
+    if not end_tokens and not whole.isdisjoint(onward):
+        raise PromptError("One label starts another, and the model has no end token.")
+    return tuple(
+        Junction(path, tuple(sorted(tokens)), tuple(sorted(end_tokens)) if path in whole else ())
+        for path, tokens in sorted(onward.items())
+        if path in whole or len(tokens) > 1 or (not path and len(labels) == 1)
+    )
+
+
 class Scoring(Task):
     def __init__(self, request: Request, adapter: int, end_tokens: frozenset[int]) -> None:
         super().__init__(request)
-        if not all(request.labels) or len(set(request.labels)) < len(request.labels):
-            raise PromptError("Labels must not be empty, and no two may have the same tokens.")
         # For each fork, the chance of each next token, and under None that of stopping.
         self.chances: dict[Tokens, dict[int | None, float]] = {}
-        onward: defaultdict[Tokens, set[int]] = defaultdict(set)
-        for label in request.labels:
-            for length, token in enumerate(label):
-                onward[label[:length]].add(token)
-        for path, tokens in sorted(onward.items()):
-            may_stop = path in request.labels
-            if may_stop and not end_tokens:
-                raise PromptError("One label starts another, and the model has no end token.")
-            if may_stop or len(tokens) > 1 or (not path and len(request.labels) == 1):
-                stops = sorted(end_tokens) if may_stop else []
-                Fork(self, adapter, path, sorted(tokens), stops)
+        for junction in junctions(request.labels, end_tokens):
+            Fork(self, adapter, junction)
 
     def result(self) -> Result:
         probs = tuple(self._probability(label) for label in self.request.labels)
@@ -45,28 +63,25 @@ class Scoring(Task):
 
 
 class Fork(Branch):
-    def __init__(
-        self, task: Scoring, adapter: int, path: Tokens, onward: list[int], stops: list[int]
-    ) -> None:
-        super().__init__(task, adapter, path)
+    def __init__(self, task: Scoring, adapter: int, junction: Junction) -> None:
+        super().__init__(task, adapter, junction.path)
         self._scoring = task
-        self._path = path
-        self._onward = onward
-        self._stops = stops
+        self._junction = junction
 
     def query(self) -> Probe:
-        return Probe((*self._onward, *self._stops))
+        return Probe(self._junction.onward + self._junction.stops)
 
     def accept(self, answer: Answer) -> None:
         assert isinstance(answer, Scores)
         if not all(map(math.isfinite, answer.logits)):
             raise PromptError(NOT_FINITE)
+        onward = self._junction.onward
         top = max(answer.logits)
         mass = [math.exp(logit - top) for logit in answer.logits]
         total = math.fsum(mass)
         chances: dict[int | None, float] = {
-            token: share / total for token, share in zip(self._onward, mass, strict=False)
+            token: share / total for token, share in zip(onward, mass, strict=False)
         }
-        chances[None] = math.fsum(mass[len(self._onward) :]) / total
-        self._scoring.chances[self._path] = chances
+        chances[None] = math.fsum(mass[len(onward) :]) / total
+        self._scoring.chances[self._junction.path] = chances
         self.finished = True

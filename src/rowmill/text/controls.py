@@ -82,4 +82,5 @@ class Controls:
                 for token, e in entries.items()
             ]
         )
-        return twin, {twin.token_to_id(self._alias(token)): token for token in entries}
+        ids = {entry.content: token for token, entry in twin.get_added_tokens_decoder().items()}
+        return twin, {ids[self._alias(token)]: token for token in entries}
