@@ -1,7 +1,6 @@
 """What a runner is given and what it gives back. Every peer's environment imports this."""
 
 import json
-import os
 import re
 import sys
 import time
@@ -37,13 +36,12 @@ class Job:
     adapter: str | None = None
     threads: int = 1
     subset: int | None = None  # run only about this many prompts, evenly spaced
-    timed: bool = True  # False if only the answers matter
     program: str | None = None  # for an engine that is not a Python library
 
     @property
     def shared(self) -> int:
         """How many tokens all prompts begin with, leaving each at least one of its own."""
-        return min(len(os.path.commonprefix(self.prompts)), min(map(len, self.prompts)) - 1)
+        return min(shared_length(*self.prompts), min(map(len, self.prompts)) - 1)
 
     def by_length(self) -> list[int]:
         return sorted(range(len(self.prompts)), key=lambda row: len(self.prompts[row]))
@@ -74,6 +72,12 @@ class Outcome:
     computed_prompt_tokens: int | None = None
 
 
+def shared_length(*sequences: Sequence[int]) -> int:
+    """How many tokens they all begin with."""
+    columns = enumerate(zip(*sequences, strict=False))
+    return next((k for k, column in columns if len(set(column)) > 1), min(map(len, sequences)))
+
+
 def split(items: Sequence[T], size: int) -> list[list[T]]:
     return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
@@ -96,12 +100,12 @@ def peak_bytes(*, own: bool = True) -> int | None:
         return child
     if sys.platform == "linux":  # where ru_maxrss starts from the parent's
         found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-        return child + int(found[1]) * 1024
+        return child + int(found[1]) * 1024 if found else None
     return child + resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def serve(run: Callable[[Job], Outcome]) -> None:
-    """Read a job from the file that the command names first, and write the outcome to the second."""
+    """The command names two files: the job to read, and the outcome to write."""
     source, target = map(Path, sys.argv[1:])
     fields = json.loads(source.read_text())
     file = fields.pop("file")

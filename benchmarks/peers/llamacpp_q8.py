@@ -23,7 +23,9 @@ class Client:
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         data = body and json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
         with OPENER.open(request) as response:
             return json.load(response)
 

@@ -23,7 +23,9 @@ def load(job: Job) -> Pipeline:
     return Pipeline(job.model, scheduler, "CPU", properties)
 
 
-def generate(pipeline: Pipeline, prompts: list[Tokens], new: int, **options: object) -> list[Tokens]:
+def generate(
+    pipeline: Pipeline, prompts: list[Tokens], new: int, **options: object
+) -> list[Tokens]:
     config = genai.GenerationConfig()
     for name, value in {"max_new_tokens": new, "ignore_eos": True, **options}.items():
         setattr(config, name, value)
@@ -33,7 +35,7 @@ def generate(pipeline: Pipeline, prompts: list[Tokens], new: int, **options: obj
 
 
 def classify(pipeline: Pipeline, job: Job) -> Outcome:
-    """It has no logit bias. A pattern confines the one token, which may be a label's first piece."""
+    """It has no logit bias. A pattern confines the one token to a label or its first piece."""
     pattern = genai.StructuredOutputConfig(regex="|".join(job.labels))
     rows = job.rows()
 

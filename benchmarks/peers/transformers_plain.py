@@ -29,7 +29,7 @@ def generate(model: Model, prompts: list[Tokens], new: int, **options: object) -
 
 def classify(model: Model, job: Job) -> Outcome:
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
-    batches = job.batches(2 if job.timed else 32)
+    batches = job.batches(2)
 
     def answer(batch: list[int]) -> list[str]:
         out = generate(model, [job.prompts[row] for row in batch], 8, min_new_tokens=0)

@@ -1,0 +1,103 @@
+"""rowmill's targets, each beside what was measured."""
+
+import statistics
+from dataclasses import dataclass
+from typing import Literal
+
+from comparison.engines import ENGINES, OURS, PLAIN, REFERENCE
+from comparison.results import Figure, Results
+
+Bound = Literal["at least", "at most", "under"]
+
+
+@dataclass(frozen=True)
+class Target:
+    workload: str
+    what: str
+    value: float | None  # None if a run that it needs is missing
+    form: str  # formats the value and the goal
+    bound: Bound | None = None  # None if the figure is only reported
+    goal: float = 0.0
+    side_by_side: bool = True
+
+    @property
+    def met(self) -> bool | None:
+        if self.value is None or self.bound is None:
+            return None
+        if self.bound == "at least":
+            return self.value >= self.goal
+        return self.value <= self.goal if self.bound == "at most" else self.value < self.goal
+
+
+def targets(results: Results) -> list[Target]:
+    def figure(workload: str, engine: str = OURS) -> Figure | None:
+        return results.figures(workload).get(engine)
+
+    def speed(workload: str, whose: str, peer: Figure | None, goal: float | None) -> Target:
+        if peer and "fastest" in whose:
+            whose += f" ({ENGINES[peer.last.engine].title})"
+        bound: Bound | None = "at least" if goal else None
+        return _ratio(workload, f"Speed over {whose}", peer, figure(workload), bound, goal or 0)
+
+    def lead(workload: str, goal: float | None = None) -> Target:
+        return speed(workload, "the fastest peer", results.fastest_peer(workload), goal)
+
+    def cost(workload: str, whose: str, other: Figure | None, goal: float | None) -> Target:
+        bound: Bound | None = "at most" if goal else None
+        return _ratio(workload, f"Time over {whose}", figure(workload), other, bound, goal or 0)
+
+    labels, start = figure("classify"), figure("start")
+    agreement = labels.agreement.share if labels and labels.agreement else None
+    megabytes = labels.peak_bytes / 1e6 if labels and labels.peak_bytes else None
+    computed = labels.last.computed_prompt_tokens if labels else None
+    seconds = start.seconds if start else None
+    faithful = results.fastest_peer("classify", agreeing=0.97)
+    return [
+        lead("classify", 1.2),
+        speed("classify", "the fastest peer that keeps 97% of fp32's labels", faithful, 2),
+        speed("classify", "plain Transformers", figure("classify", PLAIN), 12),
+        speed("classify", "tuned Transformers", figure("classify", REFERENCE), 1.6),
+        Target("classify", "Labels equal to fp32's", agreement, "{:.1%}", "at least", 0.98),
+        Target("classify", "Prompt tokens computed", computed, "{:,.0f}", "at most", 23_000),
+        Target("classify", "Peak memory", megabytes, "{:,.0f} MB", "under", 600),
+        Target("start", "Time from command to exit", seconds, "{:.2f} s", "under", 1.5),
+        lead("concurrent", 2.2),
+        lead("samples", 2.3),
+        cost("samples", "rowmill's for one sample", figure("samples-1"), 3.5),
+        cost("samples", "plain Transformers' for one sample", figure("samples-1", PLAIN), 1.3),
+        cost("samples-adapter", "rowmill's with no adapter", figure("samples"), None),
+        lead("document", 2),
+        speed("document", "plain Transformers", figure("document", PLAIN), 8),
+        cost("document", "rowmill's for one question", figure("document-1"), 1.25),
+        lead("stream", 1.25),
+        lead("classify-0.5b"),
+        lead("stream-0.5b"),
+        Target(
+            "",
+            "Matrix kernel over its instruction's peak",
+            _kernel(results),
+            "{:.0%}",
+            "at least",
+            0.85,
+        ),
+    ]
+
+
+def _ratio(
+    workload: str,
+    what: str,
+    top: Figure | None,
+    bottom: Figure | None,
+    bound: Bound | None,
+    goal: float,
+) -> Target:
+    if top is None or bottom is None:
+        return Target(workload, what, None, "{:.2f}×", bound, goal)
+    value = top.seconds / bottom.seconds
+    return Target(workload, what, value, "{:.2f}×", bound, goal, top.beside(bottom))
+
+
+def _kernel(results: Results) -> float | None:
+    measured = [run.limits for run in results.runs if run.limits]
+    shares = [one["matmul_ops_per_second"] / one["peak_ops_per_second"] for one in measured]
+    return statistics.median(shares) if shares else None
