@@ -66,13 +66,13 @@ class LLM:
     ) -> None:
         _refuse(unknown, LLM.__init__)
         settings = EngineSettings(
-            model=os.fspath(model),
+            model=_location("model", model),
             backend=backend,
             precision=precision,
             threads=threads,
             cache_memory=None if cache_memory is None else parse_size(cache_memory),
             batch_size=batch_size,
-            adapter=None if adapter is None else os.fspath(adapter),
+            adapter=None if adapter is None else _location("adapter", adapter),
             use="library",
         )
         placed = replicas(settings, devices)
@@ -131,7 +131,9 @@ class LLM:
             top_p=top_p,
             top_k=top_k,
             repetition_penalty=repetition_penalty,
-            stop=(stop,) if isinstance(stop, str) else tuple(stop or ()),
+            stop=(stop,)
+            if isinstance(stop, str)
+            else _strings("stop", () if stop is None else stop),
             seed=seed,
             n=n,
             logprobs=logprobs,
@@ -161,6 +163,7 @@ class LLM:
         _refuse(unknown, LLM.classify)
         if label_mode not in ("score", "generate"):
             raise RefusedError(f"There is no label_mode {label_mode!r}. Use score or generate.")
+        labels = _strings("labels", labels)
         ids = self._labelling.label_ids(labels, raw=raw)
         pattern = Request(0, (), Sampling(LABEL_TOKENS), ids if label_mode == "score" else ())
         encoded = _encode(self._labelling, prompts, system, raw, max_input_tokens)
@@ -194,6 +197,21 @@ def _refuse(unknown: Mapping[str, object], function: Callable[..., object]) -> N
         raise RefusedError(f"{function.__qualname__} has no argument {name!r}. {advice}")
 
 
+def _location(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise RefusedError(f"{name} must be a Hub id or a folder, not {value!r:.60}.")
+    return os.fsdecode(value)
+
+
+def _strings(name: str, values: object) -> tuple[str, ...]:
+    """Plain strings, also out of a NumPy array or a pandas Series."""
+    if isinstance(values, Iterable) and not isinstance(values, str | bytes):
+        items = tuple(values)
+        if all(isinstance(item, str) for item in items):
+            return tuple(map(str.__str__, items))
+    raise RefusedError(f"{name} must be a list of strings, not {values!r:.60}.")
+
+
 def _encode(
     encoder: PromptEncoder,
     prompts: Iterable[Prompt],
@@ -203,6 +221,9 @@ def _encode(
 ) -> list[Encoded | PromptError]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise RefusedError("Give a list of prompts. For one prompt, write [prompt].")
+    prompts = list(prompts)
+    if prompts and all(isinstance(item, Mapping) and "role" in item for item in prompts):
+        raise RefusedError("These messages make one prompt, so write [messages].")
     if not isinstance(system, str | None):
         raise RefusedError(f"system must be a string, not {type(system).__name__}.")
     if max_tokens is not None:

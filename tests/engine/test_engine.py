@@ -1,0 +1,161 @@
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.scripted import chaotic, events_of, results_of, scripted_engine
+
+from rowmill.backends.choice import Choice
+from rowmill.engine.request import Request, Sampling, TokenBias
+from rowmill.errors import PromptError, RefusedError
+
+PROMPT = (3, 1, 4, 1, 5, 2, 6)
+SAMPLED = Sampling(12, temperature=1.0, n=3, ignore_eos=True)
+
+
+def make_engine(**options):
+    return scripted_engine(chaotic(8), vocabulary=8, end_tokens=[7], **options)
+
+
+def samples(engine, sampling=SAMPLED, **fields):
+    return results_of(engine, [Request(0, PROMPT, sampling, **fields)])[0].samples
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"prompt": ()}, "empty"),
+        ({"prompt": (1,) * 33}, "33 tokens and the model's context is 32"),
+        ({"prompt": (1,) * 32}, "no room for the answer"),
+        ({"prompt": (1, 8)}, "token 8"),
+        ({"prompt": (-1,)}, "token -1"),
+        ({"adapter": "x"}, 'no adapter "x"'),
+        ({"labels": ((1,), (9,))}, "token 9"),
+        ({"labels": ((1,), (1,))}, "same tokens"),
+        ({"labels": ((1,), (2,)), "started": (Choice(1, 0.0),)}, "first tokens"),
+        ({"started": (Choice(1, 0.0),) * 2}, "first tokens"),
+        ({"sampling": Sampling(logit_bias=(TokenBias(99, 1),))}, "token 99"),
+        ({"sampling": Sampling(stop=("a",))}, "tokenizer"),
+    ],
+)
+def test_a_bad_request_gets_an_error_and_its_neighbours_succeed(fields, message):
+    good = Request(0, PROMPT, Sampling(2))
+    requests = [good, replace(good, id=1, **fields), replace(good, id=2)]
+    before, bad, after = results_of(make_engine(context=32), requests)
+    assert message in bad.error
+    assert before.samples == after.samples != ()
+
+
+def test_new_tokens_are_cut_to_the_context_and_reserve_nothing():
+    engine = make_engine(context=12, pages=6)
+    (sample,) = samples(engine, Sampling(16_000, ignore_eos=True))
+    assert (len(sample.token_ids), sample.finish_reason) == (5, "length")
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_an_abort_frees_the_pages_and_silences_the_request(steps):
+    engine = make_engine()
+    engine.add(Request(0, PROMPT, replace(SAMPLED, max_new_tokens=2000), stream=True))
+    for _ in range(steps):
+        engine.step()
+    engine.abort(0)
+    stats = engine.stats()
+    assert (stats.held_pages, stats.running, stats.waiting, engine.busy) == (0, 0, 0, False)
+    assert engine.step() == []
+
+
+def test_a_backend_that_overlaps_is_kept_one_step_ahead_with_the_same_result():
+    engine = make_engine(overlaps=True)
+    assert samples(engine) == samples(make_engine())
+    assert [step.carried is not None for step in engine.backend.steps] == [False] + [True] * 11
+
+
+def test_a_step_ahead_of_an_end_token_leaves_no_trace():
+    sampling = Sampling(40, temperature=1.0, n=8)
+    engine = make_engine(overlaps=True, use="server")
+    expected = samples(make_engine(), sampling)
+    assert len({len(sample.token_ids) for sample in expected}) > 1
+    assert samples(engine, sampling) == samples(engine, sampling) == expected
+    assert engine.stats().output_tokens == 2 * sum(len(s.token_ids) for s in expected)
+
+
+def test_a_draw_that_depends_on_the_last_token_is_never_run_ahead():
+    sampling = replace(SAMPLED, repetition_penalty=2.0)
+    engine = make_engine(overlaps=True)
+    assert samples(engine, sampling) == samples(make_engine(), sampling)
+    assert all(step.carried is None for step in engine.backend.steps)
+
+
+def test_a_step_that_runs_out_of_memory_is_halved_with_the_same_result(caplog):
+    with caplog.at_level(logging.WARNING):
+        assert samples(make_engine(memory_tokens=2)) == samples(make_engine())
+    assert "ran out of memory" in caplog.text
+
+
+def test_a_device_with_no_room_for_one_token_gives_an_error():
+    (result,) = results_of(make_engine(memory_tokens=0), [Request(0, PROMPT, SAMPLED)])
+    assert "out of memory" in result.error
+
+
+def test_a_cache_with_no_pages_is_refused():
+    with pytest.raises(RefusedError, match="--cache-memory"):
+        make_engine(pages=0)
+
+
+@pytest.mark.parametrize("labels", [(), ((1,), (2,))])
+def test_logits_that_are_not_numbers_give_an_error(labels):
+    engine = scripted_engine(lambda *_: np.full(8, np.nan), vocabulary=8)
+    assert "not a number" in results_of(engine, [Request(0, PROMPT, labels=labels)])[0].error
+
+
+@pytest.mark.parametrize("prompt", [PROMPT, PROMPT[:6], PROMPT[:1]])
+@pytest.mark.parametrize("warm", [False, True])
+def test_another_engine_goes_on_from_exported_pages_without_computing_the_prompt(prompt, warm):
+    first, second = make_engine(), make_engine(use="server")
+    if warm:
+        results_of(second, [Request(9, PROMPT[:5], Sampling(1))])
+    opening = Request(0, prompt, replace(SAMPLED, max_new_tokens=1, logprobs=0), hold=True)
+    started = tuple(sample.logprobs[0] for sample in results_of(first, [opening])[0].samples)
+    second.adopt(1, prompt, None, first.export(0))
+    first.abort(0)
+    (result,) = results_of(second, [Request(0, prompt, SAMPLED, started=started)])
+    second.abort(1)
+    assert result.computed_prompt_tokens == 0
+    assert result.samples == results_of(make_engine(), [Request(0, prompt, SAMPLED)])[0].samples
+    assert first.stats().held_pages == second.stats().held_pages == 0
+
+
+def test_first_tokens_that_end_every_sample_need_no_step():
+    engine = make_engine()
+    *deltas, result = events_of(
+        engine, [Request(0, PROMPT, stream=True, started=(Choice(7, -1.0),))]
+    )
+    assert [delta.finish_reason for delta in deltas] == ["stop"]
+    assert result.samples[0].token_ids == (7,)
+    assert engine.backend.steps == []
+
+
+def test_pages_of_the_wrong_size_or_too_many_are_not_adopted():
+    engine = make_engine(pages=3)
+    with pytest.raises(PromptError, match="bytes"):
+        engine.adopt(0, PROMPT, None, b"short")
+    with pytest.raises(PromptError, match="no room"):
+        engine.adopt(0, PROMPT, None, bytes(4 * engine.backend.page_bytes))
+    with pytest.raises(PromptError, match="No pages"):
+        engine.export(0)
+    assert engine.stats().held_pages == 0
+
+
+def test_a_reset_recovers_from_a_step_that_was_interrupted():
+    engine = make_engine(use="server")
+    model = engine.backend.logits
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    engine.backend.logits = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        samples(engine)
+    engine.backend.logits = model
+    engine.reset()
+    assert samples(engine) == samples(make_engine())

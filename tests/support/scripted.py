@@ -1,0 +1,166 @@
+"""A real engine over a model that a test scripts."""
+
+import numpy as np
+
+from rowmill.backends.protocol import Shape
+from rowmill.backends.sampling import choose
+from rowmill.backends.step import Probe, Scores
+from rowmill.engine.engine import Engine
+from rowmill.engine.request import Result
+from rowmill.engine.settings import EngineSettings
+from rowmill.errors import DeviceMemoryError
+
+JUNK = -7  # what a failed step leaves in its slots
+
+
+class ScriptedBackend:
+    """Its logits are `logits(adapter, tokens)`, and it checks the cache as it goes.
+
+    It has two layers. The first caches a token, and the second a hash of all the tokens up to it,
+    so a slot that was filled for another prefix, or never, fails the step.
+    """
+
+    description = "scripted"
+    precision = "float32"
+
+    def __init__(self, logits, *, pages, page_size, overlaps, memory_tokens):
+        self.logits = logits
+        self.page_size = page_size
+        self.page_bytes = 16 * page_size
+        self.overlaps = overlaps
+        self.memory_tokens = memory_tokens  # a larger step runs out of memory
+        self.steps = []
+        self._cache = np.full((pages * page_size, 2), JUNK, np.int64)
+        self._answers = []
+
+    def open_cache(self, limit_bytes, step_tokens, sequences):
+        return len(self._cache) // self.page_size
+
+    def run(self, step):
+        tokens = step.tokens
+        if step.carried is not None:
+            assert self.overlaps
+            tokens = [self._answers[index].token for index in step.carried]
+        seen = [  # for each sequence, the slots of all its positions
+            self._slots(table)[: step.positions[stop - 1] + 1]
+            for table, stop in zip(step.page_tables, step.starts[1:], strict=True)
+        ]
+        counts = np.diff(step.starts)
+        written = np.concatenate([s[-count:] for s, count in zip(seen, counts, strict=True)])
+        assert len({*written, *step.copy_to}) == len(written) + len(step.copy_to)
+        assert not set(step.copy_from) & set(step.copy_to)
+        if len(tokens) > self.memory_tokens:
+            self._cache[written] = JUNK
+            raise DeviceMemoryError("scripted")
+
+        self._write(step, 0, written, tokens)
+        texts = [tuple(self._cache[slots, 0].tolist()) for slots in seen]
+        adapters = step.adapters.tolist()
+        hashes = [prefix_hashes(a, text) for a, text in zip(adapters, texts, strict=True)]
+        new = [h for row, count in zip(hashes, counts, strict=True) for h in row[-count:]]
+        self._write(step, 1, written, new)
+        assert [self._cache[slots, 1].tolist() for slots in seen] == hashes
+
+        owners = np.searchsorted(step.starts, step.outputs, side="right") - 1
+        self._answers = answers = [
+            answer(np.asarray(self.logits(adapters[owner], texts[owner]), np.float32), query)
+            for owner, query in zip(owners, step.queries, strict=True)
+        ]
+        self.steps.append(step)
+        return lambda: answers
+
+    def read_pages(self, pages, tokens):
+        data = self._cache[self._slots(pages)]
+        data[tokens:] = 0
+        return data.tobytes()
+
+    def write_pages(self, pages, data):
+        self._cache[self._slots(pages)] = np.frombuffer(data, np.int64).reshape(-1, 2)
+
+    def close(self):
+        self.steps.clear()
+
+    def _slots(self, pages):
+        return (np.asarray(pages)[:, None] * self.page_size + np.arange(self.page_size)).ravel()
+
+    def _write(self, step, layer, slots, values):
+        self._cache[slots, layer] = values
+        self._cache[step.copy_to, layer] = self._cache[step.copy_from, layer]
+
+
+def prefix_hashes(adapter, tokens):
+    value = adapter
+    return [value := hash((value, token)) for token in tokens]
+
+
+def answer(logits, query):
+    if isinstance(query, Probe):
+        return Scores(tuple(logits[list(query.tokens)].tolist()))
+    return choose(logits, query)
+
+
+def chaotic(vocabulary):
+    """A model whose logits depend on the adapter and on every token."""
+
+    def logits(adapter, tokens):
+        return np.random.default_rng([adapter, len(tokens), *tokens]).normal(size=vocabulary)
+
+    return logits
+
+
+def emitting(script, *, after, vocabulary):
+    """A model that prefers the tokens of `script` in turn, after a prompt of `after` tokens."""
+
+    def logits(adapter, tokens):
+        row = np.zeros(vocabulary)
+        row[script[min(len(tokens) - after, len(script) - 1)]] = 20
+        return row
+
+    return logits
+
+
+def scripted_engine(
+    logits,
+    *,
+    vocabulary,
+    pages=2048,
+    page_size=2,
+    overlaps=False,
+    memory_tokens=10**9,
+    context=4096,
+    end_tokens=(),
+    tokenizer=None,
+    adapters=(),
+    **settings,
+):
+    backend = ScriptedBackend(
+        logits, pages=pages, page_size=page_size, overlaps=overlaps, memory_tokens=memory_tokens
+    )
+    return Engine(
+        backend,
+        Shape(2, 1, 1, 1, 1, vocabulary, context),
+        end_tokens=end_tokens,
+        settings=EngineSettings(**settings),
+        tokenizer=tokenizer,
+        adapters=adapters,
+    )
+
+
+def events_of(engine, requests=()):
+    """Add the requests, and step until nothing is left."""
+    for request in requests:
+        engine.add(request)
+    events = []
+    for _ in range(20_000):
+        if not engine.busy:
+            return events
+        events += engine.step()
+    raise AssertionError("the engine never finished")
+
+
+def results_of(engine, requests=()):
+    """Their results, by id."""
+    return sorted(
+        (event for event in events_of(engine, requests) if isinstance(event, Result)),
+        key=lambda result: result.id,
+    )
