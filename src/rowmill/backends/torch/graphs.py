@@ -1,0 +1,63 @@
+"""Runs decode steps as graphs: one for each form of step, captured when the form first occurs."""
+
+import logging
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rowmill.backends.torch.devices import Device, Replay, is_out_of_memory
+from rowmill.backends.torch.parcel import Parcel, Tensors
+
+log = logging.getLogger(__name__)
+
+Forward = Callable[[Mapping[str, Tensors]], Tensor]
+
+
+@dataclass(frozen=True)
+class _Graph:
+    words: Tensor  # all that the graph reads of a step
+    tokens: Tensor  # a view of the words
+    replay: Replay
+
+
+class Graphs:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._may_capture = True
+
+    def run(self, forward: Forward, parcel: Parcel, chosen: Tensor | None) -> Tensor:
+        """The result must be used before the next call. `chosen` is as for `carry`."""
+        if graph := self._graphs.get(form := parcel.form):
+            self._device.upload(parcel.words, into=graph.words)
+            carry(graph.tokens, chosen)
+            return graph.replay()
+        words = self._device.upload(parcel.words)
+        step = parcel.views(words)
+        tokens = step["rows"]["tokens"]
+        carry(tokens, chosen)
+        # This run gives the answer. It also compiles and loads what a capture may not.
+        result = forward(step)
+        if self._may_capture:
+            try:
+                replay = self._device.capture(lambda: forward(step))
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._may_capture = False
+                log.warning("There is no memory for more CUDA graphs. Some steps will be slower.")
+            else:
+                self._graphs[form] = _Graph(words, tokens, replay)
+        return result
+
+    def clear(self) -> None:
+        self._graphs.clear()
+        self._device.forget_graphs()
+        self._may_capture = True
+
+
+def carry(tokens: Tensor, chosen: Tensor | None) -> None:
+    """If the last step's `chosen` tokens are given, `tokens` are indices into them: look them up."""
+    if chosen is not None:
+        tokens.copy_(chosen.index_select(0, tokens))

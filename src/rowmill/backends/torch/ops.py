@@ -1,0 +1,81 @@
+"""The operations that an architecture calls, for one step whose arrays are on the device."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from rowmill.backends.torch.parameters import Parameters
+from rowmill.backends.torch.parcel import Tensors
+from rowmill.backends.torch.plain import PlainKernels, Turns
+from rowmill.backends.weights import Attention, Linear, Norm, Table
+
+
+class TorchOps:
+    """The host sees only the arrays' shapes, so that a graph of these calls fits any like step."""
+
+    def __init__(
+        self,
+        kernels: PlainKernels,
+        parameters: Parameters,
+        cache: Tensor,
+        step: Mapping[str, Tensors],
+    ) -> None:
+        self._kernels = kernels
+        self._parameters = parameters
+        self._cache = cache
+        self._step = step
+        self._rows = step["rows"]
+        self._cos_sin: Tensor | None = None
+
+    def embed(self, tokens: Table, positions: Table | None = None) -> Tensor:
+        tables = self._parameters.tables
+        x = tables[tokens].index_select(0, self._rows["tokens"])
+        if positions is not None:
+            x += tables[positions].index_select(0, self._rows["positions"])
+        return x
+
+    def outputs(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self._rows["outputs"]) if "outputs" in self._rows else x
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._kernels.norm(x, self._parameters.gains[norm]) if len(x) else x
+
+    def linear(
+        self, x: Tensor, weight: Linear, *, norm: Norm | None = None, add: Tensor | None = None
+    ) -> Tensor:
+        kernels, matrix = self._kernels, self._parameters.matrices[weight]
+        if not len(x):
+            return x.new_empty(0, weight.outputs // (2 if weight.activation == "swiglu" else 1))
+        if norm is not None:
+            x = self.norm(x, norm)
+        bare = weight.activation == "none" and matrix.scales is None and matrix.bias is None
+        if add is not None and bare:
+            y, add = add.addmm_(x, matrix.values.T), None
+        else:
+            y = kernels.product(x, matrix, x.dtype)
+        if matrix.low_ranks and (adapters := self._rows.get("adapters")) is not None:
+            own = adapters if len(adapters) == len(x) else self.outputs(adapters)
+            kernels.adapt(x, matrix.low_ranks, own, y)
+        if weight.activation != "none":
+            y = kernels.activate(y, weight.activation)
+        return y if add is None else add.add_(y)
+
+    def attend(self, qkv: Tensor, attention: Attention, *, outputs_only: bool = False) -> Tensor:
+        rows, cache = self._rows, self._cache[attention.layer]
+        q = self._kernels.store(qkv, self._turns(attention), rows["slots"], cache)
+        if "copy_to" in rows:
+            cache[:, rows["copy_to"]] = cache[:, rows["copy_from"]]
+        fewer = outputs_only and "outputs" in rows
+        if fewer and not len(rows["outputs"]):
+            return q.new_empty(0, attention.heads * attention.head_size)
+        plan = self._step["final" if fewer else "attention"]
+        out = self._kernels.attend(q, attention, cache, rows["positions"], plan)
+        return self.outputs(out) if fewer else out
+
+    def _turns(self, attention: Attention) -> Turns:
+        if self._cos_sin is None and (rope := self._parameters.frequencies(attention)) is not None:
+            angles = self._rows["positions"][:, None] * rope
+            self._cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
+        gains, q_norm, k_norm = self._parameters.gains, attention.q_norm, attention.k_norm
+        return Turns(q_norm and gains[q_norm], k_norm and gains[k_norm], self._cos_sin)

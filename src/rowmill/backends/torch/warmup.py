@@ -1,0 +1,41 @@
+"""The steps that take the most memory. Their sequences all live in page 0."""
+
+import numpy as np
+
+from rowmill.backends.protocol import Shape
+from rowmill.backends.step import Draw, Edits, Step
+
+_ALTERNATIVES = 100
+
+
+def worst_steps(
+    shape: Shape, page_size: int, step_tokens: int, sequences: int, adapters: int
+) -> list[Step]:
+    """The widest decode comes first, so that its graph is in memory during the others."""
+    token = np.zeros(1, np.int32)
+    allowed = np.full(-(-shape.vocabulary // 32), -1, np.int32)
+    edits = Edits(token, 2.0, token, np.ones(1, np.float32), allowed)
+    draw = Draw(1.0, top_k=2, top_p=0.5, alternatives=_ALTERNATIVES, edits=edits)
+
+    def step(count: int, length: int, stop: int) -> Step:
+        starts = np.arange(count + 1, dtype=np.int32) * length
+        return Step(
+            tokens=np.zeros(count * length, np.int32),
+            positions=np.tile(np.arange(stop - length, stop, dtype=np.int32), count),
+            starts=starts,
+            page_tables=np.zeros((count, -(-stop // page_size)), np.int32),
+            adapters=np.full(count, adapters - 1, np.int32),
+            copy_from=token[:0],
+            copy_to=token[:0],
+            outputs=starts[1:] - 1,
+            queries=(draw,) * count,
+        )
+
+    # Attention's scratch is bounded however long the context, so these lengths reach the bound.
+    sequences = min(sequences, step_tokens)
+    length = min(shape.context, step_tokens // sequences)
+    return [
+        step(sequences, 1, min(shape.context, 512)),
+        step(sequences, length, min(shape.context, length + 256)),
+        step(1, min(shape.context, step_tokens, 64), shape.context),
+    ]
