@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from rowmill.engine.budget import step_budget
@@ -26,16 +26,15 @@ class Crew:
 def open_crew(options: Options, codec: RowCodec, labels: Sequence[str]) -> Iterator[Crew]:
     """The workers import their libraries at once, and load nothing until the pool is polled."""
     settings = options.engine_settings()
+    devices = options.devices or (["cpu"] if options.mock else None)
     with ExitStack() as stack:
         if options.ray is None:
-            devices = options.devices or (["cpu"] if options.mock else None)
             placement = Placement(replicas(settings, devices), ProcessLink)
         else:
             from rowmill.workers.ray import open_cluster
 
-            if options.devices:
-                settings = replace(settings, device=options.devices[0])
-            placement = stack.enter_context(open_cluster(options.ray, options.workers, settings))
+            cluster = open_cluster(options.ray, options.workers, settings, devices)
+            placement = stack.enter_context(cluster)
         if options.mock:
             load = partial(mock.MockEngine, labels=labels)
             sequences = settings.batch_size or mock.SEQUENCES
