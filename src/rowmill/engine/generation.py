@@ -126,12 +126,14 @@ class Sampler(Branch):
         )
 
     def _draw(self, index: int) -> Draw:
-        s = self._sampling
+        s, request = self._sampling, self.task.request
         return Draw(
             s.temperature,
             s.top_k,
             s.top_p,
-            uniform(s.seed, self.task.request.row, self._index, index) if s.temperature else 0.0,
+            uniform(s.seed, request.row, self._index, request.drawn + index)
+            if s.temperature
+            else 0.0,
             s.logprobs or 0,
             self._edits(index),
         )

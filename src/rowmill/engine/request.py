@@ -85,6 +85,7 @@ class Request:
     stream: bool = False  # also report a Delta for each token
     hold: bool = False  # keep the prompt's pages after the Result, until `abort`
     started: tuple[Choice, ...] = ()  # each sample's first token, if another engine chose it
+    drawn: int = 0  # tokens at the prompt's end that earlier requests drew from the random stream
 
 
 @dataclass(frozen=True, slots=True)
