@@ -122,8 +122,9 @@ def write_note(note: Any) -> bytes:
 
 def read_note(kind: type[T], data: bytes) -> T:
     """Raises ValueError unless every field has its type and a sound value."""
+    model: type = kind
     try:
-        note: T = reader(kind).validate_json(data, strict=True)
+        note: T = reader(model).validate_json(data, strict=True)
     except RefusedError as error:
         raise ValueError(str(error)) from error
     return note
