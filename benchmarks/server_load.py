@@ -1,0 +1,178 @@
+"""The `concurrent` workload: through real sockets, on the bare engine, and on a pipeline.
+
+The contenders take turns within each round. Each starts afresh, is warmed up on another prompt,
+and so has a cold cache. The clients run on the same cores as the server.
+"""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from live_server import exchange, live_server, parse, post, reviews
+
+import rowmill
+from rowmill.engine.devices import usable_cores
+
+WORKLOAD = json.loads(Path(__file__).with_name("workloads.json").read_text())["concurrent"]
+WARM_UP = "Warming up"
+ROUTES = ("HTTP", "HTTP, streamed", "TCP")
+ENGINE, PIPELINE = "engine, no server", "Transformers pipeline"
+LEAST_SHARE_OF_ENGINE = 0.9
+LEAST_TIMES_PIPELINE = 30
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    prompts: list[str]
+    new_tokens: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class Run:
+    tokens: float  # as counted by whoever made them
+    seconds: float
+    texts: list[str]
+    path: str  # which code ran
+
+
+def on_engine(job: Job) -> Run:
+    with rowmill.LLM(job.model, devices=["cpu"], threads=job.threads) as llm:
+        llm.generate([WARM_UP], raw=True, max_new_tokens=2)
+        started = time.perf_counter()
+        results = llm.generate(
+            job.prompts, raw=True, min_new_tokens=job.new_tokens, max_new_tokens=job.new_tokens
+        )
+        seconds = time.perf_counter() - started
+    tokens = sum(len(result.token_ids) for result in results)
+    return Run(tokens, seconds, [result.text for result in results], llm.backend)
+
+
+def on_server(job: Job, route: str) -> Run:
+    count = job.new_tokens
+    flags = ["--devices", "cpu", "--threads", job.threads]
+    flags += ["--min-new-tokens", count, "--max-new-tokens", count]
+    body = {"temperature": 0, "min_tokens": count, "max_tokens": count, "stream": route != "HTTP"}
+    with live_server(job.model, *flags) as server:
+
+        async def ask(prompt: str) -> bytes:
+            if route == "TCP":  # no half-close: the request ends by silence, as a Java client's
+                return await exchange(server.tcp_port, prompt.encode())
+            return await exchange(server.port, post("/v1/completions", body | {"prompt": prompt}))
+
+        async def ask_all() -> list[bytes]:
+            return await asyncio.gather(*map(ask, job.prompts))
+
+        warm_up = post("/v1/completions", {"prompt": WARM_UP, "max_tokens": 2})
+        asyncio.run(exchange(server.port, warm_up))
+        before = server.metric("rowmill_output_tokens_total")
+        started = time.perf_counter()
+        replies = asyncio.run(ask_all())
+        seconds = time.perf_counter() - started
+        tokens = server.metric("rowmill_output_tokens_total") - before
+        backend = json.loads(server.get("/health"))["workers"][0]["backend"]
+    if route == "TCP":
+        texts = [r.decode().removeprefix(p) for p, r in zip(job.prompts, replies, strict=True)]
+    else:
+        texts = ["".join(part["choices"][0]["text"] for part in parse(r)[1]) for r in replies]
+    return Run(tokens, seconds, texts, backend)
+
+
+def on_pipeline(job: Job) -> Run:
+    import torch
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(job.threads)
+    pipeline = transformers.pipeline(
+        "text-generation", model=job.model, dtype=torch.float32, device="cpu"
+    )
+
+    def answer(prompt: str, count: int) -> int:
+        limits = {"min_new_tokens": count, "max_new_tokens": count}
+        (output,) = pipeline(prompt, do_sample=False, return_tensors=True, **limits)
+        return len(output["generated_token_ids"]) - len(pipeline.tokenizer.encode(prompt))
+
+    answer(WARM_UP, 2)
+    started = time.perf_counter()
+    tokens = sum(answer(prompt, job.new_tokens) for prompt in job.prompts)
+    path = f"Transformers {transformers.__version__}, float32, {len(job.prompts)} of the prompts"
+    return Run(tokens, time.perf_counter() - started, [], path)
+
+
+def measure(job: Job, subset: int, rounds: int) -> dict[str, list[Run]]:
+    few = Job(job.model, job.prompts[:subset], job.new_tokens, job.threads)
+    contenders = {ENGINE: partial(on_engine, job)}
+    contenders |= {route: partial(on_server, job, route) for route in ROUTES}
+    contenders[PIPELINE] = partial(on_pipeline, few)
+    runs: dict[str, list[Run]] = {name: [] for name in contenders}
+    for turn in range(rounds):
+        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            # In a process of its own, so that no idle thread pool spins beside the next one.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                run = process.submit(contenders[name]).result()
+            wanted = len((few if name == PIPELINE else job).prompts) * job.new_tokens
+            if run.tokens != wanted:
+                raise SystemExit(f"{name} made {run.tokens:g} tokens, not {wanted}.")
+            print(f"round {turn + 1}, {name}: {run.seconds:.2f} s ({run.path})", file=sys.stderr)
+            runs[name].append(run)
+    return runs
+
+
+def report(runs: dict[str, list[Run]]) -> bool:
+    rates = {name: [run.tokens / run.seconds for run in done] for name, done in runs.items()}
+    median = {name: statistics.median(values) for name, values in rates.items()}
+    print(
+        f"{'':22}{'tokens/s':>9}{'range':>16}{'of engine':>11}{'x pipeline':>12}{'same text':>11}"
+    )
+    met = True
+    for name, values in rates.items():
+        line = f"{name:22}{median[name]:9.1f}{f'{min(values):.1f}-{max(values):.1f}':>16}"
+        if name in ROUTES:
+            share, times = median[name] / median[ENGINE], median[name] / median[PIPELINE]
+            expected = runs[ENGINE][0].texts
+            same = min(sum(map(str.__eq__, run.texts, expected)) for run in runs[name])
+            line += f"{share:11.1%}{times:12.1f}{f'{same}/{len(expected)}':>11}"
+            passed = share >= LEAST_SHARE_OF_ENGINE and times >= LEAST_TIMES_PIPELINE
+            line += "" if passed and same == len(expected) else "  MISSED"
+            met &= passed and same == len(expected)
+        print(line)
+    print(
+        f"{'target, at least':47}{LEAST_SHARE_OF_ENGINE:11.1%}{LEAST_TIMES_PIPELINE:12}{'all':>11}"
+    )
+    return met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, required=True, help="the folder of reviews-1000.jsonl")
+    add("--model", default=WORKLOAD["model"])
+    add("--requests", type=int, default=WORKLOAD["requests"])
+    add("--new-tokens", type=int, default=WORKLOAD["new_tokens"])
+    add("--pipeline-requests", type=int, default=2, help="it takes one at a time, so few will do")
+    add("--threads", type=int, default=usable_cores())
+    add("--rounds", type=int, default=2)
+    args = parser.parse_args()
+    job = Job(args.model, reviews(args.data)[: args.requests], args.new_tokens, args.threads)
+    runs = measure(job, args.pipeline_requests, args.rounds)
+    print(
+        f"{job.model}: {len(job.prompts)} clients at once, {job.new_tokens} new tokens each, "
+        f"{job.threads} threads, median of {args.rounds} rounds.\n"
+        f"rowmill: {runs[ENGINE][0].path}. Pipeline: {runs[PIPELINE][0].path}."
+    )
+    return 0 if report(runs) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
