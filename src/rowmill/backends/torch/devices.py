@@ -42,7 +42,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Device:
-    """The CPU. Work is done when a call returns, and memory is taken as it is needed."""
+    """A device that the host waits for, such as the CPU. Memory is taken as it is needed."""
 
     queued = False  # work runs behind the host, in graphs where it can, within a fixed memory
     processors = 1
@@ -58,12 +58,12 @@ class Device:
             yield
 
     def upload(self, host: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        """Never waits for the device."""
-        return torch.from_numpy(host) if into is None else into.copy_(torch.from_numpy(host))
+        values = torch.from_numpy(host)
+        return values.to(self.place) if into is None else into.copy_(values)
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
         """Start copying. Calling the result waits for these tensors, and for no later work."""
-        return lambda: [tensor.numpy() for tensor in tensors]
+        return lambda: [tensor.cpu().numpy() for tensor in tensors]
 
     def capture(self, work: Replay) -> Replay:
         """Record `work` without running it. A replay's result lasts until any other replay."""
@@ -100,7 +100,7 @@ class CudaDevice(Device):
             yield
 
     def upload(self, host: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        # PyTorch keeps pinned memory from reuse until the copies that read it are done.
+        # No waiting: PyTorch keeps pinned memory from reuse until the copies that read it are done.
         pinned = torch.from_numpy(host).pin_memory()
         if into is None:
             return pinned.to(self.place, non_blocking=True)
