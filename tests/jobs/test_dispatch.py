@@ -1,0 +1,106 @@
+"""Workers that die, hang or lie. Every job must still give each row once, in order."""
+
+import dataclasses
+
+import psutil
+import pytest
+from support.jobs import read_rows, reviews, write_rows
+
+import rowmill
+from rowmill.jobs import crew
+from rowmill.workers.process import ProcessLink
+from rowmill.workers.protocol import Progress
+
+
+def run_job(tmp_path, rows, **settings):
+    source, output = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    report = rowmill.run(source, output, mock=True, batch_size=16, **settings)
+    written = read_rows(output)
+    assert [{"id": row["id"], "review": row["review"]} for row in written] == rows
+    for row in written:
+        if "awful" in row["review"] or "great" in row["review"]:
+            assert row["predicted_label"] == ("negative", "positive")["great" in row["review"]]
+    return report, written
+
+
+def losses(report):
+    return sum(worker["lost"] for worker in report.workers)
+
+
+def test_a_killed_workers_rows_are_done_once_by_another(tmp_path, faulty):
+    report, _ = run_job(tmp_path, reviews(300, at10="5 crash"), devices=["cpu", "cpu"])
+    assert report.failed_rows == 0
+    assert losses(report) == 1
+    assert sum(worker["rows"] for worker in report.workers) == 300
+
+
+@pytest.mark.parametrize("fault", ["hang", "spin"])
+def test_a_worker_that_makes_no_progress_is_replaced(tmp_path, faulty, caplog, fault):
+    report, _ = run_job(tmp_path, reviews(100, at10=f"5 {fault}"), timeout=1)
+    assert report.failed_rows == 0
+    assert "no progress for 1 s" in caplog.text
+
+
+def test_a_row_that_keeps_killing_workers_becomes_the_only_error_row(tmp_path, faulty):
+    report, written = run_job(tmp_path, reviews(200, at150="0 poison"))
+    assert [row["id"] for row in written if row["error"]] == [150]
+    assert "ended every worker" in written[150]["error"]
+    assert written[150]["finish_reason"] == "error"
+    assert losses(report) == 4
+
+
+def test_a_broken_machine_fails_the_job_and_no_row_takes_the_blame(tmp_path, faulty):
+    rows = reviews(200, at150="6 meltdown")
+    with pytest.raises(rowmill.RowmillError, match="No worker is left"):
+        run_job(tmp_path, rows)
+    pids = [int(path.stem) for path in faulty.glob("*.pid")]
+    assert len(pids) == 4  # the first life and three restarts
+    assert not any(map(psutil.pid_exists, pids))
+    assert not (tmp_path / "out.jsonl").exists()
+
+    (faulty / "meltdown").unlink()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(crew.mock, "MockEngine", crew.mock.MockEngine.__base__)
+        report, _ = run_job(tmp_path, rows)
+    assert report.failed_rows == 0
+    assert 0 < report.resumed_rows < 200
+
+
+def test_a_row_that_the_engine_drops_is_done_again(tmp_path, faulty, caplog):
+    report, _ = run_job(tmp_path, reviews(100, at10="5 vanish"))
+    assert report.failed_rows == 0
+    assert "short by 1" in caplog.text
+
+
+def answered_twice(message):
+    return [dataclasses.replace(message, answers=[*message.answers, message.answers[0]])]
+
+
+def sent_twice(message):
+    return [message, message]
+
+
+def cut_short(message):
+    return [dataclasses.replace(message, answers=message.answers[1:])]
+
+
+@pytest.mark.parametrize(
+    ("tamper", "complaint"),
+    [(answered_twice, "duplicate"), (sent_twice, "duplicate"), (cut_short, "short by 1")],
+)
+def test_a_wrong_reply_is_rejected(tmp_path, monkeypatch, caplog, tamper, complaint):
+    pending = [tamper]
+
+    def launch(spec, deliver):
+        def relay(message):
+            spoil = isinstance(message, Progress) and message.answers and pending
+            for each in pending.pop()(message) if spoil else [message]:
+                deliver(each)
+
+        return ProcessLink(spec, relay)
+
+    monkeypatch.setattr(crew, "ProcessLink", launch)
+    report, _ = run_job(tmp_path, reviews(200))
+    assert report.failed_rows == 0
+    assert complaint in caplog.text
+    assert report.workers[0]["rows"] == 200

@@ -1,0 +1,158 @@
+"""Jobs that are stopped from outside, and the same command run again."""
+
+import os
+import random
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+from support import faults
+from support.checkpoints import write_adapter, write_model
+from support.jobs import read_rows, reviews, start, wait_until, write_rows
+
+import rowmill
+from rowmill.errors import RefusedError
+from rowmill.jobs.delivery import Delivery
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
+
+
+@pytest.fixture
+def files(tmp_path):
+    return write_rows(tmp_path / "in.jsonl", reviews(1500)), tmp_path / "out.jsonl"
+
+
+def unbroken(source):
+    output = source.with_name("unbroken.jsonl")
+    rowmill.run(source, output, mock=True)
+    return output.read_bytes()
+
+
+def start_slowly(source, output, monkeypatch):
+    """Returns once the job has its journal and has begun."""
+    monkeypatch.setenv(faults.PAUSE, "0.02")
+    job = start(source, "-o", output, "--mock", "--batch-size", 2, module="support.faults")
+    assert any(line.startswith("Running on") for line in job.stderr)
+    monkeypatch.delenv(faults.PAUSE)
+    return job
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def stop_before_writing(source, output, **settings):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Delivery, "finish", interrupt)
+        rowmill.run(source, output, **settings)
+
+
+def test_a_parent_killed_at_random_moments_resumes_to_the_same_bytes(files, faulty, monkeypatch):
+    source, output = files
+    chance = random.Random(3)
+    for pause in [*(chance.uniform(0, 0.6) for _ in range(3)), 1.0]:
+        with start_slowly(source, output, monkeypatch) as job:
+            workers = psutil.Process(job.pid).children(recursive=True)
+            time.sleep(pause)
+            job.kill()
+        assert workers
+        wait_until(lambda: not any(map(alive, workers)))  # noqa: B023
+        assert not output.exists()
+    report = rowmill.run(source, output, mock=True, devices=["cpu", "cpu"])
+    assert 0 < report.resumed_rows < report.rows == 1500
+    assert output.read_bytes() == unbroken(source)
+    assert [path.name for path in output.parent.glob("*out.jsonl*")] == ["out.jsonl"]
+
+
+@posix
+def test_a_second_run_is_refused_and_ctrl_c_keeps_the_progress(files, faulty, monkeypatch):
+    source, output = files
+    with start_slowly(source, output, monkeypatch) as job:
+        for restart in (False, True):
+            with pytest.raises(RefusedError, match="Another run"):
+                rowmill.run(source, output, mock=True, restart=restart)
+        job.send_signal(signal.SIGINT)
+        messages = job.stderr.read()
+    assert job.returncode == 130
+    assert "same command to resume" in messages
+    assert "Traceback" not in messages
+    assert rowmill.run(source, output, mock=True).resumed_rows > 0
+    assert output.read_bytes() == unbroken(source)
+    assert rowmill.run(source, output, mock=True).resumed_rows == 0
+
+
+@posix
+@pytest.mark.parametrize(("room", "victim"), [(100_000, "journal"), (400_000, "Cannot write")])
+def test_a_full_disk_fails_cleanly_and_the_job_resumes(tmp_path, room, victim):
+    import resource
+
+    rows = [row | {"padding": "x" * 400} for row in reviews(1500)]
+    source, output = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    output.write_text("an older result\n")
+
+    def fill_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+    with start(source, "-o", output, "--mock", preexec_fn=fill_disk) as job:
+        messages = job.stderr.read()
+    assert job.returncode == 1
+    assert victim in messages.splitlines()[-1]
+    assert output.read_text() == "an older result\n"
+    report = rowmill.run(source, output, mock=True)
+    assert victim == "journal" or report.resumed_rows == 1500
+    assert output.read_bytes() == unbroken(source)
+
+
+def test_a_changed_setting_or_input_is_refused_by_name(files):
+    source, output = files
+    settings = {"mock": True, "prompt": "Sum up: {review}", "temperature": 0.5}
+    stop_before_writing(source, output, **settings)
+    for change, words in [
+        ({"temperature": 0.7}, "--temperature was 0.5 and is now 0.7"),
+        ({"prompt": "{review}"}, "--prompt was"),
+        ({"limit": 9, "seed": 4}, "--seed was not given.*--limit"),
+    ]:
+        with pytest.raises(RefusedError, match=words):
+            rowmill.run(source, output, **settings | change)
+    original = source.read_bytes()
+    source.write_bytes(original.replace(b"great", b"grate", 1))
+    with pytest.raises(RefusedError, match=r"the input changed.*--restart"):
+        rowmill.run(source, output, **settings)
+    source.write_bytes(original)
+    assert rowmill.run(source, output, **settings, batch_size=3, seed=0).resumed_rows == 1500
+
+
+def test_restart_drops_the_progress(files):
+    source, output = files
+    stop_before_writing(source, output, mock=True)
+    report = rowmill.run(source, output, mock=True, prompt="{review}", restart=True)
+    assert report.resumed_rows == 0
+    assert "predicted_label" not in read_rows(output)[0]
+
+
+def test_new_weights_under_the_same_name_are_refused(tmp_path):
+    source, output = write_rows(tmp_path / "in.jsonl", reviews(2)), tmp_path / "out.jsonl"
+    model = write_model(tmp_path / "model")
+    settings = {"model": model, "adapter": write_adapter(tmp_path / "lora", model), "threads": 1}
+    stop_before_writing(source, output, **settings)
+    write_adapter(tmp_path / "lora", model, seed=1)
+    write_model(model, seed=1)
+    with pytest.raises(RefusedError, match="the model's files changed; --adapter changed"):
+        rowmill.run(source, output, **settings)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a stopped worker")
+def test_a_stopped_worker_does_not_outlive_its_parent(files, faulty, monkeypatch):
+    with start_slowly(*files, monkeypatch) as job:
+        [worker] = psutil.Process(job.pid).children()
+        worker.suspend()
+        job.kill()
+    wait_until(lambda: not alive(worker))
