@@ -3,6 +3,7 @@
 ROW_CHARACTERS = 16_000_000
 NESTING = 100
 COLUMNS = 16_384
+COLUMNS_A_FIELD = 1_000
 SHEET_ROWS = 1_048_576
 # What an error row keeps of a row that is past a limit.
 KEPT_CHARACTERS = 1_000

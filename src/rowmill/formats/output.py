@@ -121,6 +121,7 @@ def _table_encoder(
     layout = source.reader.layout if source else Layout()
     table = Table(spool, layout.headings, added, notes)
     if kind == "parquet":
+        require("pyarrow.parquet", extra="parquet", purpose="Writing Parquet")
         from rowmill.formats.parquet.writer import ParquetEncoder
 
         return ParquetEncoder(file, table, source.reader if source else None, notes)

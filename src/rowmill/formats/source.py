@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from rowmill.errors import RefusedError, RowmillError
+from rowmill.extras import require
 from rowmill.formats.content import Content
 from rowmill.formats.decoding import Text
 from rowmill.formats.json_array import JsonArrayReader, holds_lines
@@ -116,9 +117,10 @@ class Source:
                 from rowmill.formats.xlsx.reader import WorkbookReader
 
                 return WorkbookReader(content, options, notes)
+            require("pyarrow.parquet", extra="parquet", purpose=f"Reading {self.name}")
             from rowmill.formats.parquet.reader import ParquetReader
 
-            return ParquetReader(content, notes)
+            return ParquetReader(content, options, notes)
 
         text = Text(content, encoding, notes)
         self._encoding = text.encoding
@@ -159,9 +161,9 @@ class Source:
             if named:
                 self._notes.add(f"read as {kind}. For a row a line, use --format txt.")
             return kind
-        from rowmill.formats.delimited.reader import names_needed_fields
+        from rowmill.formats.delimited.reader import looks_like_table
 
-        if names_needed_fields(text, options):
+        if looks_like_table(text, options, one_column=not named):
             self._notes.add("read as a table with a header. For a row a line, use --format txt.")
             return "csv"
         if not named:
