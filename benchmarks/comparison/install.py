@@ -5,14 +5,11 @@ import shutil
 import subprocess
 import sys
 import tarfile
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from random_checkpoint import write_adapter, write_checkpoint
-from safetensors import safe_open
-from safetensors.numpy import save_file
 
 from rowmill.errors import RowmillError
 from rowmill.models.hub import locate
@@ -109,9 +106,8 @@ class Peers:
         if not target.exists():
             partial = target.with_name(f"partial-{target.name}")
             shutil.rmtree(partial, ignore_errors=True)
-            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-                source = _without_masks(self.checkpoint(model), Path(scratch))
-                self._run(f"convert-{target.name}", self._converter(form)(source, partial))
+            command = self._converter(form)(self.checkpoint(model), partial)
+            self._run(f"convert-{target.name}", command)
             partial.rename(target)
         return target
 
@@ -121,7 +117,8 @@ class Peers:
 
     def _converter(self, form: str) -> Callable[[Path, Path], list[object]]:
         if form == "gguf":
-            command = [self.python("torch"), self._llama_source() / "convert_hf_to_gguf.py"]
+            script = BENCHMARKS / "peers" / "make_gguf.py"
+            command: list[object] = [self.python("torch"), script, self._llama_source()]
             return lambda source, to: [*command, source, "--outtype", "q8_0", "--outfile", to]
         if form == "ct2":
             command = [self.python("torch"), "-m", "ctranslate2.converters.transformers"]
@@ -159,17 +156,3 @@ class Peers:
                     raise RowmillError(f"{step} needs {words[0]}. Install it.") from None
                 except subprocess.CalledProcessError:
                     raise RowmillError(f"{step} failed. See {log.name}.") from None
-
-
-def _without_masks(checkpoint: Path, scratch: Path) -> Path:
-    """GPT-2's checkpoint holds its causal masks, on which llama.cpp's converter fails."""
-    with safe_open(checkpoint / "model.safetensors", "numpy") as file:
-        names = file.keys()
-        kept = [name for name in names if not name.endswith(".attn.bias")]
-        if kept == names:
-            return checkpoint
-        tensors = {name: file.get_tensor(name) for name in kept}
-    copy = scratch / "checkpoint"
-    shutil.copytree(checkpoint, copy, ignore=shutil.ignore_patterns("*.safetensors"))
-    save_file(tensors, copy / "model.safetensors", metadata={"format": "pt"})
-    return copy

@@ -7,10 +7,13 @@ by token and counts as output, which shapes the batches below.
 import itertools
 import json
 import math
+import os
 from pathlib import Path
+from typing import Any
 
 import ctranslate2
 import numpy as np
+from numpy._core._multiarray_umath import __cpu_features__ as cpu_features
 
 from peers.job import Job, Outcome, Tokens, peak_bytes, serve, split, timed
 
@@ -21,6 +24,8 @@ class Runner:
         vocabulary = json.loads(Path(job.model, "vocabulary.json").read_text(encoding="utf-8"))
         self.prompts = [[vocabulary[token] for token in prompt] for prompt in job.prompts]
         workers = job.threads if job.kind in ("classify", "concurrent") else 1
+        if cpu_features.get("AVX512_SKX"):  # left alone, only its matrix products use AVX-512
+            os.environ["CT2_FORCE_CPU_ISA"] = "AVX512"
         self.generator = ctranslate2.Generator(
             job.model,
             compute_type="int8",
@@ -29,7 +34,7 @@ class Runner:
         )
         self.generate([self.prompts[0][:4]] * workers, 2, max_batch_size=1)
 
-    def generate(self, prompts: list[list[str]], new: int, **options: object) -> list:
+    def generate(self, prompts: list[list[str]], new: int, **options: object) -> Any:
         return self.generator.generate_batch(
             prompts, max_length=new, end_token=[], include_prompt_in_result=False, **options
         )

@@ -16,10 +16,11 @@ VERSION = version("openvino-genai")
 def load(job: Job) -> Pipeline:
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size = 2  # GB
-    scheduler.max_num_batched_tokens = 512
+    scheduler.max_num_batched_tokens = 256
     # The prefix of `classify` fills no block, and is quicker without.
     scheduler.enable_prefix_caching = job.kind == "document"
     properties = {"INFERENCE_NUM_THREADS": job.threads, "KV_CACHE_PRECISION": "f16"}
+    properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 64  # int8 activations; quicker than 32 or none
     return Pipeline(job.model, scheduler, "CPU", properties)
 
 
