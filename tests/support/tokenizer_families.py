@@ -2,9 +2,8 @@
 
 import json
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-
 from support.checkpoints import write_tokenizer
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 CORPUS = ["Note the pebble was late, the fee is lost. Urgent or routine? INST user assistant"] * 3
 
@@ -24,7 +23,8 @@ Today is {{ strftime_now('%Y') }}.<|im_end|>
 # Drops earlier thoughts, and can turn thinking off, in the manner of Qwen3.
 THINKING = """{% for m in messages %}
 <|im_start|>{{ m.role }}
-{% if m.role == 'assistant' %}{% generation %}{{ m.content.split('</think>')[-1] }}{% endgeneration %}
+{% if m.role == 'assistant' %}
+{% generation %}{{ m.content.split('</think>')[-1] }}{% endgeneration %}
 {% else %}{{ m.content }}{% endif %}<|im_end|>
 {% endfor %}
 {% if add_generation_prompt %}<|im_start|>assistant

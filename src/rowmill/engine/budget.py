@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from rowmill.backends.protocol import PAGE_SIZE
 from rowmill.engine.scheduler import Budget
 from rowmill.engine.settings import EngineSettings
 
@@ -25,7 +26,8 @@ def step_budget(settings: EngineSettings) -> Budget:
 
 def with_idle_pages(settings: EngineSettings, total_pages: int, page_bytes: int) -> Budget:
     idle = {"job": 0, "library": LIBRARY_IDLE_BYTES // page_bytes, "server": total_pages}
-    return replace(step_budget(settings), idle_pages=idle[settings.use])
+    kept = -(-settings.keep_tokens // PAGE_SIZE)
+    return replace(step_budget(settings), idle_pages=max(idle[settings.use], kept))
 
 
 def halved(budget: Budget, tokens: int) -> Budget:

@@ -30,6 +30,7 @@ class EngineSettings:
     adapter: str | None = None  # merged into the weights
     adapters: Mapping[str, str] = field(default_factory=dict)  # name to path; never merged
     use: Use = "job"
+    keep_tokens: int = 0  # the latest stay cached whatever the use, for requests yet to come
 
     def __post_init__(self) -> None:
         for name, known in (("backend", BACKENDS), ("precision", PRECISIONS)):

@@ -1,0 +1,1 @@
+"""`rowmill ask`: many questions over the same documents."""
