@@ -84,6 +84,12 @@ class Source:
     def digest(self) -> str:
         return self._content.digest()
 
+    def check_unchanged(self) -> None:
+        try:
+            self._content.check_unchanged()
+        except OSError as error:
+            raise RowmillError(f"Cannot read {self.name}: {error.strerror or error}.") from error
+
     def is_at(self, path: Path) -> bool:
         return self._content.is_at(path)
 
