@@ -135,7 +135,7 @@ def test_an_unknown_kind_of_rope_is_refused_at_load(tmp_path):
     write(tmp_path, CONFIGS["llama"])
     text = (tmp_path / "config.json").read_text()
     (tmp_path / "config.json").write_text(text.replace("{", '{"rope_scaling": {"type": "x"},', 1))
-    with pytest.raises(RefusedError, match='type in rope_scaling of config.json is "x"'):
+    with pytest.raises(RefusedError, match=r'type in rope_scaling of config\.json is "x"'):
         open_engine(tmp_path)
 
 

@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 import torch
+from support.checkpoints import write_tokenizer
 from transformers import AutoModelForCausalLM
 
 from rowmill.engine.loader import load_native
@@ -11,7 +12,6 @@ from rowmill.engine.request import Request, Result, Sampling
 from rowmill.engine.settings import EngineSettings
 from rowmill.models.shapes import KNOWN_CONFIGS
 from rowmill.models.synthetic import write_random_checkpoint
-from support.checkpoints import write_tokenizer
 
 TOLERANCE = 1e-3
 _SMALL = {

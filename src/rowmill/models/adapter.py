@@ -1,6 +1,7 @@
 """PEFT's LoRA adapters, as low-rank terms for a network's linear layers."""
 
 import logging
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -32,6 +33,12 @@ class LoadedAdapter:
 def adapter_key(adapter: str | Path) -> str:
     folder = locate_adapter(adapter)
     return text_digest(file_digest(folder / ADAPTER_CONFIG), file_digest(folder / ADAPTER_WEIGHTS))
+
+
+def adapter_bytes(adapter: str | Path) -> int:
+    """The memory of its terms in float32, from the file's header alone."""
+    tensors = list_tensors(locate_adapter(adapter) / ADAPTER_WEIGHTS).values()
+    return 4 * sum(math.prod(tensor.shape) for tensor in tensors if ".lora_" in tensor.name)
 
 
 def load_adapter(adapter: str | Path, network: Network) -> LoadedAdapter:

@@ -16,7 +16,11 @@ from rowmill.backends.weights import Floats
 from rowmill.errors import RefusedError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_STORAGE = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_STORAGE: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype("<u2"),
+}
 _LFS_POINTER = b"version https://git-lfs"
 
 

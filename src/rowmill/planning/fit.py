@@ -24,9 +24,9 @@ def check_fits(
     chosen = choose_devices(devices)
     if context is None and _plainly_fits(settings, chosen):
         return
-    from rowmill.planning.refusal import refuse_unless_fits
+    from rowmill.planning.capacity import refuse_unless_fits
 
-    refuse_unless_fits(settings, chosen, context)
+    refuse_unless_fits(settings, chosen, context or 0)
 
 
 def _plainly_fits(settings: EngineSettings, devices: Sequence[str]) -> bool:

@@ -1,20 +1,70 @@
 """The network that a model's name stands for, found without its weights."""
 
+import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from rowmill.backends.cpu import kernels
 from rowmill.backends.protocol import Network
 from rowmill.backends.weights import Linear, Norm, Table, Weight
-from rowmill.models.config import read_config
+from rowmill.engine.loader import resolve
+from rowmill.engine.settings import EngineSettings
+from rowmill.errors import RefusedError
+from rowmill.models.architectures import build_network
+from rowmill.models.config import Options, UnsupportedModelError, read_config
 from rowmill.models.hub import locate, on_disk
 from rowmill.models.shapes import known_config
 
+log = logging.getLogger(__name__)
 
-def find_config(model: str) -> Mapping[str, Any]:
+_SIZES = (
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+    "max_position_embeddings",
+)
+
+
+def find_network(model: str) -> Network:
     """From this machine, else from the shapes that rowmill knows by name, else from the Hub."""
-    if folder := on_disk(model):
-        return read_config(folder)
-    return known_config(model) or read_config(locate(model, weights=False))
+    folder = on_disk(model)
+    config = (None if folder else known_config(model)) or read_config(locate(model, weights=False))
+    try:
+        return build_network(config)
+    except UnsupportedModelError as error:
+        try:
+            network = build_network(_as_llama(config))
+        except RefusedError:
+            raise error from None
+    log.info("rowmill's engine cannot run %s, so it is sized as a Llama of the same widths.", model)
+    return network
+
+
+def _as_llama(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A mixture of experts is taken for one wide MLP."""
+    options = Options(config)
+    options = options.section("text_config") if "text_config" in config else options
+    experts = options.size("num_local_experts", options.size("num_experts", 1))
+    inner = options.size("moe_intermediate_size", options.size("intermediate_size"))
+    return {name: options.values.get(name) for name in _SIZES} | {
+        "model_type": "llama",
+        "intermediate_size": inner * experts,
+        "tie_word_embeddings": options.flag("tie_word_embeddings", True),
+    }
+
+
+def settled(settings: EngineSettings) -> EngineSettings:
+    """The loader's choices, also for a model that is known by its name alone."""
+    if settings.backend is None and on_disk(settings.model) is None:
+        backend = "cpu" if kernels.available() else "reference"
+        if settings.device != "cpu" or settings.precision in ("bfloat16", "float16"):
+            backend = "torch"
+        settings = replace(settings, backend=backend)
+    return resolve(settings)
 
 
 def parameters(network: Network) -> int:

@@ -1,0 +1,69 @@
+"""`rowmill plan`: will it fit, and how long will it take? No weights are loaded."""
+
+import argparse
+import json
+from dataclasses import replace
+
+from rowmill.cli.flags import add_generation_flags, add_model_flags, sampling
+from rowmill.cli.main import DONE
+from rowmill.cli.plan_input import Found, of_rows
+from rowmill.cli.run import add_input_flags, add_prompt_flags, input_path, job_settings
+from rowmill.engine.request import check_integer
+from rowmill.errors import RefusedError
+from rowmill.jobs.options import Options
+from rowmill.planning.hardware import EXAMPLE, GPUS, parse_hardware
+from rowmill.planning.plan import make_plan
+from rowmill.planning.plan_text import describe
+from rowmill.planning.subject import find_network
+from rowmill.planning.workload import Span, Workload
+
+CONTEXT = 2048
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--hardware",
+        metavar="NAME",
+        help=f"plan for a GPU, not this machine: {', '.join(GPUS)}, or figures as in {EXAMPLE}",
+    )
+    add("--context", type=int, metavar="N", help=f"one prompt of N tokens (default: {CONTEXT})")
+    add("--json", action="store_true", help="print JSON in place of the text")
+    add_input_flags(parser)
+    add_prompt_flags(parser)
+    add_generation_flags(parser)
+    add_model_flags(parser)
+    add("--batch-size", type=int, metavar="N", help="most sequences in flight on a worker")
+
+
+def main(args: argparse.Namespace) -> int:
+    path, options = input_path(args), Options.from_keywords(job_settings(args))
+    hardware = None if args.hardware is None else parse_hardware(args.hardware)
+    settings = options.engine_settings()
+    network = find_network(settings.model)
+    context = network.shape.context
+    if args.context is not None:
+        check_integer("--context", args.context, 1)
+        if args.context > context:
+            raise RefusedError(
+                f"--context is {args.context:,}, and {settings.model} can attend to {context:,} "
+                "tokens. Lower it, or use a model with a longer context."
+            )
+    if path is None and options.sample is None:
+        found = _one_prompt(args, context)
+    else:
+        found = of_rows(path, options, context)
+    workload = replace(found.workload, longest=max(found.workload.longest, args.context or 0))
+    plan = make_plan(network, settings, workload, args.devices, hardware)
+    plan = replace(plan, notes=[*found.notes, *plan.notes])
+    print(json.dumps(plan.to_json(), indent=2) if args.json else describe(plan))
+    return DONE
+
+
+def _one_prompt(args: argparse.Namespace, context: int) -> Found:
+    if args.prompt is not None or args.prompt_file is not None:
+        raise RefusedError("A prompt needs an input to fill it. Name one, or use --context alone.")
+    asked = sampling(args, n=1 if args.n is None else args.n)
+    tokens = args.context or min(CONTEXT, max(context // 2, context - asked.max_new_tokens))
+    span = Span(tokens, 0 if args.labels else asked.max_new_tokens, asked.n)
+    return Found(Workload([span]), [])

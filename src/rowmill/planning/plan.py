@@ -1,0 +1,155 @@
+"""Whether a workload fits and how long it takes, from the model's config alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from rowmill.backends.protocol import Network
+from rowmill.engine.settings import EngineSettings
+from rowmill.errors import RefusedError
+from rowmill.planning.capacity import Footprint, Site, local_sites, named_site
+from rowmill.planning.cost import CostModel, Phases
+from rowmill.planning.hardware import Hardware, Rates
+from rowmill.planning.measuring import measure_rates
+from rowmill.planning.subject import parameters
+from rowmill.planning.workload import Wave, Workload, pages_for, waves
+from rowmill.workers.placement import replicas
+
+
+@dataclass(frozen=True)
+class Memory:
+    footprint: Footprint
+    fits: bool
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "fits": self.fits,
+            **asdict(self.footprint),
+            "peak_bytes": self.footprint.peak_bytes,
+        }
+
+
+@dataclass(frozen=True)
+class Timing:
+    phases: Phases
+    rates: Rates  # of one worker
+    measured: bool  # otherwise the rates are a datasheet's, and the time is a floor
+
+
+@dataclass(frozen=True)
+class Plan:
+    site: Site  # the one with the least room
+    workers: int  # on all devices
+    workload: Workload
+    tokens: int  # that the cache must hold for the longest sequence
+    memory: Mapping[str, Memory]  # by precision
+    timing: Timing | None
+    notes: Sequence[str] = ()
+
+    @property
+    def fits(self) -> bool:
+        return self.site.fits(self.tokens)
+
+    @property
+    def advice(self) -> list[str]:
+        return [] if self.fits else self.site.remedies(self.tokens)
+
+    def counts(self) -> dict[str, int]:
+        total, context = self.workload.total, self.site.replica.network.shape.context
+        return {
+            "prompts": total(lambda span: 1),
+            "prompt_tokens": total(lambda span: span.tokens),
+            "computed_prompt_tokens": total(lambda s: s.tokens - s.shared + s.samples - 1),
+            "output_tokens": total(lambda s: s.samples * min(s.new_tokens, context - s.tokens)),
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        replica, timing = self.site.replica, self.timing
+        return {
+            "model": replica.settings.model,
+            "parameters": parameters(replica.network),
+            "hardware": self.site.name,
+            "available_bytes": self.site.free_bytes,
+            "backend": replica.settings.backend,
+            "precision": replica.precision,
+            "workers": self.workers,
+            "context": self.tokens,
+            **self.memory[replica.precision].to_json(),
+            **self.counts(),
+            "seconds": timing and timing.phases.whole.seconds,
+            "prefill_seconds": timing and timing.phases.prefill.seconds,
+            "decode_seconds": timing and timing.phases.decode.seconds,
+            "bound": timing and timing.phases.whole.bound,
+            "limits": timing and {**asdict(timing.rates), "measured": timing.measured},
+            "precisions": {name: memory.to_json() for name, memory in self.memory.items()},
+            "reason": None if self.fits else self.site.shortfall(self.tokens),
+            "advice": self.advice,
+            "notes": list(self.notes),
+        }
+
+
+def make_plan(
+    network: Network,
+    settings: EngineSettings,
+    workload: Workload,
+    devices: Sequence[str] | None = None,
+    hardware: Hardware | None = None,
+) -> Plan:
+    """With `hardware`, each of `devices` stands for one such GPU."""
+    if hardware is not None:
+        sites = [named_site(network, settings, hardware)] * len(devices or ["one"])
+    else:
+        placed = replicas(settings, devices)
+        threads = min((r.threads for r in placed if r.threads), default=None)
+        sites = local_sites(network, replace(settings, threads=threads), [r.device for r in placed])
+    context = network.shape.context
+    tokens = max([workload.longest, *(span.held(context) for span in workload.spans)])
+    site = min(sites, key=lambda site: site.cache_pages)
+    sixteen = "float16" if hardware and hardware.precision == "float16" else "bfloat16"
+    names = dict.fromkeys(["float32", sixteen, "int8"])
+    if site.replica.precision not in names:
+        names = dict.fromkeys(["float32", site.replica.precision, "int8"])
+    memory = {
+        name: _memory(site if name == site.replica.precision else site.at(name), workload, tokens)
+        for name in names
+    }
+    plan = Plan(site, sum(site.workers for site in sites), workload, tokens, memory, None)
+    try:
+        return replace(plan, timing=_timing(sites, workload, tokens, hardware))
+    except RefusedError as error:  # such as a backend that is not installed
+        return replace(plan, notes=[f"The time cannot be told. {error}"])
+
+
+def _waves(site: Site, workload: Workload, tokens: int) -> list[Wave]:
+    """Where even one sequence does not fit, as if the cache had all the room it could use."""
+    replica = site.replica
+    pages = site.cache_pages if site.fits(tokens) else 2**62
+    return list(waves(workload, replica.budget, replica.network.shape.context, pages))
+
+
+def _memory(site: Site, workload: Workload, tokens: int) -> Memory:
+    if not site.fits(tokens):
+        return Memory(site.least(tokens), False)
+    taken = _waves(site, workload, tokens)
+    footprint = site.footprint(
+        pages=max(pages_for(tokens), *(wave.pages for wave in taken)),
+        step_tokens=min(site.replica.budget.step_tokens, max(wave.computed for wave in taken)),
+        sequences=max(wave.drawn for wave in taken) or 1,
+    )
+    return Memory(footprint, True)
+
+
+def _timing(
+    sites: Sequence[Site], workload: Workload, tokens: int, hardware: Hardware | None
+) -> Timing:
+    """Workers take rows as they get through them, and one prompt is never split between two."""
+    alone: list[tuple[Phases, Rates]] = []
+    for site in sites:
+        rates = hardware.rates if hardware else measure_rates(site.replica.settings)
+        phases = CostModel(site.replica, rates).of(_waves(site, workload, tokens))
+        alone += [(phases, rates)] * site.workers
+    alone.sort(key=lambda entry: entry[0].whole.seconds)
+    phases, rates = alone[0]
+    busy = alone[: workload.total(lambda span: 1)]
+    share = workload.scale / sum(phases.whole.seconds / other.whole.seconds for other, _ in busy)
+    return Timing(Phases(phases.prefill * share, phases.decode * share), rates, hardware is None)

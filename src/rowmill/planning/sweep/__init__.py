@@ -1,0 +1,1 @@
+"""`rowmill sweep`: time against the number of samples, measured and explained."""

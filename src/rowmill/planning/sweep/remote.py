@@ -1,0 +1,136 @@
+"""Times any OpenAI-compatible server."""
+
+import random
+import time
+from collections.abc import Mapping
+from itertools import product
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+from rowmill.errors import RefusedError, RowmillError
+from rowmill.planning.sweep.client import Client, Reply, StatusError, printable
+from rowmill.planning.sweep.trial import Point, Trial
+
+# With a space before it, each is one token in the common vocabularies.
+_WORDS = (  # noqa: SIM905
+    "the of and to in is that for it as with was on be by at this from or have an they which one "
+    "you had not but what all were when we there can more if no out so up about into than them "
+    "some time only new other could these two may first then do any like my now over such our "
+    "man me even most made after also did many before must through back years where much your way "
+    "well down should because each just those people how too little state good very make world "
+    "still own see men work long get here between both life being under never day same another "
+    "know while last might us great old year off come since against go came right used take three"
+).split()
+_PATHS = ("/completions", "/chat/completions")
+_USAGE = {"stream_options": {"include_usage": True}}
+_OPTIONS: tuple[Mapping[str, Any], ...] = (_USAGE | {"ignore_eos": True}, _USAGE, {})
+_DECLINED = (400, 404, 405, 422, 501)
+
+
+class RemoteTarget:
+    """Making one sends a few tiny requests, to learn what the server takes."""
+
+    def __init__(self, url: str, model: str | None, api_key: str | None) -> None:
+        self._client = Client(url, api_key)
+        self._random = random.Random()  # unseeded, or a second sweep would find the first's prompts
+        self._leaders: list[str] = []
+        self.notes: list[str] = []
+        try:
+            self.model, self.base_model = self._find_model(model)
+            self._path, self._options = self._find_dialect()
+            self._takes_n = self._try_n()
+        except RowmillError as error:
+            raise RefusedError(str(error)) from error
+        self.description = f"{printable(self.model)} at {self._client.base}"
+
+    def time(self, trial: Trial, n: int) -> Point:
+        if trial.distinct:
+            bodies = [self._body(trial, self._prompt(trial)) for _ in range(n)]
+        elif self._takes_n and n > 1:
+            bodies = [self._body(trial, self._prompt(trial)) | {"n": n}]
+        else:
+            bodies = [self._body(trial, self._prompt(trial))] * n
+        with ThreadPool(len(bodies)) as pool:  # its threads are daemons, so Ctrl-C ends the sweep
+            started = time.perf_counter()
+            replies = pool.map(self._complete, bodies, chunksize=1)
+            seconds = time.perf_counter() - started
+        firsts = [at for reply in replies for at in reply.first_tokens.values()]
+        if len(firsts) != n:
+            raise RowmillError(f"{self.description} gave {len(firsts)} samples where {n} were due.")
+        prefill = max(firsts) - started if all(reply.streamed for reply in replies) else None
+        prompts = _sum([reply.prompt_tokens for reply in replies])
+        cached = _sum([reply.cached_tokens for reply in replies])
+        return Point(
+            n,
+            seconds,
+            prefill_seconds=prefill,
+            decode_seconds=None if prefill is None else seconds - prefill,
+            prompt_tokens=replies[0].prompt_tokens,
+            computed_prompt_tokens=None if prompts is None or cached is None else prompts - cached,
+            output_tokens=_sum([reply.output_tokens for reply in replies]),
+        )
+
+    def _complete(self, body: Mapping[str, Any]) -> Reply:
+        return self._client.complete(self._path, body)
+
+    def _prompt(self, trial: Trial) -> str:
+        """A cache matches from the start, so a leading word that no recent prompt had leaves it
+        cold. Those after it are random too, for when the words come round again."""
+        if not self._leaders:
+            self._leaders = self._random.sample(_WORDS, len(_WORDS))
+        rest = self._random.choices(_WORDS, k=trial.prompt_tokens - 1)
+        return " " + " ".join([self._leaders.pop(), *rest])
+
+    def _body(self, trial: Trial, prompt: str) -> dict[str, Any]:
+        body = {"model": self.model, "max_tokens": trial.new_tokens, "temperature": 1.0}
+        body |= {"top_p": trial.top_p, "stream": True, **self._options}
+        if self._path == "/completions":
+            return body | {"prompt": prompt}
+        return body | {"messages": [{"role": "user", "content": prompt}]}
+
+    def _find_model(self, given: str | None) -> tuple[str, str]:
+        """The name to ask for, and the model whose shape it has: an adapter's is its parent's."""
+        try:
+            listed = self._client.models()
+        except StatusError as error:
+            if error.status not in _DECLINED:
+                raise
+            listed = []
+        if given is None and not listed:
+            raise RefusedError(f"{self._client.base} lists no models. Name one with --model.")
+        name: str = listed[0]["id"] if given is None else given
+        entry = next((entry for entry in listed if entry["id"] == name), {})
+        parent = next((other for other in listed if other["id"] == entry.get("parent")), entry)
+        return name, printable(parent.get("root") or parent.get("id") or name)
+
+    def _find_dialect(self) -> tuple[str, Mapping[str, Any]]:
+        declined: list[StatusError] = []
+        trial = Trial(prompt_tokens=4, new_tokens=2)
+        for self._path, self._options in product(_PATHS, _OPTIONS):
+            try:
+                self._complete(self._body(trial, self._prompt(trial)))
+            except StatusError as error:
+                if error.status not in _DECLINED:
+                    raise
+                declined.append(error)
+                continue
+            if "ignore_eos" not in self._options:
+                self.notes.append("The server declines ignore_eos, so samples may end early.")
+            return self._path, self._options
+        raise next((error for error in reversed(declined) if error.status != 404), declined[0])
+
+    def _try_n(self) -> bool:
+        trial = Trial(prompt_tokens=4, new_tokens=2)
+        try:
+            reply = self._complete(self._body(trial, self._prompt(trial)) | {"n": 2})
+            if len(reply.first_tokens) == 2:
+                return True
+        except StatusError as error:
+            if error.status not in (*_DECLINED, 500):
+                raise
+        self.notes.append("The server does not take n, so samples went as requests side by side.")
+        return False
+
+
+def _sum(counts: list[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))

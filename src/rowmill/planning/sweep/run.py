@@ -1,0 +1,121 @@
+"""A sweep from end to end, on this machine or on a server."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from rowmill.engine.loader import load_engine
+from rowmill.engine.settings import EngineSettings
+from rowmill.errors import RefusedError
+from rowmill.planning.capacity import local_sites, named_site
+from rowmill.planning.fit import check_fits
+from rowmill.planning.hardware import GPUS, Hardware
+from rowmill.planning.measuring import measure_rates
+from rowmill.planning.subject import find_network
+from rowmill.planning.sweep.local import LocalTarget
+from rowmill.planning.sweep.outcome import Outcome
+from rowmill.planning.sweep.remote import RemoteTarget
+from rowmill.planning.sweep.trial import Point, Target, Trial
+from rowmill.planning.sweep.verdict import Roofline
+from rowmill.planning.wording import spell_seconds
+from rowmill.workers.placement import replicas
+
+log = logging.getLogger(__name__)
+
+_WARM_UP_PROMPT = 64
+_WARM_UP_TOKENS = 3
+
+
+def sweep_here(
+    settings: EngineSettings,
+    devices: Sequence[str] | None,
+    trial: Trial,
+    counts: Sequence[int],
+    other: Hardware | None = None,
+) -> Outcome:
+    if devices and len(devices) > 1:
+        raise RefusedError("A sweep times one replica. Give --devices one device.")
+    settings = replicas(settings, devices)[0]
+    network = find_network(settings.model)
+    tokens = trial.prompt_tokens + trial.new_tokens
+    if tokens > network.shape.context:
+        raise RefusedError(
+            f"The prompt and its new tokens come to {tokens:,}, and the context of {settings.model} "
+            f"is {network.shape.context:,}. Lower --prompt-tokens or --new-tokens."
+        )
+    check_fits(settings, [settings.device], context=tokens)
+    (site,) = local_sites(network, settings, [settings.device])
+    notes: list[str] = []
+    elsewhere = None
+    if other is not None:
+        plain = replace(settings, backend=None, cache_memory=None)
+        elsewhere = _datasheet(plain, trial, other, notes)
+    # Before the engine is loaded, since on a GPU it takes all the memory that is free.
+    roofline = Roofline(site, measure_rates(site.replica.settings), trial, measured=True)
+    with closing(load_engine(settings)) as engine:
+        target = LocalTarget(engine, network.shape.vocabulary)
+        points = _measure(target, trial, counts)
+    return Outcome(
+        f"{settings.model} on {target.description}", trial, points, roofline, elsewhere, notes
+    )
+
+
+def sweep_server(
+    target: RemoteTarget,
+    settings: EngineSettings,
+    trial: Trial,
+    counts: Sequence[int],
+    hardware: Hardware | None,
+) -> Outcome:
+    """`settings` describe what the server runs: the shape of its model, and its precision."""
+    notes = list(target.notes)
+    roofline = None
+    if hardware is None:
+        notes.append(f"For a verdict, name the server's GPU with --hardware: {', '.join(GPUS)}.")
+    else:
+        roofline = _datasheet(settings, trial, hardware, notes)
+    points = _measure(target, trial, counts)
+    if roofline and points[0].prompt_tokens:  # the server's tokenizer has the last word
+        roofline = replace(roofline, trial=replace(trial, prompt_tokens=points[0].prompt_tokens))
+    if short := [p.n for p in points if (p.output_tokens or 2**62) < p.n * trial.new_tokens]:
+        listed = ", ".join(map(str, short))
+        notes.append(f"Samples ended early at n = {listed}, so those times are too short.")
+    return Outcome(target.description, trial, points, roofline, notes=notes)
+
+
+def _datasheet(
+    settings: EngineSettings, trial: Trial, hardware: Hardware, notes: list[str]
+) -> Roofline | None:
+    try:
+        network = find_network(settings.model)
+    except RefusedError as error:
+        raise RefusedError(
+            f"A verdict needs the model's shape. {error} Or give --model the Hub id or folder of "
+            "what the server runs, and --served-model its name there."
+        ) from error
+    site = named_site(network, settings, hardware)
+    tokens = trial.prompt_tokens + trial.new_tokens
+    if tokens > network.shape.context:
+        notes.append(f"There is no verdict for {site.name}: the model's context is too short.")
+    elif not site.fits(tokens):
+        notes.append(f"There is no verdict for {site.name}: {site.shortfall(tokens)}")
+    else:
+        return Roofline(site, hardware.rates, trial, measured=False)
+    return None
+
+
+def _measure(target: Target, trial: Trial, counts: Sequence[int]) -> list[Point]:
+    """A short run at each n comes first, so that no point pays for pages, graphs or compiling."""
+    short = replace(
+        trial,
+        prompt_tokens=min(trial.prompt_tokens, _WARM_UP_PROMPT),
+        new_tokens=min(trial.new_tokens, _WARM_UP_TOKENS),
+        distinct=False,
+    )
+    points = []
+    for n in counts:
+        target.time(short, n)
+        points.append(target.time(trial, n))
+        log.info("n = %d took %s.", n, spell_seconds(points[-1].seconds))
+    return points
