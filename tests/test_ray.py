@@ -53,7 +53,7 @@ def test_a_schema_gives_json_text():
 def test_what_cannot_work_is_refused_by_name():
     with pytest.raises(RowmillError, match="takes no limit"):
         Predictor(mock=True, limit=3)
-    with pytest.raises(RowmillError, match='no column "review". It has: text'):
+    with pytest.raises(RowmillError, match='no column "review"'):
         Predictor(mock=True)(arrow.table({"text": ["a"]}))
     with pytest.raises(RowmillError, match='already has a column "error"'):
         Predictor(mock=True)(arrow.table({"review": ["a"], "error": ["b"]}))

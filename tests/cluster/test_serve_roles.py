@@ -1,11 +1,12 @@
 """`rowmill serve --role`, as real servers."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 from support.checkpoints import write_adapter
-from support.serving import HOST, eventually, running_server
+from support.serving import HOST, eventually, http_bytes, running_server
 from support.split import Relay, cut_pages_short, dead_port
 
 from rowmill.cli.main import main
@@ -121,6 +122,20 @@ def test_a_decoder_with_a_small_cache_queues_prompts_and_computes_none(
         answers = list(threads.map(lambda text: complete(decoder, text, max_tokens=4), texts))
         assert computed(decoder) == 0
     assert answers == [complete(single, text, max_tokens=4) for text in texts]
+
+
+def test_a_client_that_leaves_frees_its_pages_on_both_sides(tiny_model, flags, prompt):
+    passable = threading.Event()
+    with Relay(prompt.port) as relay, decoding(tiny_model, [relay.port], *flags) as decoder:
+        relay.spoil = lambda reply: reply if len(reply) < 4000 or passable.wait(60) else b""
+        body = {"model": decoder.model, "prompt": TEXT * 5, "stream": True}
+        with decoder.connect(http_bytes("/v1/completions", body)):
+            eventually(lambda: not is_empty(prompt))
+        decoder.settle()
+        passable.set()
+        eventually(lambda: is_empty(prompt))
+        assert prompt.get("/health")[1]["expired_prompts"] == 0
+        assert decoder.metric("rowmill_prompt_tokens_total") == 0
 
 
 def test_a_wrong_secret_stops_a_decoder_from_starting(tiny_model, flags, prompt, capsys):

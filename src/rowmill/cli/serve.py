@@ -90,7 +90,7 @@ def main(args: argparse.Namespace) -> int:
         from rowmill.cluster.address import Address
         from rowmill.cluster.prompt import serve_prompts
 
-        serve_prompts(placed, Address(options.host, options.port), args.link_secret)
+        serve_prompts(placed, Address(options.host, options.port), args.link_secret, args.timeout)
     else:
         serve(_service(args, placed), options)
     return DONE

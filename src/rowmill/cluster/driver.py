@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 # Callers that have just been given a token are about to ask for the next. A step waits this long
 # for them, or they would fall into two groups that take turns at half the batch.
 GATHER_SECONDS = 0.002
+CLOSE_SECONDS = 60.0  # a step that is stuck cannot be ended, only left behind
 CLOSED = "The engine has been shut down."
 
 T = TypeVar("T")
@@ -50,12 +51,18 @@ class Driver:
         self._ids = itertools.count()
         self._lock = threading.Lock()
         self._closed = False
+        self._step_began: float | None = None
         loaded: Future[Engine] = Future()
         self._thread = threading.Thread(
             target=self._live, args=(loaded,), name="rowmill-engine", daemon=True
         )
         self._thread.start()
         self.engine = loaded.result()  # other threads may read only what never changes
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the step that is running has taken so far."""
+        return 0.0 if (began := self._step_began) is None else time.monotonic() - began
 
     def call(self, function: Callable[[Engine], T]) -> Future[T]:
         done: Future[T] = Future()
@@ -102,7 +109,7 @@ class Driver:
         with self._lock:
             self._closed = True
             self._errands.put(None)
-        self._thread.join()
+        self._thread.join(CLOSE_SECONDS)
 
     def _live(self, loaded: Future[Engine]) -> None:
         try:
@@ -115,7 +122,9 @@ class Driver:
         expected = 0
         while self._run_errands(engine, expected):
             expected = len(self._pending)
+            self._step_began = time.monotonic()
             self._step(engine)
+            self._step_began = None
         for request_id in list(self._pending):
             self._fail(request_id, CLOSED)
         engine.close()

@@ -167,20 +167,21 @@ class Listener:
         return _Reply(HTTPStatus.OK)
 
     async def _health(self, _: HttpRequest) -> Response:
-        shelf = self._shelf
+        shelf, stuck = self._shelf, self._shelf.stuck
         workers = [
             {"device": d.settings.device, "backend": d.engine.description} | asdict(d.stats)
             for d in shelf.drivers
         ]
         return JSONResponse(
             {
-                "status": "ok",
+                "status": "stuck" if stuck else "ok",
                 "role": self._identity.role.lower(),
                 "held_prompts": len(shelf),
                 "expired_prompts": shelf.expired,
                 "sent_bytes": shelf.sent_bytes,
                 "workers": workers,
-            }
+            },
+            HTTPStatus.SERVICE_UNAVAILABLE if stuck else HTTPStatus.OK,
         )
 
 

@@ -260,7 +260,7 @@ class LLMModel:
                 raise RefusedError(f'{method} needs an engine whose batch_mode is "{mode}".')
             if len(inputs) != len(reqs):
                 raise RefusedError(f"Give one array a request, not {len(inputs)} for {len(reqs)}.")
-            if len({(req.prompt_cluster_id, req.req_id) for req in reqs}) < len(reqs):
+            if len(set(reqs)) < len(reqs):
                 raise RefusedError("A request can be in a batch only once.")
             calls = dict(zip(reqs, map(_token_ids, inputs), strict=True))
             return [np.array([token], np.int32) for token in running.role.predict(calls)]

@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 EXPIRE_SECONDS = 30.0  # a serving Decoder that is alive asks for its prompts every second
 
 
-def serve_prompts(replicas: Sequence[EngineSettings], address: Address, secret: str | None) -> None:
+def serve_prompts(
+    replicas: Sequence[EngineSettings], address: Address, secret: str | None, step_timeout: float
+) -> None:
     """Returns after SIGTERM or Ctrl-C. Decoders take what was unfinished elsewhere."""
     secret = shared_secret(secret)
     with ExitStack() as opened:
@@ -31,7 +33,7 @@ def serve_prompts(replicas: Sequence[EngineSettings], address: Address, secret: 
                 "These devices would run different backends or precisions, whose pages differ. "
                 "Give a Prompt engine devices of one kind."
             )
-        shelf = opened.enter_context(closing(Shelf(drivers, EXPIRE_SECONDS)))
+        shelf = opened.enter_context(closing(Shelf(drivers, EXPIRE_SECONDS, step_timeout)))
         listener = opened.enter_context(closing(Listener(port, secret, identity, shelf)))
         handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
         opened.callback(signal.signal, signal.SIGTERM, handler)

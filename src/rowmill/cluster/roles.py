@@ -72,6 +72,7 @@ class Prompting:
 
 @dataclass(frozen=True)
 class _Cached:
+    req: LLMReq  # as it was pulled, with its true length
     tokens: tuple[int, ...]
     hold: int  # keeps their pages
 
@@ -122,10 +123,8 @@ class Decoding:
         for req in calls:
             if req not in self._cached:
                 self._pull(req)
-        requests = [
-            one_token(req, self._cached[req].tokens + token, self._sampling)
-            for req, token in calls.items()
-        ]
+        before = [self._cached[req] for req in calls]
+        requests = [one_token(c.req, c.tokens + calls[c.req], self._sampling) for c in before]
         tickets = self._driver.start(requests)
         try:
             results = _results(calls, tickets)
@@ -134,9 +133,9 @@ class Decoding:
                 self._driver.release(ticket.id)
             raise
         with self._lock:
-            for req, request, result in zip(calls, requests, results, strict=True):
-                self._forget(req)
-                self._cached[req] = _Cached(request.prompt, result.id)
+            for old, request, result in zip(before, requests, results, strict=True):
+                self._forget(old.req)
+                self._cached[old.req] = _Cached(old.req, request.prompt, result.id)
                 self.computed_prompt_tokens += max(0, result.computed_prompt_tokens - request.drawn)
         return [result.samples[0].token_ids[0] for result in results]
 
@@ -152,7 +151,7 @@ class Decoding:
         prompt = parcel.computed.request.prompt
         hold = self._driver.adopt(prompt, parcel.computed.request.adapter, parcel.pages)
         with self._lock:
-            self._cached[req] = _Cached(prompt, hold)
+            self._cached[req] = _Cached(req, prompt, hold)
             self.moved_bytes += len(parcel.pages)
         peer.release(req.req_id)
 

@@ -1,6 +1,7 @@
 """The prompts that a Prompt engine holds for Decoders, until they are pulled or expire."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -37,11 +38,14 @@ class Held:
 class Shelf:
     """Safe in any thread. A prompt's key is its request's id."""
 
-    def __init__(self, drivers: Sequence[Driver], expire_seconds: float) -> None:
+    def __init__(
+        self, drivers: Sequence[Driver], expire_seconds: float, step_timeout: float = math.inf
+    ) -> None:
         self.drivers = drivers
         self.expired = 0
         self.sent_bytes = 0
         self._expire_seconds = expire_seconds
+        self._step_timeout = step_timeout
         self._held: dict[int, Held] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -49,6 +53,10 @@ class Shelf:
 
     def __len__(self) -> int:
         return len(self._held)
+
+    @property
+    def stuck(self) -> list[Driver]:
+        return [driver for driver in self.drivers if driver.step_seconds > self._step_timeout]
 
     def start(self, requests: Sequence[Request]) -> list[Ticket]:
         """Compute them together on the least busy replica. Raises PromptError, and starts none."""
@@ -61,7 +69,9 @@ class Shelf:
                     )
             if len(self._held) + len(requests) > MAX_PROMPTS:
                 raise PromptError(f"A Prompt engine holds at most {MAX_PROMPTS:,} prompts at once.")
-            driver = min(self.drivers, key=self._tokens_to_compute)
+            stuck = self.stuck
+            driver = min(self.drivers, key=lambda d: (d in stuck, self._tokens_to_compute(d)))
+            self._check_moving(driver)
             tickets = driver.start(requests)
             for request, ticket in zip(requests, tickets, strict=True):
                 held = self._held[request.id] = Held(request, driver, ticket)
@@ -75,6 +85,7 @@ class Shelf:
                 f"It holds no request {key}: that was never computed there, was already pulled or "
                 f"completed, or expired after {self._expire_seconds:g} s."
             )
+        self._check_moving(held.driver)
         held.touch()
         return held
 
@@ -85,6 +96,10 @@ class Shelf:
 
     def close(self) -> None:
         self._closed.set()
+
+    def _check_moving(self, driver: Driver) -> None:
+        if driver in self.stuck:
+            raise PromptError(f"It has finished no step for {self._step_timeout:g} s. Restart it.")
 
     def _tokens_to_compute(self, driver: Driver) -> int:
         mine = (held for held in self._held.values() if held.driver is driver)

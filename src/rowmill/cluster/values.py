@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from ipaddress import IPv4Address
 from numbers import Integral
@@ -49,7 +49,7 @@ class LLMReq:
 
     prompt_cluster_id: int
     req_id: int
-    prompt_length: int
+    prompt_length: int = field(compare=False)  # the two ids alone say which request it is
 
     def __post_init__(self) -> None:
         for name in ("prompt_cluster_id", "req_id", "prompt_length"):

@@ -58,6 +58,8 @@ def open_cluster(
             for node in ray.nodes()
             if node["Alive"]
         ]
+        if address == "local" and "cuda" in kinds and not any(node.gpus for node in nodes):
+            raise RefusedError("Ray finds no GPU on this machine. Use --devices cpu.")
         replicas = divide(nodes, workers, settings, kinds.pop() if kinds else None)
         yield Placement(replicas, RayLink)
 
@@ -87,7 +89,7 @@ def _connected(ray: Any, address: str, local_cores: int) -> Iterator[None]:
     try:
         try:  # what Ray relays from its workers would land on standard output, among the rows
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
-        except (OSError, RuntimeError, ValueError) as error:
+        except (ImportError, OSError, RuntimeError, ValueError) as error:
             raise RefusedError(
                 f"Cannot join the Ray cluster {address!r}: {error} "
                 "Start one with `ray start --head`, or use --ray local."
