@@ -49,8 +49,8 @@ def test_a_row_that_keeps_killing_workers_becomes_the_only_error_row(tmp_path, f
     assert losses(report) == 4
 
 
-def test_a_broken_machine_fails_the_job_and_no_row_takes_the_blame(tmp_path, faulty):
-    rows = reviews(200, at150="6 meltdown")
+def test_a_broken_machine_fails_the_job_and_no_row_takes_the_blame(tmp_path, faulty, monkeypatch):
+    rows = reviews(17, at3="the last to run: meltdown")  # a step of 16, then this one alone
     with pytest.raises(rowmill.RowmillError, match="No worker is left"):
         run_job(tmp_path, rows)
     pids = [int(path.stem) for path in faulty.glob("*.pid")]
@@ -58,12 +58,10 @@ def test_a_broken_machine_fails_the_job_and_no_row_takes_the_blame(tmp_path, fau
     assert not any(map(psutil.pid_exists, pids))
     assert not (tmp_path / "out.jsonl").exists()
 
-    (faulty / "meltdown").unlink()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(crew.mock, "MockEngine", crew.mock.MockEngine.__base__)
-        report, _ = run_job(tmp_path, rows)
+    monkeypatch.undo()
+    report, _ = run_job(tmp_path, rows)
     assert report.failed_rows == 0
-    assert 0 < report.resumed_rows < 200
+    assert 0 < report.resumed_rows < 17
 
 
 def test_a_row_that_the_engine_drops_is_done_again(tmp_path, faulty, caplog):

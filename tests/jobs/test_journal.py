@@ -61,7 +61,7 @@ def test_answers_come_in_order_and_stop_at_the_first_gap(tmp_path):
         for row in (3, 1, 0):
             journal.add(row, f'{{"n":{row}}}')
         journal.commit()
-        assert list(journal.answers()) == [{"n": 0}, {"n": 1}]
+        assert journal.answers(0, 9) == [{"n": 0}, {"n": 1}]
         assert journal.finished(1, 9) == {1, 3}
 
 

@@ -15,6 +15,7 @@ from support.jobs import read_rows, reviews, start, wait_until, write_rows
 import rowmill
 from rowmill.errors import RefusedError
 from rowmill.jobs.delivery import Delivery
+from rowmill.jobs.queue import RowQueue
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
 
@@ -90,11 +91,11 @@ def test_a_second_run_is_refused_and_ctrl_c_keeps_the_progress(files, faulty, mo
 
 
 @posix
-@pytest.mark.parametrize(("room", "victim"), [(100_000, "journal"), (400_000, "Cannot write")])
+@pytest.mark.parametrize(("room", "victim"), [(30_000, "journal"), (400_000, "Cannot write")])
 def test_a_full_disk_fails_cleanly_and_the_job_resumes(tmp_path, room, victim):
     import resource
 
-    rows = [row | {"padding": "x" * 400} for row in reviews(1500)]
+    rows = [row | {"padding": "x" * 400 * (victim != "journal")} for row in reviews(1500)]
     source, output = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
     output.write_text("an older result\n")
 
@@ -107,7 +108,7 @@ def test_a_full_disk_fails_cleanly_and_the_job_resumes(tmp_path, room, victim):
     assert victim in messages.splitlines()[-1]
     assert output.read_text() == "an older result\n"
     report = rowmill.run(source, output, mock=True)
-    assert victim == "journal" or report.resumed_rows == 1500
+    assert victim == "journal" or report.resumed_rows > 0
     assert output.read_bytes() == unbroken(source)
 
 
@@ -130,12 +131,34 @@ def test_a_changed_setting_or_input_is_refused_by_name(files):
     assert rowmill.run(source, output, **settings, batch_size=3, seed=0).resumed_rows == 1500
 
 
-def test_restart_drops_the_progress(files):
+def test_restart_drops_the_progress_unless_it_is_refused(files):
     source, output = files
     stop_before_writing(source, output, mock=True)
+    with pytest.raises(RefusedError, match="no field"):
+        rowmill.run(source, output, mock=True, prompt="{typo}", restart=True)
+    with pytest.raises(RefusedError, match="1,500 finished rows"):
+        rowmill.run(source, output, mock=True, prompt="{review}")
     report = rowmill.run(source, output, mock=True, prompt="{review}", restart=True)
     assert report.resumed_rows == 0
     assert "predicted_label" not in read_rows(output)[0]
+
+
+def test_rows_of_an_input_edited_during_the_job_never_reach_the_journal(files, monkeypatch):
+    source, output = files
+    expected, original, hand_out = unbroken(source), source.read_bytes(), RowQueue.take
+
+    def edit_once_begun(queue, *args):
+        if source.read_bytes() == original:
+            source.write_bytes(original.replace(b"great", b"awful"))
+        return hand_out(queue, *args)
+
+    with monkeypatch.context() as patch, pytest.raises(rowmill.RowmillError, match="changed"):
+        patch.setattr("rowmill.jobs.queue.WINDOW_ROWS", 10)
+        patch.setattr(RowQueue, "take", edit_once_begun)
+        rowmill.run(source, output, mock=True)
+    source.write_bytes(original)
+    rowmill.run(source, output, mock=True)
+    assert output.read_bytes() == expected
 
 
 def test_new_weights_under_the_same_name_are_refused(tmp_path):

@@ -11,8 +11,8 @@ import datetime
 import json
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,7 +21,7 @@ from rowmill.errors import RefusedError, RowmillError
 VERSION = 1
 APPLICATION_ID = 0x526F774D  # "RowM"
 COMMIT_SECONDS = 0.25  # the most finished work that a kill or a power cut can lose
-_PAGE_ROWS = 256
+_PAGE_CHARACTERS = 1_000_000
 
 
 def journal_path(output: Path) -> Path:
@@ -31,9 +31,20 @@ def journal_path(output: Path) -> Path:
 
 
 class Journal:
-    """Opening it takes SQLite's exclusive lock, which the system frees however the run ends."""
+    """Opening it takes SQLite's exclusive lock, which the system frees however the run ends.
 
-    def __init__(self, path: Path, *, restart: bool = False, durable: bool = True) -> None:
+    `vouch` runs before each commit, and raises if the rows may not be this job's any more.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        restart: bool = False,
+        durable: bool = True,
+        vouch: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._vouch = vouch
         self.path = path
         self._durable = durable
         self._pending: list[tuple[int, str]] = []
@@ -46,7 +57,7 @@ class Journal:
                     raise
                 path.unlink()
                 self._open(restart)
-        except (sqlite3.Error, OSError) as error:
+        except (sqlite3.Error, OSError, ValueError) as error:
             raise self._refusal(error) from error
 
     def _open(self, restart: bool) -> None:
@@ -55,9 +66,11 @@ class Journal:
             db.execute("PRAGMA locking_mode = EXCLUSIVE")
             db.execute(f"PRAGMA synchronous = {'FULL' if self._durable else 'OFF'}")
             db.execute("BEGIN EXCLUSIVE")
+            dropping = restart and self.path.stat().st_size > 0
             if restart or not self._has_progress():
                 self._create()
-            db.execute("COMMIT")
+            if not dropping:  # else `remember` commits, so that a refused restart drops nothing
+                db.execute("COMMIT")
             self.rows: int = db.execute("SELECT count(*) FROM answers").fetchone()[0]
             self._meta = {key: json.loads(v) for key, v in db.execute("SELECT * FROM meta")}
         except BaseException:
@@ -118,7 +131,7 @@ class Journal:
                 with suppress(RowmillError):  # the error that stopped the job says more
                     self.commit()
         finally:
-            if kind is None or not self.rows:
+            if kind is None or not (self.rows or self._db.in_transaction):
                 self._remove()
             self._db.close()
 
@@ -135,6 +148,7 @@ class Journal:
         if key not in self._meta:
             with self._guarded():
                 self._set(key, value)
+                self._db.commit()
             self._meta[key] = json.loads(json.dumps(value))
         return self._meta[key]
 
@@ -155,6 +169,7 @@ class Journal:
         rows, self._pending = self._pending, []
         if not rows:
             return
+        self._vouch()
         rows.sort()
         with self._guarded():
             self._db.execute("BEGIN")
@@ -173,23 +188,24 @@ class Journal:
             query = "SELECT row FROM answers WHERE row >= ? AND row < ?"
             return {row for (row,) in self._db.execute(query, (start, stop))}
 
-    def answers(self, start: int = 0) -> Iterator[Mapping[str, Any]]:
-        """The committed answers from row `start` on, in order, up to the first that is missing."""
-        query = "SELECT row, fields FROM answers WHERE row >= ? ORDER BY row"
-        with self._guarded():
-            cursor = self._db.execute(query, (start,))
-            while page := cursor.fetchmany(_PAGE_ROWS):
-                for row, fields in page:
-                    if row != start:
-                        return
-                    yield json.loads(fields)
-                    start += 1
+    def answers(self, start: int, most: int) -> list[dict[str, Any]]:
+        """Committed answers from row `start` on, in order, up to the first that is missing."""
+        query = "SELECT row, fields FROM answers WHERE row >= ? ORDER BY row LIMIT ?"
+        texts, size = [], 0
+        with self._guarded(), closing(self._db.execute(query, (start, most))) as cursor:
+            for expected, (row, fields) in enumerate(cursor, start):
+                if row != expected or size > _PAGE_CHARACTERS:
+                    break
+                texts.append(fields)
+                size += len(fields)
+            answers: list[dict[str, Any]] = json.loads(f"[{','.join(texts)}]")
+        return answers
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.Error as error:
+        except (sqlite3.Error, json.JSONDecodeError) as error:
             if _is_damage(error):
                 raise self._refusal(error) from error
             raise RowmillError(
@@ -199,4 +215,5 @@ class Journal:
 
 
 def _is_damage(error: Exception) -> bool:
-    return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+    name = getattr(error, "sqlite_errorname", "")
+    return name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or isinstance(error, ValueError)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rowmill.errors import RefusedError
-from rowmill.formats.output import Writer, check_output, open_writer
+from rowmill.formats.output import check_output, open_writer
 from rowmill.formats.source import Source, open_source
 from rowmill.jobs.crew import check_crew_fits, open_crew
 from rowmill.jobs.delivery import Delivery
@@ -49,7 +49,7 @@ def run(input: PathLike | None = None, output: PathLike | None = None, **setting
     with _open_input(input, options) as (source, task):
         check_output(target, source)
         _check_side_files(options, source, target)
-        with _open_journal(target, options.restart) as journal:
+        with _open_journal(source, target, options.restart) as journal:
             return _complete(options, source, task, journal, target)
 
 
@@ -96,7 +96,7 @@ def _check_side_files(options: Options, source: Source, target: Path | None) -> 
 
 
 @contextmanager
-def _open_journal(target: Path | None, restart: bool) -> Iterator[Journal]:
+def _open_journal(source: Source, target: Path | None, restart: bool) -> Iterator[Journal]:
     if target is None:  # rows on standard output cannot be taken back, so nothing resumes
         with (
             tempfile.TemporaryDirectory() as folder,
@@ -104,7 +104,7 @@ def _open_journal(target: Path | None, restart: bool) -> Iterator[Journal]:
         ):
             yield journal
         return
-    journal = Journal(journal_path(target), restart=restart)
+    journal = Journal(journal_path(target), restart=restart, vouch=source.check_unchanged)
     try:
         with journal:
             yield journal
@@ -121,28 +121,26 @@ def _complete(
     resumed = journal.rows
     if options.mock:
         log.warning("--mock answers by keywords. No model is loaded, so the results are not real.")
-    label_field = options.label_field or LABEL_FIELD
-    delivery = Delivery(rows_of(source, options.limit), task, journal, label_field)
-    with ExitStack() as writing:
-        with open_crew(options, task.codec(journal.date, journal.started), task.labels) as crew:
-            survey = check_input(source, task, options)
-            check_output(target, source, rows=survey.rows, fields=survey.names, added=task.added)
-            check_same_job(journal, _identity(options, source, task))
-            if resumed:
-                log.info("Resuming: %s of %s are done.", f"{resumed:,}", count(survey.rows))
-            if resumed < survey.rows:
-                check_crew_fits(crew, options)
-            # Standard output gets its rows as they come. A file is written once they all have.
-            stream = None if target else writing.enter_context(open_writer(None, source))
+    with open_crew(options, task.codec(journal.date, journal.started), task.labels) as crew:
+        survey = check_input(source, task, options)
+        check_output(target, source, rows=survey.rows, fields=survey.names, added=task.added)
+        if resumed < survey.rows:
+            check_crew_fits(crew, options)
+        check_same_job(journal, _identity(options, source, task))
+        if resumed:
+            log.info("Resuming: %s of %s are done.", f"{resumed:,}", count(survey.rows))
+        with open_writer(target, source, task.added) as writer:
+            label_field = options.label_field or LABEL_FIELD
+            delivery = Delivery(rows_of(source, options.limit), task, journal, writer, label_field)
             figures = Work(task, journal, unit=source.unit, total=survey.rows).run(
                 rows_of(source, options.limit),
                 crew,
                 timeout=options.timeout,
-                bar=not (stream and sys.stdout.isatty()),
-                on_commit=partial(_flush, delivery, stream),
+                bar=target is not None or not sys.stdout.isatty(),
+                each_turn=partial(_write_some, delivery, flush=target is None),
             )
-        writer = stream or writing.enter_context(open_writer(target, source, task.added))
-        tally = delivery.finish(writer, survey.rows)
+            crew.pool.close()
+            tally = delivery.finish(survey.rows)
     for note in writer.notes:
         log.info("%s", note)
     report = _report(options, figures, tally, resumed)
@@ -152,9 +150,8 @@ def _complete(
     return report
 
 
-def _flush(delivery: Delivery, stream: Writer | None) -> None:
-    if stream is not None:
-        delivery.catch_up(stream)
+def _write_some(delivery: Delivery, *, flush: bool) -> None:
+    if delivery.write_some() and flush:
         sys.stdout.flush()
 
 

@@ -49,7 +49,7 @@ class Work:
         *,
         timeout: float,
         bar: bool,
-        on_commit: Callable[[], None],
+        each_turn: Callable[[], None],
     ) -> Figures:
         journal, figures, began = self._journal, Figures(), time.perf_counter()
         queue = RowQueue(self._unfinished(rows))
@@ -68,7 +68,7 @@ class Work:
                     shown = self._done
                 if journal.due:
                     journal.commit()
-                    on_commit()
+                each_turn()
         if dispatcher.started is not None:
             figures.load_seconds = dispatcher.started - began
             figures.inference_seconds = time.perf_counter() - dispatcher.started

@@ -156,8 +156,9 @@ class Pool:
             worker.send([Stop()])
         deadline = time.monotonic() + STOP_GRACE
         for worker in self.workers:
-            worker.link.end(max(0.0, deadline - time.monotonic()) if worker in ready else 0.0)
-            worker.state = "lost"
+            if worker.state != "lost":
+                worker.link.end(max(0.0, deadline - time.monotonic()) if worker in ready else 0.0)
+                worker.state = "lost"
 
     def _start_loading(self) -> None:
         for worker in self.workers:
