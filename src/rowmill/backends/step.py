@@ -48,7 +48,7 @@ class Probe:
 
 @dataclass(frozen=True, slots=True)
 class Scores:
-    """Answers a Probe."""
+    """Answers a Probe. Only the differences between its logits mean anything."""
 
     logits: tuple[float, ...]
 

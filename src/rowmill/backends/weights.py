@@ -100,3 +100,6 @@ class WeightSource(Protocol):
         """The stacked bias of a linear layer that has one, or a centred norm's."""
 
     def gain(self, norm: Norm) -> Floats: ...
+
+    def shares(self, weight: Linear) -> bool:
+        """Whether the matrix still equals its tied table: a merged adapter may change it alone."""

@@ -130,7 +130,7 @@ def _route(settings: EngineSettings) -> _Route:
         return _Route("torch")
     if kernels.available():
         return _Route("cpu")
-    backend = "reference"  # XXX
+    backend = "torch" if _installed("torch") else "reference"
     return _Route(backend, f"Running on the slow {backend} backend. {kernels.why_missing()}")
 
 

@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.21)
+project(rowmill LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+option(ROWMILL_PYTHON "Build the Python extension" ON)
+
+find_package(Threads REQUIRED)
+add_library(core STATIC
+  csrc/batch.cpp csrc/buffer.cpp csrc/cache.cpp csrc/dispatch.cpp csrc/linear.cpp csrc/model.cpp
+  csrc/pool.cpp csrc/sampling.cpp csrc/isa/portable.cpp)
+target_include_directories(core PUBLIC csrc)
+target_link_libraries(core PUBLIC Threads::Threads)
+
+# Results are bit-identical across tilings only if the compiler fuses and reorders nothing itself.
+if(MSVC)
+  target_compile_options(core PRIVATE /fp:precise)
+else()
+  target_compile_options(core PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall)
+endif()
+
+# Ask the compiler, since the host says nothing about a cross build.
+include(CheckCXXSourceCompiles)
+function(targets result condition)
+  check_cxx_source_compiles("#if !(${condition})\n#error\n#endif\nint main() {}" ${result})
+endfunction()
+targets(ROWMILL_X86 "defined(__x86_64__) || defined(_M_X64)")
+targets(ROWMILL_NEON "defined(__aarch64__) || defined(_M_ARM64)")
+
+if(ROWMILL_X86)
+  target_compile_definitions(core PRIVATE ROWMILL_X86)
+  target_sources(core PRIVATE csrc/isa/avx2.cpp csrc/isa/avx512.cpp)
+  if(MSVC)
+    set(avx2 /arch:AVX2)
+    set(avx512 /arch:AVX512)
+  else()
+    set(avx2 -mavx2 -mfma -mpopcnt)
+    set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512vnni)
+    if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # its own intrinsics trip this warning
+      list(APPEND avx512 -Wno-uninitialized -Wno-maybe-uninitialized)
+    endif()
+  endif()
+  set_source_files_properties(csrc/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "${avx2}")
+  set_source_files_properties(csrc/isa/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
+elseif(ROWMILL_NEON)
+  target_compile_definitions(core PRIVATE ROWMILL_NEON)
+  target_sources(core PRIVATE csrc/isa/neon.cpp)
+endif()
+
+if(ROWMILL_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_kernels csrc/module.cpp)
+  target_link_libraries(_kernels PRIVATE core)
+  install(TARGETS _kernels LIBRARY DESTINATION rowmill)
+endif()

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CXX_SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(CXX_SOURCES)
+
+.PHONY: demo test lint format dev
+
+demo: .venv/installed
+	$(BIN)/rowmill run examples/reviews.jsonl -o out.jsonl --report report.json \
+		--model HuggingFaceTB/SmolLM2-135M-Instruct
+	head -n 3 out.jsonl
+
+test: dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+dev: .venv/installed-dev
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# PyTorch goes first, so that no other package picks its version.
+.venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/installed

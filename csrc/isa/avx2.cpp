@@ -1,0 +1,5 @@
+#include "simd/avx2.h"
+
+#include "kernels/all.h"
+
+const rowmill::Kernels rowmill::kAvx2 = rowmill::all_kernels("avx2");

@@ -1,0 +1,5 @@
+#include "simd/avx512.h"
+
+#include "kernels/all.h"
+
+const rowmill::Kernels rowmill::kAvx512 = rowmill::all_kernels("avx512-vnni");

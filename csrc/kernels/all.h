@@ -1,0 +1,24 @@
+// Every kernel, for the instruction set whose header was included before this one.
+#pragma once
+
+#include "kernels/attention.h"
+#include "kernels/limits.h"
+#include "kernels/matmul.h"
+#include "kernels/sampler.h"
+
+namespace rowmill {
+namespace {
+
+template <class A>
+constexpr Arithmetic kArithmetic = {prepare<A>, multiply<A>, store_token<A>, attend<A>, spin<A>};
+
+constexpr Kernels all_kernels(const char* name) {
+  return {name,
+          kArithmetic<Int16>,
+          kArithmetic<Float32>,
+          {largest, find, exponentiate, total, threshold},
+          read};
+}
+
+}  // namespace
+}  // namespace rowmill

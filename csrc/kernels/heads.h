@@ -1,0 +1,96 @@
+// A token's heads on their way into attention: norm, RoPE, rounding, and the write to the cache.
+#pragma once
+
+#include "kernels/rows.h"
+
+namespace rowmill {
+namespace {
+
+// Values get 12 bits and attention weights 14, so that a block of 64 sums inside an int32.
+constexpr float kLargestValue = 2047, kLargestWeight = 16383;
+// Two vectors of this length have a dot product inside an int32, with room for their rounding.
+constexpr float kLongestKey = 46300;
+
+template <class A>
+struct HeadLayout {
+  int width, key_steps;
+  size_t values, scales;  // offsets, in bytes
+
+  explicit HeadLayout(int head_size)
+      : width(round_up(head_size, kLanes)),
+        key_steps(width / A::per_word),
+        values(key_steps * kLanes * sizeof(Word)),
+        scales(2 * values) {}
+};
+
+// Writes a query or a key as words, padded to 32 values. Returns the scale that undoes that.
+template <class A>
+float encode_head(const float* x, int size, const Norm& norm, const float* rotation, Word* words) {
+  alignas(64) float head[kMaxHeadSize];
+  normalise(x, size, norm, head);
+  if (rotation) {
+    const int half = size / 2;
+    int at = 0;
+    for (; at + kLanes <= half; at += kLanes) {
+      const F a = load(head + at), b = load(head + half + at);
+      const F cosine = load(rotation + at), sine = load(rotation + half + at);
+      store(head + at, sub(mul(a, cosine), mul(b, sine)));
+      store(head + half + at, add(mul(b, cosine), mul(a, sine)));
+    }
+    for (; at < half; ++at) {
+      const float a = head[at], b = head[half + at];
+      head[at] = a * rotation[at] - b * rotation[half + at];
+      head[half + at] = b * rotation[at] + a * rotation[half + at];
+    }
+  }
+  const int padded = round_up(size, 32);
+  float scale = 1;
+  if constexpr (A::rounds) {
+    const Extent found = extent(head, padded);
+    const float by_largest = found.largest / 32767, by_length = found.length / kLongestKey;
+    scale = not_tiny(by_length > by_largest ? by_length : by_largest);
+  }
+  put_scaled<A>(words, head, padded, 1 / scale);
+  return scale;
+}
+
+template <class A>
+void store_token(const Attend& job, int index) {
+  constexpr size_t kValueBytes = sizeof(Word) / A::per_word;
+  const Attention& attention = *job.attention;
+  const Token& token = job.tokens[index];
+  const int size = attention.head_size, padded = round_up(size, 32), slot = token.position % kLanes;
+  const HeadLayout<A> layout(size);
+  const float* key = job.qkv + token.row * job.qkv_stride + attention.heads * size;
+  char* head = job.pages[token.table[token.position / kLanes]] + attention.offset;
+  alignas(64) Word words[kMaxHeadSize];
+  alignas(64) float value[kMaxHeadSize];
+
+  for (int kv = 0; kv < attention.kv_heads; ++kv, key += size, head += attention.head_bytes) {
+    auto* scales = reinterpret_cast<TokenScales*>(head + layout.scales);
+    scales->key[slot] = encode_head<A>(key, size, attention.k_norm, token.rotation, words);
+    Word* keys = reinterpret_cast<Word*>(head) + slot;
+    for (int step = 0; step < layout.key_steps; ++step) keys[step * kLanes] = words[step];
+
+    normalise(key + attention.kv_heads * size, size, Norm{}, value);
+    float largest = extent(value, padded).largest;
+    if (largest != largest) {  // later tenants of the page multiply this slot by 0, and need a 0
+      memset(value, 0, padded * sizeof(float));
+      scales->key[slot] = largest;
+      largest = 0;
+    }
+    const float scale = A::rounds ? (largest < 1e-9f ? 1e-9f : largest) / kLargestValue : 1;
+    scales->log2_value[slot] = log2f(scale);
+    scales->inverse_value[slot] = 1 / scale;
+    put_scaled<A>(words, value, padded, 1 / scale);
+    const char* from = reinterpret_cast<const char*>(words);
+    char* to = head + layout.values + slot / A::per_word * layout.width * sizeof(Word) +
+               slot % A::per_word * kValueBytes;
+    for (int at = 0; at < layout.width; ++at) {
+      memcpy(to + at * sizeof(Word), from + at * kValueBytes, kValueBytes);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace rowmill

@@ -1,0 +1,105 @@
+// Functions of a vector, and the two kinds of arithmetic that the other kernels are templates of.
+#pragma once
+
+namespace rowmill {
+namespace {
+
+constexpr float kLog2E = 1.44269504f;
+constexpr float kInfinity = HUGE_VALF;
+
+// The polynomials minimise the largest relative error of 2^f on [0, 1], and are 1 at 0.
+ROWMILL_INLINE F exp2_of(F x) {  // exact to rounding
+  x = in_exponent_range(x);
+  const F f = fraction(x);
+  F y = mul_add(splat(0.000216129199f), f, splat(0.00124678451f));
+  y = mul_add(y, f, splat(0.00967545169f));
+  y = mul_add(y, f, splat(0.0554852806f));
+  y = mul_add(y, f, splat(0.240229306f));
+  y = mul_add(y, f, splat(0.693147044f));
+  return times_whole_power(mul_add(y, f, splat(1.0f)), x);
+}
+
+ROWMILL_INLINE F rough_exp2_of(F x, float times) {  // within 9e-5
+  x = in_exponent_range(x);
+  const F f = fraction(x);
+  F y = mul_add(splat(0.0770670732f * times), f, splat(0.227644957f * times));
+  y = mul_add(y, f, splat(0.695116794f * times));
+  return times_whole_power(mul_add(y, f, splat(times)), x);
+}
+
+// x / (1 + 2^exponent)
+ROWMILL_INLINE F gated(F x, F exponent) { return div(x, add(splat(1.0f), exp2_of(exponent))); }
+ROWMILL_INLINE F silu(F x) { return gated(x, mul(x, splat(-kLog2E))); }
+ROWMILL_INLINE F gelu_tanh(F x) {  // (1 + tanh(u)) / 2 is 1 / (1 + exp(-2u))
+  constexpr float kSlope = -2 * 0.797884561f * kLog2E;
+  return gated(x, mul(x, mul_add(mul(x, x), splat(0.044715f * kSlope), splat(kSlope))));
+}
+
+struct Int16 {
+  static constexpr bool rounds = true;
+  static constexpr int per_word = 2;
+  using Sums = I;
+  using Right = W;
+  static ROWMILL_INLINE Sums zero() { return no_sums(); }
+  static ROWMILL_INLINE Right right(const Word* p) { return load_pairs(p); }
+  static ROWMILL_INLINE Pair left(const Word* p) { return splat_pair(p); }
+  static ROWMILL_INLINE Sums step(Sums sums, Right w, Pair x) { return dot(sums, w, x); }
+  static ROWMILL_INLINE F result(Sums sums) { return to_float(sums); }
+  static ROWMILL_INLINE void put(Word* p, F a, F b) { store_rounded(p, a, b); }
+};
+
+struct Float32 {
+  static constexpr bool rounds = false;
+  static constexpr int per_word = 1;
+  using Sums = F;
+  using Right = F;
+  static ROWMILL_INLINE Sums zero() { return splat(0); }
+  static ROWMILL_INLINE Right right(const Word* p) {
+    return load(reinterpret_cast<const float*>(p));
+  }
+  static ROWMILL_INLINE F left(const Word* p) { return splat(bits<float>(*p)); }
+  static ROWMILL_INLINE Sums step(Sums sums, Right w, F x) { return mul_add(w, x, sums); }
+  static ROWMILL_INLINE F result(Sums sums) { return sums; }
+  static ROWMILL_INLINE void put(Word* p, F a, F b) {
+    store(reinterpret_cast<float*>(p), a);
+    store(reinterpret_cast<float*>(p) + kLanes, b);
+  }
+};
+
+// A tile of sums that lives in registers.
+template <class A, int Rows, int Panels>
+struct Tile {
+  typename A::Sums sums[Rows][Panels];
+
+  ROWMILL_INLINE Tile() {
+    ROWMILL_UNROLL for (int row = 0; row < Rows; ++row) {
+      ROWMILL_UNROLL for (int panel = 0; panel < Panels; ++panel) sums[row][panel] = A::zero();
+    }
+  }
+
+  ROWMILL_INLINE void step(const Word* left, size_t stride, const typename A::Right* right) {
+    ROWMILL_UNROLL for (int row = 0; row < Rows; ++row) {
+      const auto x = A::left(left + row * stride);
+      ROWMILL_UNROLL for (int panel = 0; panel < Panels; ++panel) {
+        sums[row][panel] = A::step(sums[row][panel], right[panel], x);
+      }
+    }
+  }
+};
+
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+// Calls `body` with `count`, from 1 to Most, as a type.
+template <int Most, class Body>
+ROWMILL_INLINE void with_constant(int count, Body body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  }
+  body(Constant<Most>{});
+}
+
+}  // namespace
+}  // namespace rowmill

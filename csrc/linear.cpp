@@ -1,0 +1,68 @@
+#include "linear.h"
+
+#include <algorithm>
+
+namespace rowmill {
+namespace {
+
+constexpr int kFewestRowsApart = 96;  // below this, widening the weights once more shows
+constexpr int kRowsWorthATask = 8;
+
+// Where there are enough rows, each thread keeps its own from one operation to the next, and they
+// stay in its cache. Otherwise the threads divide the columns, and each weight is read once.
+int chunks_for(int rows, int threads) {
+  const int fewest = divide_up(rows, kChunkRows);
+  return std::max(fewest, std::min(round_up(fewest, threads), rows / kFewestRowsApart));
+}
+
+}  // namespace
+
+void Multiplier::apply(const Linear& linear, Tensor x, const Ints& adapter_starts, Tensor out,
+                       bool accumulate, const Ints* blocks) {
+  const int rows = adapter_starts.back();
+  if (rows == 0) return;
+  Product product{&linear.matrix, {}, out.data, out.stride, accumulate, nullptr, 0};
+  Tensor delta{nullptr, static_cast<size_t>(linear.matrix.block_count) * kColumns};
+  for (size_t adapter = 0; adapter < linear.adapters.size(); ++adapter) {
+    const int first = adapter_starts[adapter], count = adapter_starts[adapter + 1] - first;
+    const std::optional<LowRank>& term = linear.adapters[adapter];
+    if (count > 0 && term) {
+      if (!delta.data) {
+        product.delta = delta.data = delta_.reserve<float>(rows * delta.stride);
+        product.delta_from = first;
+      }
+      const size_t stride = stride_for(term->up.inputs);
+      const Tensor low{low_.reserve<float>(count * stride), stride};
+      multiply(linear.norm, {x.row(first), x.stride}, count,
+               {&term->down, {}, low.data, low.stride, false, nullptr, 0}, nullptr);
+      multiply({}, low, count, {&term->up, {}, delta.row(first), delta.stride, false, nullptr, 0},
+               nullptr);
+    } else if (delta.data) {
+      std::fill(delta.row(first), delta.row(first + count), 0.0f);
+    }
+  }
+  multiply(linear.norm, x, rows, product, blocks);
+}
+
+void Multiplier::multiply(const Norm& norm, Tensor x, int rows, Product product,
+                          const Ints* blocks) {
+  const Matrix& matrix = *product.matrix;
+  const size_t groups = divide_up(matrix.inputs, matrix.group);
+  product.x = {words_.reserve<Word>(groups * rows * kGroupWords), scales_.reserve<float>(rows),
+               rows};
+  for (Buffer& scratch : scratch_) scratch.reserve<float>(round_up(matrix.inputs, 32));
+  pool_.each(rows, kRowsWorthATask, [&](int row, int thread) {
+    arithmetic_.prepare(matrix, norm, x.row(row), product.x, row, scratch_[thread].as<float>());
+  });
+
+  const int columns = blocks ? static_cast<int>(blocks->size()) : matrix.block_count;
+  const int chunks = chunks_for(rows, pool_.threads());
+  pool_.run(chunks * columns, [&](int task, int) {
+    const int64_t chunk = task / columns;
+    const int column = task % columns, first = static_cast<int>(rows * chunk / chunks);
+    const int stop = static_cast<int>(rows * (chunk + 1) / chunks);
+    arithmetic_.multiply(product, first, stop - first, blocks ? (*blocks)[column] : column, column);
+  });
+}
+
+}  // namespace rowmill

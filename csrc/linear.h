@@ -1,0 +1,52 @@
+// Linear layers, with their adapters, shared out among the threads.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "batch.h"
+#include "buffer.h"
+#include "pool.h"
+
+namespace rowmill {
+
+struct Tensor {
+  float* data;
+  size_t stride;
+
+  float* row(size_t index) const { return data + index * stride; }
+};
+
+// Rows a multiple of 4 KB apart would fight over one set of the L1 cache.
+inline size_t stride_for(int width) { return round_up(width, 32) + kLanes; }
+
+struct LowRank {
+  Matrix down, up;  // `up` has the columns of the layer's own matrix
+};
+
+struct Linear {
+  Matrix matrix;
+  Norm norm;
+  std::vector<std::optional<LowRank>> adapters;  // by index
+};
+
+class Multiplier {
+ public:
+  Multiplier(const Arithmetic& arithmetic, Pool& pool)
+      : arithmetic_(arithmetic), pool_(pool), scratch_(pool.threads()) {}
+
+  // Rows `adapter_starts[a]` to `adapter_starts[a + 1]` have adapter a. With `blocks`, only those
+  // blocks of the matrix are computed, and `out` gets them side by side.
+  void apply(const Linear& linear, Tensor x, const Ints& adapter_starts, Tensor out,
+             bool accumulate, const Ints* blocks = nullptr);
+
+ private:
+  void multiply(const Norm& norm, Tensor x, int rows, Product product, const Ints* blocks);
+
+  const Arithmetic& arithmetic_;
+  Pool& pool_;
+  std::vector<Buffer> scratch_;  // for each thread
+  Buffer words_, scales_, low_, delta_;
+};
+
+}  // namespace rowmill

@@ -1,0 +1,214 @@
+#include "model.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <cstring>
+#include <stdexcept>
+
+namespace rowmill {
+namespace {
+
+constexpr int kTokensWorthATask = 4;
+constexpr int kLogitRows = 64;  // at a time: 39 MB for a vocabulary of 150,000
+
+class Timed {
+ public:
+  explicit Timed(double& seconds) : seconds_(seconds) {}
+  ~Timed() { seconds_ += std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  double& seconds_;
+  Clock::time_point start_ = Clock::now();
+};
+
+// An embedding is packed as an output head is, so that a tied pair is stored once.
+void unpack_column(const Matrix& matrix, bool int8, int column, float* out) {
+  const char* group = matrix.blocks + column / kColumns * matrix.block_bytes;
+  const int lane = column % kColumns;
+  if (!int8) {
+    const float* weights = reinterpret_cast<const float*>(group) + lane;
+    for (int at = 0; at < matrix.inputs; ++at) out[at] = weights[at * kColumns];
+    return;
+  }
+  for (int first = 0; first < matrix.inputs; first += matrix.group) {
+    const float scale = reinterpret_cast<const float*>(group)[lane];
+    const auto* weights = reinterpret_cast<const int8_t*>(group + kColumns * sizeof(float));
+    for (int at = 0; at < std::min(matrix.group, matrix.inputs - first); ++at) {
+      out[first + at] = scale * weights[(at / 2 * kColumns + lane) * 2 + at % 2];
+    }
+    group += kColumns * (sizeof(float) + matrix.group);
+  }
+  for (int at = 0; matrix.balance && at < matrix.inputs; ++at) out[at] *= matrix.balance[at];
+  for (int at = 0; matrix.centre && at < matrix.inputs; ++at) out[at] += matrix.centre[at];
+}
+
+void fill_rotation(const std::vector<float>& frequencies, int position, float* out) {
+  for (size_t pair = 0; pair < frequencies.size(); ++pair) {
+    const float angle = static_cast<float>(position) * frequencies[pair];
+    out[pair] = std::cos(angle);
+    out[frequencies.size() + pair] = std::sin(angle);
+  }
+}
+
+}  // namespace
+
+Model::Model(const Kernels& kernels, bool int8, int threads, Shape shape)
+    : kernels_(kernels),
+      arithmetic_(int8 ? kernels.int8 : kernels.float32),
+      int8_(int8),
+      shape_(shape),
+      pool_(threads),
+      multiplier_(arithmetic_, pool_),
+      cache_(shape.layers, shape.kv_heads, shape.head_size, int8 ? 2 : 1),
+      scratch_(threads) {
+  if (shape.head_size > kMaxHeadSize) throw std::invalid_argument("the heads are too large");
+  for (Buffer& scratch : scratch_) {
+    scratch.reserve<float>(std::max(attend_scratch_floats(shape.head_size),
+                                    sampling_scratch_floats(shape.vocabulary)));
+  }
+}
+
+int Model::add_tensor(int width, bool outputs_only) {
+  slots_.push_back({width, outputs_only, {}});
+  return static_cast<int>(slots_.size()) - 1;
+}
+
+void Model::add_embed(Matrix tokens, const float* positions, int position_count, int out) {
+  operations_.push_back({kEmbedding, [=](const Step&, Batch& batch) {
+                           for (const Token& token : batch.all.tokens) {
+                             const int id = batch.ids[token.row];
+                             if (id < 0 || id >= shape_.vocabulary ||
+                                 (positions && token.position >= position_count)) {
+                               throw std::out_of_range("a token or a position has no embedding");
+                             }
+                           }
+                           pool_.each(batch.all.count(), kTokensWorthATask, [&](int row, int) {
+                             const size_t position = batch.all.tokens[row].position;
+                             float* x = slots_[out].tensor().row(row);
+                             unpack_column(tokens, int8_, batch.ids[row], x);
+                             for (int at = 0; positions && at < tokens.inputs; ++at) {
+                               x[at] += positions[position * tokens.inputs + at];
+                             }
+                             fill_rotation(frequencies_, static_cast<int>(position),
+                                           batch.rotations.data() + row * 2 * frequencies_.size());
+                           });
+                         }});
+}
+
+void Model::add_linear(Linear linear, int x, int out, bool accumulate) {
+  operations_.push_back({kMatmul, [=](const Step&, Batch& batch) {
+                           multiplier_.apply(linear, slots_[x].tensor(),
+                                             slots_[x].rows(batch).adapter_starts,
+                                             slots_[out].tensor(), accumulate);
+                         }});
+}
+
+void Model::add_attend(Attention attention, int layer, int qkv, int out) {
+  attention.offset = layer * cache_.layer_bytes();
+  attention.head_bytes = cache_.head_bytes();
+  operations_.push_back({kAttention, [=](const Step& step, Batch& batch) {
+                           attend(attention, layer, slots_[qkv], slots_[out], step, batch);
+                         }});
+}
+
+void Model::add_outputs(int x, int out) {
+  operations_.push_back({kEmbedding, [=](const Step&, Batch& batch) {
+                           for (int row = 0; row < batch.outputs.count(); ++row) {
+                             std::copy_n(slots_[x].tensor().row(batch.outputs.tokens[row].row),
+                                         slots_[x].width, slots_[out].tensor().row(row));
+                           }
+                         }});
+}
+
+void Model::set_head(Linear head, int x) {
+  head_ = std::move(head);
+  head_input_ = x;
+}
+
+void Model::run(const Step& step, std::vector<Query>& queries) {
+  Batch batch(step, shape_.adapters, 2 * static_cast<int>(frequencies_.size()));
+  const int outputs = batch.outputs.count();
+  if (queries.size() != batch.queries.size()) throw std::invalid_argument("an output has no query");
+  cache_.reach(batch.last_page);
+  for (Slot& slot : slots_)
+    slot.memory.reserve<float>(slot.rows(batch).count() * stride_for(slot.width));
+  for (const Operation& operation : operations_) {
+    const Timed timed(seconds[operation.kind]);
+    operation.run(step, batch);
+  }
+  for (int first = 0, left = divide_up(outputs, kLogitRows); left > 0; --left) {
+    const int rows = (outputs - first) / left;
+    answer(batch, first, rows, queries);
+    first += rows;
+  }
+}
+
+void Model::attend(const Attention& attention, int layer, const Slot& qkv, const Slot& out,
+                   const Step& step, const Batch& batch) {
+  Attend job{&attention,          batch.all.tokens.data(), cache_.pages(),     qkv.tensor().data,
+             qkv.tensor().stride, out.tensor().data,       out.tensor().stride};
+  pool_.each(batch.all.count(), kTokensWorthATask,
+             [&](int token, int) { arithmetic_.store(job, token); });
+  pool_.each(static_cast<int>(step.copy_to.size()), kLanes, [&](int copy, int) {
+    cache_.copy_slot(layer, step.copy_from[copy], step.copy_to[copy]);
+  });
+
+  const Rows& rows = out.rows(batch);
+  job.tokens = rows.tokens.data();
+  const int heads = attention.kv_heads, queries = rows.count() * (attention.heads / heads);
+  if (queries == 0) return;
+  // Large chunks read the cache fewer times; several for each thread even out their lengths.
+  const int threads = pool_.threads();
+  const int to_balance = std::min(divide_up(4 * threads, heads), queries / 16);
+  const int to_employ = std::min(divide_up(threads, heads), queries);
+  const int chunks = std::max({divide_up(queries, kChunkRows), to_balance, to_employ});
+  pool_.run(heads * chunks, [&](int task, int thread) {
+    const int64_t chunk = chunks - 1 - task % chunks;  // later tokens see more, so they go first
+    const int first = static_cast<int>(queries * chunk / chunks);
+    const int stop = static_cast<int>(queries * (chunk + 1) / chunks);
+    arithmetic_.attend(job, task / chunks, first, stop - first, scratch_[thread].as<float>());
+  });
+}
+
+void Model::answer(const Batch& batch, int first, int rows, std::vector<Query>& queries) {
+  const auto query_of = [&](int row) -> Query& { return queries[batch.queries[first + row]]; };
+  bool whole = false;  // otherwise only the blocks of the probed tokens are computed
+  Ints blocks;
+  for (int row = 0; row < rows; ++row) {
+    whole |= query_of(row).probed.empty();
+    for (const int token : query_of(row).probed) blocks.push_back(token / kColumns);
+  }
+  std::sort(blocks.begin(), blocks.end());
+  blocks.erase(std::unique(blocks.begin(), blocks.end()), blocks.end());
+
+  const size_t stride =
+      stride_for(whole ? shape_.vocabulary : static_cast<int>(blocks.size()) * kColumns);
+  const Tensor logits{logits_.reserve<float>(rows * stride), stride};
+  const Tensor x = slots_[head_input_].tensor();
+  Ints starts = batch.outputs.adapter_starts;
+  for (int& start : starts) start = std::clamp(start - first, 0, rows);
+  {
+    const Timed timed(seconds[kHead]);
+    multiplier_.apply(head_, {x.row(first), x.stride}, starts, logits, false,
+                      whole ? nullptr : &blocks);
+  }
+
+  const Timed timed(seconds[kSampling]);
+  pool_.run(rows, [&](int row, int thread) {
+    Query& query = query_of(row);
+    if (query.probed.empty()) {
+      draw(kernels_.sampler, logits.row(row), shape_.vocabulary, query,
+           scratch_[thread].as<float>());
+    }
+    for (size_t at = 0; at < query.probed.size(); ++at) {
+      const int token = query.probed[at];
+      const auto block = std::lower_bound(blocks.begin(), blocks.end(), token / kColumns);
+      const size_t column = whole ? token : (block - blocks.begin()) * kColumns + token % kColumns;
+      query.logits[at] = logits.row(row)[column];
+    }
+  });
+}
+
+}  // namespace rowmill

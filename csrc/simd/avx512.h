@@ -1,0 +1,77 @@
+// AVX-512 with VNNI: a vector is one register.
+#pragma once
+
+#include <immintrin.h>
+
+#include "simd/common.h"
+
+namespace rowmill {
+namespace {
+
+// Of 32 registers, 24 hold sums: 12 cycles of work for two ports, well past vpdpwssd's latency.
+constexpr int kTileRows = 12, kTilePanels = 2;
+constexpr int kQueryRows = 6, kQueryPanels = 4;
+
+using F = __m512;
+using I = __m512i;
+using W = __m512i;
+using Pair = __m512i;
+
+ROWMILL_INLINE F splat(float x) { return _mm512_set1_ps(x); }
+ROWMILL_INLINE F load(const float* p) { return _mm512_loadu_ps(p); }
+ROWMILL_INLINE void store(float* p, F x) { _mm512_storeu_ps(p, x); }
+ROWMILL_INLINE F add(F a, F b) { return _mm512_add_ps(a, b); }
+ROWMILL_INLINE F sub(F a, F b) { return _mm512_sub_ps(a, b); }
+ROWMILL_INLINE F mul(F a, F b) { return _mm512_mul_ps(a, b); }
+ROWMILL_INLINE F div(F a, F b) { return _mm512_div_ps(a, b); }
+ROWMILL_INLINE F mul_add(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
+ROWMILL_INLINE F max(F a, F b) { return _mm512_max_ps(a, b); }
+ROWMILL_INLINE F magnitude(F x) { return _mm512_abs_ps(x); }
+ROWMILL_INLINE float sum_of(F x) { return _mm512_reduce_add_ps(x); }
+ROWMILL_INLINE float max_of(F x) { return _mm512_reduce_max_ps(x); }
+
+ROWMILL_INLINE F first_lanes(int count, F x, F others) {
+  return _mm512_mask_mov_ps(others, static_cast<__mmask16>((1u << count) - 1), x);
+}
+ROWMILL_INLINE F if_at_least(F key, F least, F x) {
+  return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(key, least, _CMP_GE_OQ), x);
+}
+// Writes the lanes in [low, high), then rubbish up to 16 floats. Returns how many there were.
+ROWMILL_INLINE int store_between(float* p, F x, F low, F high) {
+  const __mmask16 keep =
+      _mm512_mask_cmp_ps_mask(_mm512_cmp_ps_mask(x, low, _CMP_GE_OQ), x, high, _CMP_LT_OQ);
+  store(p, _mm512_mask_compress_ps(x, keep, x));
+  return _mm_popcnt_u32(keep);
+}
+
+// 2^x is times_whole_power(2^fraction(x), x).
+ROWMILL_INLINE F in_exponent_range(F x) { return x; }
+ROWMILL_INLINE F fraction(F x) {
+  return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+}
+ROWMILL_INLINE F times_whole_power(F y, F x) { return _mm512_scalef_ps(y, x); }
+
+ROWMILL_INLINE I no_sums() { return _mm512_setzero_si512(); }
+ROWMILL_INLINE F to_float(I x) { return _mm512_cvtepi32_ps(x); }
+ROWMILL_INLINE W load_pairs(const Word* p) { return _mm512_loadu_si512(p); }
+ROWMILL_INLINE void store_pairs(Word* p, W x) { _mm512_storeu_si512(p, x); }
+ROWMILL_INLINE W widen_pairs(const char* p) {
+  return _mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p)));
+}
+ROWMILL_INLINE Pair splat_pair(const Word* p) { return _mm512_set1_epi32(bits<int32_t>(*p)); }
+ROWMILL_INLINE I dot(I sums, W w, Pair x) {
+#if defined(__GNUC__)  // given the intrinsic, GCC copies every sum in and out of its register
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(x));
+  return sums;
+#else
+  return _mm512_dpwssd_epi32(sums, w, x);
+#endif
+}
+// Rounds 32 floats to int16.
+ROWMILL_INLINE void store_rounded(Word* p, F a, F b) {
+  const __m512i packed = _mm512_packs_epi32(_mm512_cvtps_epi32(a), _mm512_cvtps_epi32(b));
+  store_pairs(p, _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), packed));
+}
+
+}  // namespace
+}  // namespace rowmill

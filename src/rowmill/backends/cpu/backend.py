@@ -1,0 +1,137 @@
+"""Hands a network's program and weights to the extension, and then its steps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rowmill.backends.cpu import kernels
+from rowmill.backends.cpu.contents import Contents, Packed
+from rowmill.backends.cpu.packed import open_packed, pack_in_memory
+from rowmill.backends.cpu.packing import Matrix, pack_whole
+from rowmill.backends.cpu.program import Attend, Embed, Multiply, Program, Select
+from rowmill.backends.memory import default_cache_bytes
+from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network
+from rowmill.backends.step import Answer, Candidate, Choice, Scores, Step
+from rowmill.backends.weights import Linear, Weight, WeightSource
+from rowmill.errors import DeviceMemoryError, RefusedError
+
+MAX_HEAD_SIZE = 512
+MAX_PAGES = 2**26  # so that a slot's number fits an int32
+OPERATIONS = ("embedding", "matmul", "attention", "head", "sampling")
+
+
+@dataclass(frozen=True)
+class PackedTerm:
+    down: Matrix
+    up: Matrix
+
+
+class CpuBackend:
+    """Without `on_disk`, weights are packed in memory at each load."""
+
+    page_size = PAGE_SIZE
+    overlaps = False
+
+    def __init__(self, precision: str, threads: int, *, on_disk: bool = True) -> None:
+        self._isa = kernels.instruction_set()
+        self._threads = threads
+        self._on_disk = on_disk
+        self._model: Any = None
+        self._weights: dict[Weight | None, Packed | None] = {}  # the model points into these
+        self._terms: dict[Linear, list[PackedTerm | None]] = {}
+        self.precision = precision
+        self.description = f"cpu ({self._isa}, {precision})"
+
+    def load(
+        self, network: Network, source: WeightSource, adapters: Sequence[Adapter] = ({},)
+    ) -> None:
+        if network.shape.head_size > MAX_HEAD_SIZE:
+            raise RefusedError(
+                f"The model's heads have {network.shape.head_size} values, and the cpu backend "
+                f"takes up to {MAX_HEAD_SIZE}. Use --backend torch."
+            )
+        self.close()
+        if self._on_disk:
+            packed = open_packed(network, source, self.precision)
+        else:
+            contents = Contents(network, self.precision, tied=source.shares(network.head))
+            packed = pack_in_memory(contents, source)
+        self._weights = {None: None, **packed}  # type: ignore[dict-item]
+        self._terms = {
+            weight: [_packed_term(weight, adapter, self.precision) for adapter in adapters]
+            for weight in network.weights
+            if isinstance(weight, Linear)
+        }
+        self._model = kernels.extension().Model(
+            self._isa, self.precision == "int8", self._threads, network.shape, len(adapters)
+        )
+        self._teach(network)
+
+    @property
+    def page_bytes(self) -> int:
+        return int(self._model.page_bytes())
+
+    def open_cache(self, limit_bytes: int | None, step_tokens: int, sequences: int) -> int:
+        return min(MAX_PAGES, (limit_bytes or default_cache_bytes()) // self.page_bytes)
+
+    def run(self, step: Step) -> Callable[[], list[Answer]]:
+        try:
+            answers: list[Answer] = self._model.run(step, Choice, Candidate, Scores)
+        except MemoryError as error:
+            raise DeviceMemoryError("the system has no more to give") from error
+        return lambda: answers
+
+    def read_pages(self, pages: Sequence[int], tokens: int) -> bytes:
+        data: bytes = self._model.read_pages(list(pages), tokens)
+        return data
+
+    def write_pages(self, pages: Sequence[int], data: bytes) -> None:
+        self._model.write_pages(list(pages), np.frombuffer(data, np.uint8))
+
+    def seconds(self) -> dict[str, float]:
+        """The time that each kind of operation has taken since loading."""
+        return dict(zip(OPERATIONS, self._model.seconds(), strict=True))
+
+    def close(self) -> None:
+        self._model = None
+        self._weights, self._terms = {}, {}
+
+    def _teach(self, network: Network) -> None:
+        model, packed, program = self._model, self._weights, Program(network)
+        homes = program.homes()
+        made = {h: model.add_tensor(h.width, h.outputs_only) for h in dict.fromkeys(homes.values())}
+        slot = {tensor: made[home] for tensor, home in homes.items()}
+        for operation in program.operations:
+            match operation:
+                case Embed(tokens, positions, out):
+                    model.add_embed(packed[tokens], packed[positions], slot[out])
+                case Multiply(x, weight, norm, add, out):
+                    terms = self._terms[weight]
+                    model.add_linear(packed[weight], packed[norm], terms, slot[x], slot[out], add)
+                case Attend(x, attention, out):
+                    norms = packed[attention.q_norm], packed[attention.k_norm]
+                    model.add_attend(attention, *norms, slot[x], slot[out])
+                    if attention.rope is not None:
+                        model.set_rope(attention.rope.tolist())
+                case Select(x, out):
+                    model.add_outputs(slot[x], slot[out])
+        head, norm = network.head, network.final_norm
+        model.set_head(packed[head], packed[norm], self._terms[head], slot[program.result])
+
+
+def _packed_term(weight: Linear, adapter: Adapter, precision: str) -> PackedTerm | None:
+    """One low-rank product for all the parts: `up` is zero where a part meets another's rank."""
+    downs = [adapter[part.name].down for part in weight.parts if part.name in adapter]
+    if not downs:
+        return None
+    down = np.concatenate(downs)
+    up, row, column = np.zeros((weight.outputs, len(down)), np.float32), 0, 0
+    for part in weight.parts:
+        if term := adapter.get(part.name):
+            up[row : row + part.outputs, column : column + len(term.down)] = term.up
+            column += len(term.down)
+        row += part.outputs
+    paired = weight.activation == "swiglu"
+    return PackedTerm(pack_whole(down, precision), pack_whole(up, precision, paired=paired))

@@ -1,0 +1,114 @@
+"""What a file of packed weights holds, in order. It follows from the network alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowmill.backends.cpu.balance import condition
+from rowmill.backends.cpu.packing import COLUMNS, Bytes, Geometry, Matrix, padded, round_up
+from rowmill.backends.cpu.program import Embed, Program
+from rowmill.backends.protocol import Network
+from rowmill.backends.weights import Floats, Linear, Norm, Table, Weight, WeightSource
+
+
+@dataclass(frozen=True)
+class PackedNorm:
+    gain: Floats
+    bias: Floats | None
+    eps: float
+
+
+Packed = Matrix | PackedNorm | Floats
+
+
+class Contents:
+    """Every array is a multiple of 64 bytes long.
+
+    A table of tokens is packed as an output head is, and with `tied` only the head is stored.
+    A table of positions is small and sensitive, and stays in float32.
+    """
+
+    def __init__(self, network: Network, precision: str, *, tied: bool) -> None:
+        self._precision = precision
+        self._head = network.head
+        self._final_norm = network.final_norm
+        self._alias = network.head.tied if tied else None
+        self._weights = [weight for weight in network.weights if weight is not self._alias]
+        operations = Program(network).operations
+        self._plain = {op.positions for op in operations if isinstance(op, Embed)}
+        self.size = sum(sum(self._sizes(weight).values()) for weight in self._weights)
+
+    def pack(self, source: WeightSource) -> Iterator[NDArray[Any]]:
+        for weight in self._weights:
+            if isinstance(weight, Norm):
+                yield padded(source.gain(weight))
+                if weight.centred:
+                    yield padded(source.bias(weight))
+            elif isinstance(weight, Table) and weight in self._plain:
+                yield padded(source.rows(weight, 0, weight.rows).ravel())
+            else:
+                yield from self._pack_matrix(weight, source)
+
+    def _pack_matrix(self, weight: Linear | Table, source: WeightSource) -> Iterator[NDArray[Any]]:
+        geometry, rows = self._geometry(weight), partial(source.rows, weight)
+        if isinstance(weight, Linear) and weight.bias:
+            yield geometry.arranged_bias(source.bias(weight))
+        if self._precision == "float32":
+            yield from geometry.pack(rows)
+            return
+        is_head = weight is self._head
+        found = condition(geometry, rows, source.gain(self._final_norm) if is_head else None)
+        yield from (found.balance, found.centre) if is_head else (found.balance,)
+        centre, balance = found.centre[: geometry.inputs], found.balance[: geometry.inputs]
+        yield from geometry.pack(lambda start, stop: (rows(start, stop) - centre) / balance)
+
+    def views(self, data: Bytes) -> dict[Weight, Packed]:
+        views: dict[Weight, Packed] = {}
+        for weight in self._weights:
+            arrays = {}
+            for name, size in self._sizes(weight).items():
+                arrays[name], data = data[:size].view(np.float32), data[size:]
+            if isinstance(weight, Norm):
+                views[weight] = PackedNorm(arrays["gain"], arrays.get("bias"), weight.eps)
+            elif isinstance(weight, Table) and weight in self._plain:
+                values = arrays["values"][: weight.rows * weight.width]
+                views[weight] = values.reshape(weight.rows, weight.width)
+            else:
+                geometry = self._geometry(weight)
+                views[weight] = Matrix(
+                    arrays["blocks"].view(np.uint8).reshape(geometry.blocks, -1),
+                    geometry.inputs,
+                    geometry.group,
+                    weight.activation if isinstance(weight, Linear) else "none",
+                    arrays.get("bias"),
+                    arrays.get("balance"),
+                    arrays.get("centre"),
+                )
+        if self._alias is not None:
+            views[self._alias] = views[self._head]
+        return views
+
+    def _sizes(self, weight: Weight) -> dict[str, int]:
+        if isinstance(weight, Norm):
+            names = ("gain", "bias") if weight.centred else ("gain",)
+            return dict.fromkeys(names, 4 * round_up(weight.size, COLUMNS))
+        if isinstance(weight, Table) and weight in self._plain:
+            return {"values": 4 * round_up(weight.rows * weight.width, COLUMNS)}
+        geometry, sizes = self._geometry(weight), {}
+        if isinstance(weight, Linear) and weight.bias:
+            sizes["bias"] = 4 * COLUMNS * geometry.blocks
+        if self._precision == "int8":
+            sizes["balance"] = 4 * geometry.padded_inputs
+            if weight is self._head:
+                sizes["centre"] = 4 * geometry.padded_inputs
+        return sizes | {"blocks": geometry.blocks * geometry.block_bytes}
+
+    def _geometry(self, weight: Linear | Table) -> Geometry:
+        if isinstance(weight, Table):
+            return Geometry(weight.rows, weight.width, self._precision)
+        paired = weight.activation == "swiglu"
+        return Geometry(weight.outputs, weight.inputs, self._precision, paired)

@@ -1,0 +1,105 @@
+"""The cache of packed weights: one file for each checkpoint, which every worker maps."""
+
+import contextlib
+import logging
+import mmap
+import sys
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from rowmill.backends.cpu.contents import Contents, Packed
+from rowmill.backends.cpu.packing import Bytes, aligned_bytes
+from rowmill.backends.protocol import Network
+from rowmill.backends.weights import Weight, WeightSource
+from rowmill.folders import cache_folder
+
+log = logging.getLogger(__name__)
+
+FORMAT = 2  # raise it whenever the same checkpoint would pack to other bytes
+_CHECKSUM_BYTES = 16  # at the end: of the file's name, and of all that comes before
+_READ_BYTES = 2**20
+
+
+def packed_path(network: Network, source: WeightSource, precision: str) -> Path:
+    key = xxhash.xxh3_128_hexdigest(f"{source.key} {list(network.weights)}".encode())
+    return cache_folder() / "weights" / f"{key}-{precision}-v{FORMAT}.bin"
+
+
+def open_packed(network: Network, source: WeightSource, precision: str) -> dict[Weight, Packed]:
+    path = packed_path(network, source, precision)
+    contents = Contents(network, precision, tied=source.shares(network.head))
+    if views := _mapped(path, contents):
+        return views
+
+    from filelock import FileLock
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if views := _mapped(path, contents):  # another process has just made it
+                return views
+            if path.exists():
+                log.warning("The packed weights in %s are damaged. Packing them again.", path)
+            else:
+                log.info("Packing the weights as %s, once, into %s.", precision, path.parent)
+            _write(path, contents, source)
+            return contents.views(_map(path))
+    except OSError as error:
+        log.warning(
+            "The packed weights cannot be kept in %s (%s), so each start and each worker packs its "
+            "own. Set ROWMILL_CACHE_DIR to a folder with %d MB free.",
+            path.parent,
+            error.strerror,
+            contents.size // 10**6 + 1,
+        )
+    return pack_in_memory(contents, source)
+
+
+def pack_in_memory(contents: Contents, source: WeightSource) -> dict[Weight, Packed]:
+    data, at = aligned_bytes(contents.size), 0
+    for array in contents.pack(source):
+        data[at : at + array.nbytes] = array.ravel().view(np.uint8)
+        at += array.nbytes
+    return contents.views(data)
+
+
+def _mapped(path: Path, contents: Contents) -> dict[Weight, Packed] | None:
+    with contextlib.suppress(OSError):
+        if _is_intact(path, contents.size):
+            return contents.views(_map(path))
+    return None
+
+
+def _is_intact(path: Path, size: int) -> bool:
+    """Read, not mapped: rows of an embedding that no prompt uses then take no memory."""
+    checksum, block = xxhash.xxh3_128(path.name.encode()), memoryview(bytearray(_READ_BYTES))
+    with path.open("rb", buffering=0) as file:
+        while size and (count := file.readinto(block[:size])):
+            checksum.update(block[:count])
+            size -= count
+        return file.read(_CHECKSUM_BYTES + 1) == checksum.digest()
+
+
+def _write(path: Path, contents: Contents, source: WeightSource) -> None:
+    """No fsync: the checksum catches a file that a power cut left short."""
+    partial, checksum = path.with_suffix(".partial"), xxhash.xxh3_128(path.name.encode())
+    try:
+        with partial.open("wb") as file:
+            for array in contents.pack(source):
+                checksum.update(array.data)
+                file.write(array.data)
+            file.write(checksum.digest())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _map(path: Path) -> Bytes:
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)

@@ -1,0 +1,92 @@
+"""Records what a network does in a step, so that C++ can replay it with no Python in between."""
+
+from dataclasses import dataclass
+
+from rowmill.backends.protocol import Network
+from rowmill.backends.weights import Attention, Linear, Norm, Table
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    width: int
+    outputs_only: bool  # it has a row for each of the step's outputs, not for each token
+
+
+@dataclass(frozen=True)
+class Embed:
+    tokens: Table
+    positions: Table | None
+    out: Tensor
+
+
+@dataclass(frozen=True)
+class Multiply:
+    x: Tensor
+    weight: Linear
+    norm: Norm | None
+    accumulate: bool
+    out: Tensor
+
+
+@dataclass(frozen=True)
+class Attend:
+    x: Tensor
+    attention: Attention
+    out: Tensor
+
+
+@dataclass(frozen=True)
+class Select:
+    x: Tensor
+    out: Tensor
+
+
+Operation = Embed | Multiply | Attend | Select
+
+
+class Program:
+    def __init__(self, network: Network) -> None:
+        self.operations: list[Operation] = []
+        self.result = network.forward(self)
+
+    def embed(self, tokens: Table, positions: Table | None = None) -> Tensor:
+        return self._record(Embed(tokens, positions, Tensor(tokens.width, False)))
+
+    def linear(
+        self, x: Tensor, weight: Linear, *, norm: Norm | None = None, add: Tensor | None = None
+    ) -> Tensor:
+        width = weight.outputs // (2 if weight.activation == "swiglu" else 1)
+        out = add or Tensor(width, x.outputs_only)
+        return self._record(Multiply(x, weight, norm, add is not None, out))
+
+    def attend(self, qkv: Tensor, attention: Attention, *, outputs_only: bool = False) -> Tensor:
+        out = Tensor(attention.heads * attention.head_size, outputs_only)
+        return self._record(Attend(qkv, attention, out))
+
+    def outputs(self, x: Tensor) -> Tensor:
+        return self._record(Select(x, Tensor(x.width, True)))
+
+    def homes(self) -> dict[Tensor, Tensor]:
+        """For each tensor, the first of those that take turns in its memory."""
+        last_use = {self.result: len(self.operations)}
+        for index, operation in reversed(list(enumerate(self.operations))):
+            last_use.setdefault(operation.out, index)
+            if not isinstance(operation, Embed):
+                last_use.setdefault(operation.x, index)
+        homes: dict[Tensor, Tensor] = {}
+        busy_until: dict[Tensor, int] = {}
+        for index, operation in enumerate(self.operations):
+            if (out := operation.out) not in homes:
+                free = (
+                    home
+                    for home, until in busy_until.items()
+                    if until < index
+                    and (home.width, home.outputs_only) == (out.width, out.outputs_only)
+                )
+                homes[out] = next(free, out)
+                busy_until[homes[out]] = last_use[out]
+        return homes
+
+    def _record(self, operation: Operation) -> Tensor:
+        self.operations.append(operation)
+        return operation.out
