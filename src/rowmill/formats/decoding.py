@@ -103,8 +103,10 @@ class Text:
         sample = b""
         decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         with self._content.open() as stream:
-            while chunk := stream.read(CHUNK):
-                text = decoder.decode(chunk)
+            chunk = start
+            while chunk:
+                chunk = stream.read(CHUNK)
+                text = decoder.decode(chunk, final=not chunk)
                 if not text.isascii():
                     runs = _BAD_RUN.findall(text)
                     broken = sum(map(len, runs))
@@ -113,9 +115,9 @@ class Text:
                     sample = sample or (chunk if runs else b"")
         if good >= bad:
             return "utf-8"
-        return self._legacy(sample, good)
+        return self._legacy(sample, mixed=20 * good > bad)
 
-    def _legacy(self, sample: bytes, good: int) -> str:
+    def _legacy(self, sample: bytes, *, mixed: bool) -> str:
         """Western text has an accent here and there. Other scripts have whole words of them."""
         in_words = sum(map(len, _HIGH_RUN.findall(sample)))
         if 2 * in_words > len(sample) - len(sample.decode("ascii", "ignore")):
@@ -128,8 +130,8 @@ class Text:
                 "UTF-8, or name its encoding: --encoding cp1251 (Cyrillic), gbk (Chinese), "
                 "cp932 (Japanese), cp949 (Korean), cp1252 (Western)..."
             )
-        if good:
-            # Windows-1252 would garble the characters that are sound.
+        if mixed:
+            # More is valid UTF-8 than chance explains, and Windows-1252 would garble it.
             return "utf-8"
         self._notes.add(
             "it is not UTF-8, so it is read as Windows-1252. "

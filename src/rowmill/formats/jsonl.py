@@ -84,7 +84,7 @@ class JsonLinesReader:
 
     def rows(self) -> Iterator[Row]:
         for number, line in enumerate(self._text.lines(), 1):
-            if len(line) > limits.ROW_CHARACTERS + 1:
+            if len(line.rstrip("\r\n")) > limits.ROW_CHARACTERS:
                 yield too_long(number, line)
             elif (text := line.strip(PADDING)) and not text.isspace():
                 yield parse_row(number, text)

@@ -23,7 +23,7 @@ FORMATS = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet", "txt")
 _ALIASES = {"ndjson": "jsonl", "tab": "tsv", "xlsm": "xlsx", "pq": "parquet", "text": "txt"}
 _SIGNATURES = {b"PK\x03\x04": "xlsx", b"PAR1\x15": "parquet"}
 _UNREADABLE = {
-    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password. Save it as xlsx without one",
+    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or has a password. Save it as xlsx, with none",
     b"%PDF-": "a PDF, which has no rows. To put questions to a document, use rowmill ask",
     b"BZh91AY": "packed with bzip2. Unpack it, or pack it with gzip",
     b"\xfd7zXZ": "packed with xz. Unpack it, or pack it with gzip",
@@ -33,7 +33,7 @@ _UNREADABLE = {
     b"ARROW1": "an Arrow file. Save it as Parquet",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run git lfs pull",
 }
-_CONTROLS = re.compile("[\x00-\x08\x0e-\x1a\x1c]")
+_CONTROLS = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c]")
 
 
 def format_of(path: Path) -> str | None:
@@ -106,7 +106,9 @@ class Source:
     def _open(self, stated: str | None, encoding: str | None, options: ReadOptions) -> Reader:
         content, notes = self._content, self._notes
         named = stated or (format_of(self.path) if self.path else None)
-        binary = self._binary_format()
+        with content.open() as stream:
+            start = stream.read(4096)
+        binary = self._binary_format(start)
         if binary and named not in (None, binary):
             if stated:
                 raise RefusedError(f"{self.name} is not {stated}. Leave out --format.")
@@ -128,6 +130,11 @@ class Source:
 
             return ParquetReader(content, options, notes)
 
+        if not (stated or encoding) and _is_noise(start):
+            raise RefusedError(
+                f"{self.name} does not look like text. rowmill reads {', '.join(FORMATS)}. "
+                "If it is one of them, say which with --format."
+            )
         text = Text(content, encoding, notes)
         self._encoding = text.encoding
         self.format = stated or self._text_format(text, named, options)
@@ -140,21 +147,13 @@ class Source:
             return PlainReader(text, options, notes)
         return (JsonLinesReader if self.format == "jsonl" else JsonArrayReader)(text, notes)
 
-    def _binary_format(self) -> str | None:
-        with self._content.open() as stream:
-            start = stream.read(32)
+    def _binary_format(self, start: bytes) -> str | None:
         for signature, what in _UNREADABLE.items():
             if start.startswith(signature):
                 raise RefusedError(f"{self.name} is {what}.")
         return next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
 
     def _text_format(self, text: Text, named: str | None, options: ReadOptions) -> str:
-        start = text.head[:4096].strip("\0")
-        if 20 * len(_CONTROLS.findall(start.replace("\0\0", ""))) > len(start) + 100:
-            raise RefusedError(
-                f"{self.name} does not look like text. rowmill reads {', '.join(FORMATS)}. "
-                "If it is one of them, say which with --format, and with --encoding."
-            )
         if named in ("csv", "tsv"):
             return named
         if named in ("jsonl", "json"):
@@ -187,6 +186,12 @@ class Source:
                 raise RefusedError(
                     f"{flag} means nothing for {self.name}, which is {self.format}. Leave it out."
                 )
+
+
+def _is_noise(start: bytes) -> bool:
+    """UTF-16 may hold any byte, so text with its mark is spared."""
+    controls = len(_CONTROLS.findall(start))
+    return 20 * controls > len(start) + 100 and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
 
 
 def _is_batch(rows: Iterator[Row]) -> bool:

@@ -44,8 +44,8 @@ class ParquetEncoder:
         with pq.ParquetWriter(self._file, schema) as writer:
             for group in self._groups(keys):
                 columns = copied.take(len(group)) if copied else []
-                for shape, values in zip(shapes, zip(*group, strict=True), strict=True):
-                    columns.append(pa.array([shape.fit(v, self._mend) for v in values], shape.type))
+                for shape, cells in zip(shapes, zip(*group, strict=True), strict=True):
+                    columns.append(pa.array([shape.fit(v, self._mend) for v in cells], shape.type))
                 writer.write_table(pa.Table.from_arrays(columns, schema=schema))
 
     def _values(self, keys: list[str]) -> Iterator[list[Any]]:

@@ -65,7 +65,8 @@ class WorkbookEncoder:
     def _measure(self, headings: list[str]) -> tuple[list[int], int]:
         """How many columns each field takes, and a bound on the size of the sheet's XML."""
         widths, characters = [1] * len(headings), 0
-        for number, cells in enumerate(itertools.chain([headings], self._cells()), 1):
+        header: list[Cell | str | None] = list(headings)
+        for number, cells in enumerate(itertools.chain([header], self._cells()), 1):
             for index, cell in enumerate(cells):
                 characters += 15 + (len(cell) if isinstance(cell, str) else 0)
                 if isinstance(cell, str) and (count := len(_pieces(cell))) > 1:
