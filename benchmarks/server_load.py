@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import json
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -15,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from live_server import exchange, live_server, parse, post, reviews
 
@@ -88,13 +90,12 @@ def on_server(job: Job, route: str) -> Run:
 
 
 def on_pipeline(job: Job) -> Run:
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
     import torch
     import transformers
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     torch.set_num_threads(job.threads)
-    pipeline = transformers.pipeline(
+    pipeline: Any = transformers.pipeline(
         "text-generation", model=job.model, dtype=torch.float32, device="cpu"
     )
 

@@ -72,10 +72,11 @@ class Order:
             async with asyncio.timeout(within):
                 await self._ended.wait()
 
-    def take_deltas(self) -> list[tuple[int, Delta]]:
-        """Those that came since the last call, each with its prompt's position."""
-        deltas, self._deltas = self._deltas, []
-        if not self.done:
+    def take_deltas(self, most: int | None = None) -> list[tuple[int, Delta]]:
+        """The oldest that have not been taken, each with its prompt's position."""
+        deltas = self._deltas[:most]
+        del self._deltas[:most]
+        if not (self._deltas or self.done):
             self._news.clear()
         return deltas
 

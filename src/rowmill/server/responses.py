@@ -14,6 +14,7 @@ from rowmill.server.orders import Order, client_left
 
 # A stream's status waits this long for its first token, so that an early failure gets its own.
 STATUS_SECONDS = 1.0
+MOST_DELTAS = 256  # in one write: a client that is catching up takes turns with the others
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -63,11 +64,15 @@ async def stream(order: Order, reply: Reply, send: Send, *, include_usage: bool)
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     while True:
         await order.news()
-        chunks = [c for place, delta in order.take_deltas() for c in reply.chunks(place, delta)]
-        if order.done:
+        deltas = order.take_deltas(MOST_DELTAS)
+        chunks = [chunk for position, delta in deltas for chunk in reply.chunks(position, delta)]
+        behind = len(deltas) == MOST_DELTAS
+        if order.done and (order.error is not None or not behind):
             break
-        if chunks:  # one write for all that has come, however far the client is behind
+        if chunks:
             await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
+        if behind:
+            await asyncio.sleep(0)
     if order.error is not None:
         chunks.append(order.error.body())
     elif include_usage:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic_core import ErrorDetails
 
 from rowmill.engine.openai.failures import ApiError
-from rowmill.engine.request import MAX_SAMPLES, MAX_STOPS
+from rowmill.engine.request import MAX_SAMPLES, MAX_STOP_LENGTH, MAX_STOPS
 
 MAX_ALTERNATIVES = 20
 MAX_BIASES = 1024
@@ -18,6 +18,8 @@ Samples = Annotated[int, Field(ge=1, le=MAX_SAMPLES)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
 class Body(BaseModel):
@@ -56,6 +58,8 @@ def _explain(faults: list[ErrorDetails]) -> ApiError:
     """The most telling fault: of a union's branches, the one that got furthest."""
     field = faults[0]["loc"][:1]
     fault = max((f for f in faults if f["loc"][:1] == field), key=lambda f: len(f["loc"]))
+    if not fault["loc"]:  # a key that is no valid Unicode
+        return ApiError(f"Invalid body: {fault['msg']}.", code="invalid_value")
     *path, last = fault["loc"]
     if fault["type"] == "extra_forbidden":
         param = f"{_spell(path)}.{last}".lstrip(".")
@@ -72,7 +76,9 @@ def _explain(faults: list[ErrorDetails]) -> ApiError:
 
 def _spell(path: list[int | str]) -> str:
     """As in messages[0].content, without the names that pydantic gives to a union's branches."""
-    steps = [s for s in path if isinstance(s, int) or not (s == "str" or "[" in s)]
+    steps = [
+        s for s in path if isinstance(s, int) or not (s in ("str", "constrained-str") or "[" in s)
+    ]
     return "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).lstrip(".")
 
 
@@ -154,8 +160,8 @@ class GenerationBody(Body):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.001, le=1000, description="As in Transformers.")
-    logit_bias: dict[str, float] = Field({}, max_length=MAX_BIASES, description="By token id.")
-    stop: str | Annotated[Texts, Field(max_length=MAX_STOPS)] = []
+    logit_bias: dict[str, Bias] = Field({}, max_length=MAX_BIASES, description="By token id.")
+    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)] = []
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="Default: a fresh one.")
     n: Samples = Field(1, description="Samples of each prompt, which is computed once.")
     response_format: ResponseFormat | None = None
