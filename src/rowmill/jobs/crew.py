@@ -2,11 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 
-from rowmill.engine.budget import step_budget
-from rowmill.engine.settings import EngineSettings
 from rowmill.jobs import mock
 from rowmill.jobs.options import Options
 from rowmill.workers.placement import Placement, replicas
@@ -15,15 +12,8 @@ from rowmill.workers.process import ProcessLink
 from rowmill.workers.protocol import RowCodec, WorkerSpec
 
 
-@dataclass(frozen=True)
-class Crew:
-    pool: Pool
-    replicas: tuple[EngineSettings, ...]
-    sequences: int  # the most that any worker has in flight
-
-
 @contextmanager
-def open_crew(options: Options, codec: RowCodec, labels: Sequence[str]) -> Iterator[Crew]:
+def open_crew(options: Options, codec: RowCodec, labels: Sequence[str]) -> Iterator[Pool]:
     """The workers import their libraries at once, and load nothing until the pool is polled."""
     settings = options.engine_settings()
     devices = options.devices or (["cpu"] if options.mock else None)
@@ -35,23 +25,18 @@ def open_crew(options: Options, codec: RowCodec, labels: Sequence[str]) -> Itera
 
             cluster = open_cluster(options.ray, options.workers, settings, devices)
             placement = stack.enter_context(cluster)
-        if options.mock:
-            load = partial(mock.MockEngine, labels=labels)
-            sequences = settings.batch_size or mock.SEQUENCES
-        else:
-            load = None
-            sequences = max(step_budget(replica).sequences for replica in placement.replicas)
+        load = partial(mock.MockEngine, labels=labels) if options.mock else None
         pool = Pool(
             [WorkerSpec(replica, load, codec) for replica in placement.replicas],
             launch=placement.launch,
             timeout=options.timeout,
             load_in_turn=options.ray is None,
         )
-        yield Crew(stack.enter_context(pool), placement.replicas, sequences)
+        yield stack.enter_context(pool)
 
 
-def check_crew_fits(crew: Crew, options: Options) -> None:
+def check_crew_fits(pool: Pool, options: Options) -> None:
     if not options.mock and options.ray is None:
         from rowmill.planning.fit import check_fits
 
-        check_fits(options.engine_settings(), [replica.device for replica in crew.replicas])
+        check_fits(options.engine_settings(), [worker.device for worker in pool.workers])

@@ -12,10 +12,9 @@ from rowmill.jobs.report import WorkerFigures
 from rowmill.workers.pool import Lost, Notice, Pool, Worker
 from rowmill.workers.protocol import Chunk, Progress, Ready
 
-GATHER_SECONDS = (
-    1.0  # how long the first worker waits for the others, so that all share a small job
-)
+GATHER_SECONDS = 1.0  # the first worker waits this long for the others, so that all get rows
 HELD_CHARACTERS = 8_000_000  # of rows that one worker has
+LEAST_CHUNK_ROWS = 4
 SUSPECT_GROUP = 32
 FATAL_DEATHS = 2  # with the row alone in the worker
 
@@ -32,6 +31,7 @@ class _Hand:
     """What one life of a worker has been given."""
 
     worker: Worker
+    chunk_rows: int  # half a batch
     rows: Rows = field(default_factory=dict)  # without an answer
     chunks: dict[int, Rows] = field(default_factory=dict)
     characters: int = 0
@@ -41,6 +41,11 @@ class _Hand:
     steps: int = 0
     busy_seconds: float = 0.0
     moved_at: float = 0.0  # its busy seconds when it last stepped or answered
+
+    @property
+    def has_room(self) -> bool:
+        """For one batch running, one waiting in the engine, and one in the pipe."""
+        return len(self.rows) <= 5 * self.chunk_rows and self.characters < HELD_CHARACTERS
 
 
 class Dispatcher:
@@ -52,13 +57,10 @@ class Dispatcher:
     job fails rather than blame its rows.
     """
 
-    def __init__(self, pool: Pool, queue: RowQueue, *, sequences: int, timeout: float) -> None:
+    def __init__(self, pool: Pool, queue: RowQueue, *, timeout: float) -> None:
         self._pool = pool
         self._queue = queue
         self._timeout = timeout
-        # One batch running, one waiting in the engine, and one in the pipe.
-        self._capacity = max(3 * sequences, 16)
-        self._chunk_rows = max(sequences // 2, 4)
         self._ids = itertools.count()
         self._hands: dict[Worker, _Hand] = {}
         self._suspects: deque[Rows] = deque()
@@ -84,8 +86,8 @@ class Dispatcher:
     def _read(self, notice: Notice) -> list[tuple[int, Any]]:
         worker, figures = notice.worker, self.figures[notice.worker.slot]
         match notice.message:
-            case Ready(description, _, load_seconds, _):
-                self._hands[worker] = _Hand(worker)
+            case Ready(description=description, load_seconds=load_seconds, sequences=sequences):
+                self._hands[worker] = _Hand(worker, max(sequences // 2, LEAST_CHUNK_ROWS))
                 self._first_ready = self._first_ready or time.perf_counter()
                 figures.load_seconds += load_seconds
                 if description not in self.descriptions:
@@ -162,9 +164,9 @@ class Dispatcher:
                 if hand.on_trial:
                     self._send(hand, self._proof if hand.proving else self._suspects.popleft())
         free = [] if self._suspects else [hand for hand in hands if not hand.on_trial]
-        while (free := [hand for hand in free if self._has_room(hand)]) and not self._queue.empty:
+        while (free := [hand for hand in free if hand.has_room]) and not self._queue.empty:
             emptiest = min(free, key=lambda hand: len(hand.rows))
-            self._send(emptiest, self._queue.take(self._chunk_rows, len(self.figures)))
+            self._send(emptiest, self._queue.take(emptiest.chunk_rows, len(self.figures)))
 
     def _gathered(self) -> bool:
         if self.started is None and self._first_ready is not None:
@@ -172,10 +174,6 @@ class Dispatcher:
             if len(self._hands) == len(self.figures) or now - self._first_ready > GATHER_SECONDS:
                 self.started = now
         return self.started is not None
-
-    def _has_room(self, hand: _Hand) -> bool:
-        fits = len(hand.rows) + self._chunk_rows <= self._capacity
-        return fits and hand.characters < HELD_CHARACTERS
 
     def _send(self, hand: _Hand, rows: Rows) -> None:
         chunk = Chunk(next(self._ids), rows)

@@ -80,7 +80,7 @@ class MockEngine:
     context = CONTEXT
 
     def __init__(self, settings: EngineSettings, labels: Sequence[str] = ()) -> None:
-        self._sequences = settings.batch_size or SEQUENCES
+        self.sequences = settings.batch_size or SEQUENCES
         self._labels = labels or ("positive", "negative")
         self._keywords = [_keywords(label) for label in self._labels]
         self._waiting: deque[Request] = deque()
@@ -92,7 +92,7 @@ class MockEngine:
 
     @property
     def hungry(self) -> bool:
-        return len(self._waiting) < self._sequences
+        return len(self._waiting) < self.sequences
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)
@@ -102,7 +102,7 @@ class MockEngine:
 
     def step(self) -> list[Event]:
         self._steps += 1
-        count = min(len(self._waiting), self._sequences)
+        count = min(len(self._waiting), self.sequences)
         return [self.answer(self._waiting.popleft()) for _ in range(count)]
 
     def answer(self, request: Request) -> Result:

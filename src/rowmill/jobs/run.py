@@ -121,11 +121,11 @@ def _complete(
     resumed = journal.rows
     if options.mock:
         log.warning("--mock answers by keywords. No model is loaded, so the results are not real.")
-    with open_crew(options, task.codec(journal.date, journal.started), task.labels) as crew:
+    with open_crew(options, task.codec(journal.date, journal.started), task.labels) as pool:
         survey = check_input(source, task, options)
         check_output(target, source, rows=survey.rows, fields=survey.names, added=task.added)
         if resumed < survey.rows:
-            check_crew_fits(crew, options)
+            check_crew_fits(pool, options)
         check_same_job(journal, _identity(options, source, task))
         if resumed:
             log.info("Resuming: %s of %s are done.", f"{resumed:,}", count(survey.rows))
@@ -134,12 +134,12 @@ def _complete(
             delivery = Delivery(rows_of(source, options.limit), task, journal, writer, label_field)
             figures = Work(task, journal, unit=source.unit, total=survey.rows).run(
                 rows_of(source, options.limit),
-                crew,
+                pool,
                 timeout=options.timeout,
                 bar=target is not None or not sys.stdout.isatty(),
                 each_turn=partial(_write_some, delivery, flush=target is None),
             )
-            crew.pool.close()
+            pool.close()
             tally = delivery.finish(survey.rows)
     for note in writer.notes:
         log.info("%s", note)

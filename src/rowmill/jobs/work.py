@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from rowmill.errors import PromptError
 from rowmill.formats.row import Row
 from rowmill.jobs.answers import to_json
-from rowmill.jobs.crew import Crew
 from rowmill.jobs.dispatch import Dispatcher, Killer
 from rowmill.jobs.journal import Journal
 from rowmill.jobs.progress import progress_bar
@@ -17,6 +16,7 @@ from rowmill.jobs.queue import WINDOW_ROWS, Payload, RowQueue
 from rowmill.jobs.report import WorkerFigures
 from rowmill.jobs.summary import count
 from rowmill.jobs.tasks import Task
+from rowmill.workers.pool import Pool
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Work:
     def run(
         self,
         rows: Iterable[Row],
-        crew: Crew,
+        pool: Pool,
         *,
         timeout: float,
         bar: bool,
@@ -53,7 +53,7 @@ class Work:
     ) -> Figures:
         journal, figures, began = self._journal, Figures(), time.perf_counter()
         queue = RowQueue(self._unfinished(rows))
-        dispatcher = Dispatcher(crew.pool, queue, sequences=crew.sequences, timeout=timeout)
+        dispatcher = Dispatcher(pool, queue, timeout=timeout)
         with ExitStack() as stack:
             advance, shown = None, self._done
             for answers in dispatcher.answers():

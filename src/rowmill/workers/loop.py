@@ -97,8 +97,8 @@ class _Loop:
         engine = load(spec.settings)
         if spec.codec is not None:
             spec.codec.open(engine)
-        seconds = time.perf_counter() - started
-        self._emit(Ready(engine.description, engine.context, seconds, os.getpid()))
+        seconds, sequences = time.perf_counter() - started, _sequences(engine, spec)
+        self._emit(Ready(engine.description, engine.context, seconds, os.getpid(), sequences))
         return engine
 
     def _serve(self, engine: Stepper) -> None:
@@ -138,6 +138,14 @@ class _Loop:
                 self._commands.extend(self._inbox.get_nowait())
         except Empty:
             return
+
+
+def _sequences(engine: Stepper, spec: WorkerSpec) -> int:
+    if own := getattr(engine, "sequences", None):
+        return int(own)
+    from rowmill.engine.budget import step_budget  # late, since it brings NumPy
+
+    return step_budget(spec.settings).sequences
 
 
 def _answer(call: Call, engine: Stepper) -> Returned:

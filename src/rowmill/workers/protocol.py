@@ -80,6 +80,7 @@ class Ready:
     context: int
     load_seconds: float
     pid: int  # on the worker's own machine
+    sequences: int = 1  # the most that it runs at once
 
 
 @dataclass(frozen=True, slots=True)
