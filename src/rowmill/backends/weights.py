@@ -69,7 +69,7 @@ class Attention:
     kv_heads: int
     head_size: int
     scale: float
-    # [head_size / 2] radians a position, for the pairs (i, i + head_size / 2). All layers share one.
+    # [head_size / 2] radians a position, for the pairs (i, i + head_size / 2). Alike in all layers.
     rope: Floats | None = None
     q_norm: Norm | None = None  # over each head, before RoPE
     k_norm: Norm | None = None

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 2  # raise it whenever the same checkpoint would pack to other bytes
 _CHECKSUM_BYTES = 16  # at the end: of the file's name, and of all that comes before
-_READ_BYTES = 2**20
+_HUGE_PAGE = 2**21  # written in these, a file is cached in them, and can be mapped in them
 
 
 def packed_path(network: Network, source: WeightSource, precision: str) -> Path:
@@ -66,31 +66,29 @@ def pack_in_memory(contents: Contents, source: WeightSource) -> dict[Weight, Pac
 
 
 def _mapped(path: Path, contents: Contents) -> dict[Weight, Packed] | None:
+    """None if the file is missing or damaged."""
     with contextlib.suppress(OSError):
-        if _is_intact(path, contents.size):
-            return contents.views(_map(path))
+        if path.stat().st_size == contents.size + _CHECKSUM_BYTES:
+            data, checksum = _map(path), xxhash.xxh3_128(path.name.encode())
+            checksum.update(data[: contents.size].data)
+            if data[contents.size :].tobytes() == checksum.digest():
+                return contents.views(data)
     return None
-
-
-def _is_intact(path: Path, size: int) -> bool:
-    """Read, not mapped: rows of an embedding that no prompt uses then take no memory."""
-    checksum, block = xxhash.xxh3_128(path.name.encode()), memoryview(bytearray(_READ_BYTES))
-    with path.open("rb", buffering=0) as file:
-        while size and (count := file.readinto(block[:size])):
-            checksum.update(block[:count])
-            size -= count
-        return file.read(_CHECKSUM_BYTES + 1) == checksum.digest()
 
 
 def _write(path: Path, contents: Contents, source: WeightSource) -> None:
     """No fsync: the checksum catches a file that a power cut left short."""
     partial, checksum = path.with_suffix(".partial"), xxhash.xxh3_128(path.name.encode())
+    pending = bytearray()
     try:
         with partial.open("wb") as file:
             for array in contents.pack(source):
                 checksum.update(array.data)
-                file.write(array.data)
-            file.write(checksum.digest())
+                pending += array.data
+                if whole := len(pending) - len(pending) % _HUGE_PAGE:
+                    file.write(pending[:whole])
+                    del pending[:whole]
+            file.write(pending + checksum.digest())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
