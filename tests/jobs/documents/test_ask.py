@@ -183,7 +183,8 @@ def test_a_table_of_questions_keeps_its_columns_and_its_bad_rows(ask, short, tmp
     table, output = tmp_path / "questions.csv", tmp_path / "answers.csv"
     table.write_text(f"id,Question\n007,Why?\n008,\n009,{'moss ' * 3000}\n010,How?\n")
     ask(short, "--questions", table, output=output, status=3)
-    rows = list(csv.DictReader(output.read_text("utf-8-sig").splitlines(keepends=True)))
+    with output.open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
     assert [row["id"] for row in rows] == ["007", "008", "009", "010"]
     assert [bool(row["error"]) for row in rows] == [False, True, True, False]
     assert ask.report["failed_rows"] == 2

@@ -80,14 +80,19 @@ def _open(name: str, stream: BinaryIO) -> pypdfium2.PdfDocument:
     try:
         return pypdfium2.PdfDocument(stream)
     except pypdfium2.PdfiumError as error:
-        raw = pypdfium2.raw
-        if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
-            problem = "is encrypted. Open it with its password, and save a copy without one"
-        elif error.err_code == raw.FPDF_ERR_SUCCESS:
-            problem = "is empty: it has no pages"
-        else:
-            problem = "is damaged or incomplete, and cannot be opened. Save or fetch it again"
-        raise RefusedError(f"{name} {problem}.") from error
+        stream.seek(0)
+        raise RefusedError(f"{name} {_why_unopened(stream.read())}.") from error
+
+
+def _why_unopened(data: bytes) -> str:
+    """Asks PDFium itself: for a PDF with no pages, pypdfium2 reports an earlier file's error."""
+    raw = pypdfium2.raw
+    if handle := raw.FPDF_LoadMemDocument64(data, len(data), None):
+        raw.FPDF_CloseDocument(handle)
+        return "is empty: it has no pages"
+    if raw.FPDF_GetLastError() in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
+        return "is encrypted. Open it with its password, and save a copy without one"
+    return "is damaged or incomplete, and cannot be opened. Save or fetch it again"
 
 
 def _is_picture(page: pypdfium2.PdfPage, text: str) -> bool:

@@ -1,0 +1,79 @@
+"""Constrain answers about real reviews to a nested schema, and validate them independently.
+
+python benchmarks/schemas.py --data DIR
+"""
+
+import argparse
+import json
+import sys
+import time
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import jsonschema  # type: ignore[import-untyped]
+
+import rowmill
+
+FINISH_TARGET = 0.95
+PROMPT = (
+    "Review: {review}\n\nDescribe the review as JSON: its sentiment, the product (name and "
+    "category), the aspects that it mentions with an opinion of each, and whether to recommend it."
+)
+
+
+def record(**properties: Any) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+# Nothing bounds its strings or its list, so a model that rambles does not finish.
+SCHEMA = record(
+    sentiment=record(
+        label={"enum": ["positive", "negative"]},
+        stars={"type": "integer", "minimum": 1, "maximum": 5},
+    ),
+    product=record(
+        name={"type": ["string", "null"]},
+        category={"enum": ["phone", "headset", "charger", "case", "battery", "other"]},
+    ),
+    aspects={
+        "type": "array",
+        "items": record(name={"type": "string"}, opinion={"enum": ["good", "bad", "mixed"]}),
+    },
+    recommend={"type": "boolean"},
+)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--data", type=Path, required=True, help="the folder of reviews-1000.jsonl")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rows", type=int, default=200)
+    parser.add_argument("--threads", type=int)
+    args = parser.parse_args()
+    with (args.data / "reviews-1000.jsonl").open(encoding="utf-8") as lines:
+        prompts = [PROMPT.format_map(json.loads(line)) for line in islice(lines, args.rows)]
+
+    with rowmill.LLM(args.model, threads=args.threads) as llm:
+        started = time.perf_counter()
+        results = llm.generate(prompts, schema=SCHEMA)
+        seconds = time.perf_counter() - started
+    finished = [result for result in results if result.error is None]
+    validator = jsonschema.Draft202012Validator(SCHEMA)
+    valid = sum(validator.is_valid(json.loads(result.text)) for result in finished)
+    tokens = sum(len(result.token_ids) for result in results)
+
+    share = len(finished) / len(results)
+    print(f"{args.model} on {llm.backend}: {tokens:,} new tokens in {seconds:.1f} s")
+    print(f"finished  {len(finished)} of {len(results)}, {share:.1%} (target: {FINISH_TARGET:.0%})")
+    print(f"valid     {valid} of {len(finished)} (target: all)")
+    return 0 if share >= FINISH_TARGET and valid == len(finished) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
