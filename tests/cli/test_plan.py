@@ -121,6 +121,25 @@ def test_without_a_tokenizer_tokens_are_estimated_and_it_says_so(planned, tmp_pa
     assert "estimated at 4 characters" in found["notes"][0]
 
 
+def test_a_document_is_counted_once_for_all_its_questions(planned, tiny_model, tmp_path, capsys):
+    (path := tmp_path / "notes.txt").write_text("The kettle is great and it works well. " * 40)
+    words = [str(path), "-q", "Is it late?", "-q", "What works?", "--max-new-tokens", "2"]
+    words += ["--model", str(tiny_model), "--threads", "1"]
+    found = planned(*words)
+    assert main(["ask", *words, "--report", str(tmp_path / "report.json")]) == 0
+    report = json.loads((tmp_path / "report.json").read_text())
+    for name in ("prompt_tokens", "computed_prompt_tokens"):
+        assert found[name] == report[name]
+    assert found["computed_prompt_tokens"] < 0.6 * found["prompt_tokens"]
+
+
+def test_a_document_beyond_the_context_is_planned_by_passages(planned, tiny_model, tmp_path):
+    (path := tmp_path / "notes.md").write_text("The kettle is great and it works well.\n" * 900)
+    found = planned(path, "--model", tiny_model, "--max-input-tokens", 400)
+    assert 200 < found["prompt_tokens"] <= 400
+    assert "passages" in found["notes"][-1]
+
+
 def test_each_line_of_an_openai_batch_file_brings_its_own_settings(planned, tiny_model, tmp_path):
     lines = [
         {"custom_id": str(n), "url": "/v1/completions", "method": "POST"}

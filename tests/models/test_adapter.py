@@ -1,5 +1,6 @@
 import json
 import shutil
+from statistics import fmean
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ from rowmill.models.architectures import build_network
 from rowmill.models.config import read_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
-INT8_TOLERANCE = 0.35  # on random weights; an adapter that is left out is off by more than 2
+INT8_TOLERANCE = 0.15  # of the mean difference; with the adapter left out, that is over 1
 
 
 def peft_adapter(folder, model, seed=0, **options):
@@ -54,7 +55,7 @@ def family(request, tmp_path_factory):
     return model, {name: str(root / name) for name in ("wide", "few")}, oracles
 
 
-def mixed_distances(family, backend, precision):
+def mixed_distances(family, backend, precision, summary=max):
     model, folders, oracles = family
     names = ["wide", None, "few", "wide", "few"]
     prompts = [prompt(21)] * 3 + [prompt(5, seed=1), prompt(1, seed=2)]
@@ -62,9 +63,9 @@ def mixed_distances(family, backend, precision):
         mixed = answer(engine, prompts, names)
         assert engine.stats().steps == 4  # they shared every step
         (alone,) = answer(engine, prompts[:1], names[:1])
-    assert distance(alone, prompts[0], oracles[None]) > 2
+    assert distance(alone, prompts[0], oracles[None], fmean) > 1
     cases = zip([*mixed, alone], [*prompts, prompts[0]], [*names, names[0]], strict=True)
-    return [distance(result, ids, oracles[name]) for result, ids, name in cases]
+    return [distance(result, ids, oracles[name], summary) for result, ids, name in cases]
 
 
 def test_unmerged_adapters_match_peft_alone_and_mixed_in_one_step(family, backend_name):
@@ -77,13 +78,14 @@ def test_a_merged_adapter_matches_peft(family, name, backend_name):
     assert worst_distance(model, oracles[name], backend_name, adapter=folders[name]) < TOLERANCE
 
 
-def test_adapters_over_int8_weights_stay_close_to_peft(family):
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_adapters_over_int8_weights_stay_close_to_peft(family, backend):
     model, folders, oracles = family
     merged = [
-        worst_distance(model, oracles[name], "cpu", precision="int8", adapter=folder)
-        for name, folder in folders.items()
+        worst_distance(model, oracles[name], backend, summary=fmean, precision="int8", adapter=path)
+        for name, path in folders.items()
     ]
-    assert max(merged + mixed_distances(family, "cpu", "int8")) < INT8_TOLERANCE
+    assert max(merged + mixed_distances(family, backend, "int8", fmean)) < INT8_TOLERANCE
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_a_small_cache_means_fewer_rows_at_once_and_so_more_time():
 def test_tokens_and_pages_are_those_of_a_real_engine(n, tiny_model):
     stem = tuple(range(3, 73))
     prompts = [(*stem[:cut], *[100 + cut] * 21) for cut in (0, 16, 41, 70)]
-    sampling = Sampling(20, temperature=1.0, n=n, ignore_eos=True)
+    sampling = Sampling(21, temperature=1.0, n=n, ignore_eos=True)
     requests = [Request(i, ids, sampling) for i, ids in enumerate(sorted(prompts))]
     settings = settled(EngineSettings(str(tiny_model), threads=1))
     held = 0
@@ -72,7 +72,7 @@ def test_tokens_and_pages_are_those_of_a_real_engine(n, tiny_model):
     replica = Replica(build_network(TINY_LLAMA), settings)
     (wave,) = waves(Workload(spans_of(requests)), replica.budget, 2048, 10**6)
     assert (wave.computed, replica.page_bytes) == (computed, page_bytes)
-    assert wave.pages == pytest.approx(held, rel=0.1)
+    assert wave.pages == held
 
 
 def test_local_limits_are_measured_for_each_backend(backend_name):

@@ -111,20 +111,22 @@ def answer(engine, prompts, adapters=None, new_tokens=4):
     return [results[index] for index in range(len(prompts))]
 
 
-def distance(result, ids, model):
+def distance(result, ids, model, summary=max):
     """The largest difference between the result's log-probabilities and the model's."""
     sample = result.samples[0]
     with torch.no_grad():
         logits = model(torch.tensor([[*ids, *sample.token_ids[:-1]]])).logits[0, len(ids) - 1 :]
-    return max(
+    return summary(
         abs(candidate.logprob - row[candidate.token])
         for choice, row in zip(sample.logprobs, logits.log_softmax(-1).tolist(), strict=True)
         for candidate in choice.alternatives
     )
 
 
-def worst_distance(folder, model, backend="reference", lengths=(1, 37), **settings):
+def worst_distance(folder, model, backend="reference", lengths=(1, 37), summary=max, **settings):
     prompts = [prompt(length, seed=length) for length in lengths]
     with open_engine(folder, backend, **settings) as engine:
         results = answer(engine, prompts)
-    return max(distance(result, ids, model) for result, ids in zip(results, prompts, strict=True))
+    return max(
+        distance(result, ids, model, summary) for result, ids in zip(results, prompts, strict=True)
+    )

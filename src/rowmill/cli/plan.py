@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from rowmill.cli.flags import add_generation_flags, add_model_flags, sampling
 from rowmill.cli.main import DONE
-from rowmill.cli.plan_input import Found, of_rows
+from rowmill.cli.plan_input import Found, of_documents, of_rows
 from rowmill.cli.run import add_input_flags, add_prompt_flags, input_path, job_settings
 from rowmill.engine.request import check_integer
 from rowmill.errors import RefusedError
-from rowmill.jobs.options import Options
+from rowmill.jobs.documents.inquiry import NEW_TOKENS, Inquiry
+from rowmill.jobs.options import Options, flag
 from rowmill.planning.hardware import EXAMPLE, GPUS, parse_hardware
 from rowmill.planning.plan import make_plan
 from rowmill.planning.plan_text import describe
@@ -18,6 +19,7 @@ from rowmill.planning.subject import find_network
 from rowmill.planning.workload import Span, Workload
 
 CONTEXT = 2048
+DOCUMENTS = (".pdf", ".md", ".markdown")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON in place of the text")
     add_input_flags(parser)
     add_prompt_flags(parser)
+    group = parser.add_argument_group("questions, which make INPUT a document for `rowmill ask`")
+    group.add_argument("-q", "--question", action="append", default=[], help="repeat it for more")
+    group.add_argument("--questions", metavar="F", help="a file of them")
     add_generation_flags(parser)
     add_model_flags(parser)
     add("--batch-size", type=int, metavar="N", help="most sequences in flight on a worker")
@@ -49,7 +54,9 @@ def main(args: argparse.Namespace) -> int:
                 f"--context is {args.context:,}, and {settings.model} can attend to {context:,} "
                 "tokens. Lower it, or use a model with a longer context."
             )
-    if path is None and options.sample is None:
+    if args.question or args.questions or (path or "").lower().endswith(DOCUMENTS):
+        found = of_documents(_inquiry(args, path, options), context)
+    elif path is None and options.sample is None:
         found = _one_prompt(args, context)
     else:
         found = of_rows(path, options, context)
@@ -67,3 +74,20 @@ def _one_prompt(args: argparse.Namespace, context: int) -> Found:
     tokens = args.context or min(CONTEXT, max(context // 2, context - asked.max_new_tokens))
     span = Span(tokens, 0 if args.labels else asked.max_new_tokens, asked.n)
     return Found(Workload([span]), [])
+
+
+def _inquiry(args: argparse.Namespace, path: str | None, options: Options) -> Inquiry:
+    if path is None:
+        raise RefusedError("Questions need a document. Name it first: rowmill plan DOC -q ...")
+    for name in options.given("prompt", "prompt_file", "labels", "schema", "n", "sample"):
+        raise RefusedError(f"{flag(name)} is for a file of rows, and {path} is read as a document.")
+    args.default_new_tokens = NEW_TOKENS
+    return Inquiry(
+        documents=[path],
+        questions=args.question,
+        questions_file=args.questions,
+        max_input_tokens=options.max_input_tokens,
+        encoding=options.encoding,
+        settings=options.engine_settings(),
+        sampling=sampling(args),
+    )

@@ -4,13 +4,18 @@ import datetime
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import cast
 
 from rowmill.engine.protocol import Stepper
 from rowmill.engine.request import Request
 from rowmill.errors import PromptError, RefusedError
-from rowmill.formats.source import Source
+from rowmill.formats.source import Source, open_source
+from rowmill.jobs.documents.inquiry import Inquiry
+from rowmill.jobs.documents.prompting import ANSWER_ROOM, PASSAGE_TOKENS, Asked, Prompter
+from rowmill.jobs.documents.questions import FIELD, read_questions, typed_question
+from rowmill.jobs.documents.reading import Document, read_document
 from rowmill.jobs.intake import check_input, rows_of
 from rowmill.jobs.options import Options
 from rowmill.jobs.prompting import prompting
@@ -19,6 +24,7 @@ from rowmill.jobs.run import _open_input as open_input
 from rowmill.jobs.tasks import PromptTask, Task
 from rowmill.models.hub import locate
 from rowmill.planning.workload import Workload, spans_of
+from rowmill.text.prompts import PromptEncoder
 from rowmill.text.tokenizer import Tokenizer
 
 CHARACTERS_A_TOKEN = 4  # of English, where the model's tokenizer cannot be had
@@ -72,6 +78,56 @@ def of_rows(path: str | None, options: Options, context: int) -> Found:
     return Found(Workload(spans, scale, held), notes)
 
 
+def of_documents(inquiry: Inquiry, context: int) -> Found:
+    notes: list[str] = []
+    documents = [read_document(path, inquiry.encoding) for path in inquiry.documents]
+    questions = [typed_question(text) for text in inquiry.questions]
+    if inquiry.questions_file is not None:
+        with open_source(inquiry.questions_file, (FIELD,)) as source:
+            questions += read_questions(source)
+    texts = [question.text for question in questions if question.problem is None]
+    if not texts:
+        notes.append("This is for one short question. Give yours with -q.")
+        texts = ["What does it say?"]
+    tokenizer = _find_tokenizer(inquiry.settings.model, notes)
+    if tokenizer is None:
+        whole = _guess_ids("\n\n".join(document.text for document in documents))
+        limit = min(context - ANSWER_ROOM, inquiry.max_input_tokens or context)
+        if passages := len(whole) > limit:
+            most = min(limit, inquiry.max_input_tokens or PASSAGE_TOKENS)
+            prompts = [(index, *whole[: most - 1]) for index in range(len(texts))]
+        else:
+            prompts = [whole + _guess_ids(text) for text in texts]
+    else:
+        asked = _asked(inquiry, documents, texts, PromptEncoder(tokenizer), context)
+        passages = any(each.passages is not None for each in asked)
+        prompts = [each.prompts[-1].ids for each in asked]
+    if passages:
+        notes.append("The text is too long to read whole, so each question would see its passages.")
+    return Found(Workload(spans_of(Request(0, ids, inquiry.sampling) for ids in prompts)), notes)
+
+
+def _asked(
+    inquiry: Inquiry,
+    documents: Sequence[Document],
+    questions: Sequence[str],
+    encoder: PromptEncoder,
+    context: int,
+) -> list[Asked]:
+    prompter = Prompter(
+        documents,
+        encoder,
+        context=context,
+        new_tokens=inquiry.sampling.max_new_tokens,
+        max_input_tokens=inquiry.max_input_tokens,
+    )
+    with closing(prompter):
+        try:
+            return [prompter.ask(question) for question in questions]
+        except PromptError as error:
+            raise RefusedError(str(error)) from error
+
+
 def _size(payload: Payload) -> int:
     return sum(map(len, payload))
 
@@ -88,8 +144,8 @@ def _encoder(
     task: Task, options: Options, context: int, notes: list[str]
 ) -> Callable[[Payload], Sequence[Request]]:
     """A row that would fail gives no request."""
-    codec = task.codec(datetime.date.today(), 0)
-    tokenizer = find_tokenizer(options.engine_settings().model, notes)
+    codec = task.codec(datetime.date.today())
+    tokenizer = _find_tokenizer(options.engine_settings().model, notes)
     if tokenizer is not None:
         codec.open(cast(Stepper, _Unloaded(tokenizer, context)))
     job = prompting(options)
@@ -100,7 +156,7 @@ def _encoder(
             values = dict(zip(task.needs, payload, strict=True))
             text = (job.system or "") + job.template.fill(values, job.template.literals)
         labels = ((0,),) if isinstance(task, PromptTask) and job.answers.scored else ()
-        return [Request(0, guess_ids(text)[: job.max_input_tokens], job.sampling, labels)]
+        return [Request(0, _guess_ids(text)[: job.max_input_tokens], job.sampling, labels)]
 
     def encode(payload: Payload) -> Sequence[Request]:
         try:
@@ -114,7 +170,7 @@ def _encoder(
     return encode
 
 
-def find_tokenizer(model: str, notes: list[str]) -> Tokenizer | None:
+def _find_tokenizer(model: str, notes: list[str]) -> Tokenizer | None:
     try:
         return Tokenizer(locate(model, weights=False))
     except RefusedError as error:
@@ -125,7 +181,7 @@ def find_tokenizer(model: str, notes: list[str]) -> Tokenizer | None:
         return None
 
 
-def guess_ids(text: str) -> tuple[int, ...]:
+def _guess_ids(text: str) -> tuple[int, ...]:
     """Texts that begin alike get ids that begin alike."""
     starts = range(0, len(text), CHARACTERS_A_TOKEN)
     return tuple(hash(text[start : start + CHARACTERS_A_TOKEN]) for start in starts)

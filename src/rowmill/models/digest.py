@@ -1,13 +1,13 @@
 """Hashes of files' contents, remembered so that a large file is read for it only once."""
 
 import contextlib
-import os
 import time
 from pathlib import Path
 
 import xxhash
 
 from rowmill.errors import RefusedError
+from rowmill.folders import cache_folder
 
 _BLOCK_BYTES = 2**20
 _REMEMBER_FROM_BYTES = 16 * 2**20
@@ -22,7 +22,7 @@ def file_digest(path: Path) -> str:
         if status.st_size < _REMEMBER_FROM_BYTES:
             return _hash(path)
         identity = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-        note = _notes() / text_digest(ascii((str(path.resolve()), identity)))
+        note = cache_folder() / "digests" / text_digest(ascii((str(path.resolve()), identity)))
         with contextlib.suppress(OSError, ValueError):
             if len(remembered := bytes.fromhex(note.read_text("ascii")).hex()) == _DIGITS:
                 return remembered
@@ -47,11 +47,3 @@ def _hash(path: Path) -> str:
         while block := file.read(_BLOCK_BYTES):
             state.update(block)
     return state.hexdigest()
-
-
-def _notes() -> Path:
-    if folder := os.environ.get("ROWMILL_CACHE_DIR"):
-        return Path(folder) / "digests"
-    import platformdirs
-
-    return platformdirs.user_cache_path("rowmill", appauthor=False) / "digests"

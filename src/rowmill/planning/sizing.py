@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from rowmill.backends.cpu import footprint
 from rowmill.backends.protocol import PAGE_SIZE, Network
 from rowmill.backends.weights import Table
 from rowmill.engine.budget import step_budget
@@ -13,9 +14,9 @@ from rowmill.planning.subject import layer_linears, parameters
 WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}  # bytes a weight, widest first
 
 # What the libraries take, whatever the model.
-COMMAND_BYTES = 40 * 10**6  # the process that reads and writes rows
-_WORKER_BYTES = 60 * 10**6  # Python, NumPy and the engine
-_VOCABULARY_ENTRY_BYTES = 800  # in the tokenizer
+COMMAND_BYTES = 25 * 10**6  # the process that reads and writes rows
+_WORKER_BYTES = 45 * 10**6  # Python, NumPy and the engine
+_VOCABULARY_ENTRY_BYTES = 600  # in the tokenizer, with its merge
 _TORCH_BYTES = 300 * 10**6
 _CUDA_BYTES = 500 * 10**6  # a context, with its kernels
 
@@ -57,8 +58,6 @@ class Replica:
     @cached_property
     def weights_bytes(self) -> int:
         if self.mapped:
-            from rowmill.backends.cpu import footprint
-
             return footprint.weights_bytes(self.network, self.precision)
         values, head = parameters(self.network), self.network.head
         if head.tied and self.settings.backend == "reference":
@@ -72,16 +71,12 @@ class Replica:
     def page_bytes(self) -> int:
         shape = self.network.shape
         if self.mapped:
-            from rowmill.backends.cpu import footprint
-
             return footprint.page_bytes(shape, self.precision)
         return PAGE_SIZE * shape.layers * 2 * shape.kv_heads * shape.head_size * self._value_bytes
 
     def scratch_bytes(self, step_tokens: int, sequences: int) -> int:
         """For a step of that many tokens, of which `sequences` need logits."""
         if self.mapped:
-            from rowmill.backends.cpu import footprint
-
             return footprint.scratch_bytes(self.network, step_tokens, sequences)
         shape = self.network.shape
         widest = max(linear.outputs for linear in layer_linears(self.network))

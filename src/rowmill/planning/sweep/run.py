@@ -41,7 +41,7 @@ def sweep_here(
     tokens = trial.prompt_tokens + trial.new_tokens
     if tokens > network.shape.context:
         raise RefusedError(
-            f"The prompt and its new tokens come to {tokens:,}, and the context of {settings.model} "
+            f"A prompt and its new tokens come to {tokens:,}, and the context of {settings.model} "
             f"is {network.shape.context:,}. Lower --prompt-tokens or --new-tokens."
         )
     check_fits(settings, [settings.device], context=tokens)
