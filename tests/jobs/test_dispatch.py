@@ -49,6 +49,12 @@ def test_a_row_that_keeps_killing_workers_becomes_the_only_error_row(tmp_path, f
     assert losses(report) == 4
 
 
+def test_several_such_rows_side_by_side_do_not_end_the_job(tmp_path, faulty):
+    rows = reviews(8, **{f"at{index}": f"! poison {index}" for index in range(3)})
+    _, written = run_job(tmp_path, rows)
+    assert [row["id"] for row in written if row["error"]] == [0, 1, 2]
+
+
 def test_a_broken_machine_fails_the_job_and_no_row_takes_the_blame(tmp_path, faulty, monkeypatch):
     rows = reviews(17, at3="the last to run: meltdown")  # a step of 16, then this one alone
     with pytest.raises(rowmill.RowmillError, match="No worker is left"):

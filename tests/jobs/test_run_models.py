@@ -107,6 +107,9 @@ def test_a_batch_file_gets_batch_output_with_each_lines_own_settings(job, tmp_pa
     assert rows[4]["response"]["status_code"] == 400
     assert rows[6]["input"] == {"raw": "{broken"}
     assert job.report.failed_rows == 4
+    alone = job.data
+    job(tmp_path / "in.jsonl", devices=["cpu", "cpu"])
+    assert job.data == alone
     with pytest.raises(RefusedError, match="Leave out --temperature"):
         job(tmp_path / "in.jsonl", temperature=1)
 

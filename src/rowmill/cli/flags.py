@@ -7,18 +7,8 @@ from typing import Any
 from rowmill.engine.request import Sampling
 from rowmill.engine.settings import BACKENDS, DEFAULT_MODEL, PRECISIONS, EngineSettings, Use
 from rowmill.errors import RefusedError
+from rowmill.jobs.options import GENERATION as GENERATION
 from rowmill.sizes import parse_size
-
-GENERATION = (
-    "max_new_tokens",
-    "min_new_tokens",
-    "temperature",
-    "top_p",
-    "top_k",
-    "repetition_penalty",
-    "stop",
-    "seed",
-)
 
 
 def size(text: str) -> int:

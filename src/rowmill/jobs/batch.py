@@ -1,5 +1,6 @@
 """An OpenAI Batch file: each line is a request with its own settings, and gets a response."""
 
+import calendar
 import datetime
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from rowmill.formats.row import Row
 from rowmill.formats.values import json_text
 from rowmill.jobs.answers import Answer, counted
 from rowmill.jobs.codec import open_encoder
-from rowmill.jobs.options import GENERATION, Options, flag
+from rowmill.jobs.options import SAMPLING, Options, flag
 from rowmill.jobs.queue import Payload
 from rowmill.models.digest import text_digest
 from rowmill.workers.protocol import RowCodec
@@ -23,7 +24,7 @@ from rowmill.workers.protocol import RowCodec
 CHAT = "/v1/chat/completions"
 COMPLETION = "/v1/completions"
 MAX_PROMPTS = 2048  # in one line
-_PER_LINE = ("system", "raw", "label_mode", "label_field", "max_input_tokens", "pick", *GENERATION)
+_PER_LINE = ("system", "raw", "label_mode", "label_field", "max_input_tokens", "pick", *SAMPLING)
 
 
 class BatchTask:
@@ -46,8 +47,8 @@ class BatchTask:
     def settings(self) -> dict[str, Any]:
         return {"seed": self._seed} if self._seed else {}
 
-    def codec(self, date: datetime.date, started: int) -> RowCodec:
-        return BatchCodec(self._model, self._seed, date, started)
+    def codec(self, date: datetime.date) -> RowCodec:
+        return BatchCodec(self._model, self._seed, date)
 
     def payload(self, row: Row) -> Payload:
         """The prompt comes first, so that sorting brings shared prefixes together."""
@@ -96,13 +97,13 @@ def _call(payload: Payload, seed: int) -> Call:
 
 
 class BatchCodec:
-    """A RowCodec. `created` is the job's first start, and nothing else depends on the clock."""
+    """A RowCodec. Of the clock, a response knows only the job's date, so that a rerun is equal."""
 
-    def __init__(self, model: str, seed: int, date: datetime.date, created: int) -> None:
+    def __init__(self, model: str, seed: int, date: datetime.date) -> None:
         self._model = model
         self._seed = seed
         self._date = date
-        self._created = created
+        self._created = calendar.timegm(date.timetuple())
         self._calls: dict[int, Call | ApiError] = {}
         self._keys: dict[int, str] = {}
 

@@ -149,7 +149,7 @@ class Dispatcher:
             if self._deaths[index] == FATAL_DEATHS:
                 return [(index, Killer(reason))]
         size = SUSPECT_GROUP if len(hand.rows) > SUSPECT_GROUP else 1
-        rows = list(hand.rows.items())
+        rows = list(reversed(hand.rows.items()))  # the oldest are likeliest at fault, so go last
         self._suspects.extend(dict(rows[at : at + size]) for at in range(0, len(rows), size))
         return []
 

@@ -2,8 +2,8 @@
 
 Format 1, which every later release must open (`PRAGMA user_version`):
 
-    meta(key, value)      JSON values: "settings" (those not at their defaults), "started" (Unix
-                          time), "date" (the chat template's today) and "backend"
+    meta(key, value)      JSON values: "settings" (those not at their defaults), "date" (the chat
+                          template's today) and "backend"
     answers(row, fields)  a row's index in the input, and its added fields as a JSON object
 """
 
@@ -76,7 +76,6 @@ class Journal:
         except BaseException:
             db.close()
             raise
-        self.started: int = self._meta["started"]
         self.date = datetime.date.fromisoformat(self._meta["date"])
 
     def _has_progress(self) -> bool:
@@ -104,7 +103,6 @@ class Journal:
             f"PRAGMA user_version = {VERSION}",
         ):
             self._db.execute(statement)
-        self._set("started", int(time.time()))
         self._set("date", datetime.date.today().isoformat())
 
     def _refusal(self, error: Exception) -> RowmillError:

@@ -27,8 +27,8 @@ GENERATION = (
     "repetition_penalty",
     "stop",
     "seed",
-    "n",
 )
+SAMPLING = (*GENERATION, "n")
 READING = ("format", "encoding", "delimiter", "header_row", "sheet")
 _TEXTS = ("prompt", "system", "text_field", "label_field", "output_prefix", "ray")
 _PATHS = ("model", "adapter", "prompt_file", "report")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rowmill.engine.request import Sampling
 from rowmill.errors import RefusedError
 from rowmill.jobs.answers import Answers
-from rowmill.jobs.options import GENERATION, Options, flag, read_text_file
+from rowmill.jobs.options import SAMPLING, Options, flag, read_text_file
 from rowmill.text.template import RowTemplate
 
 SENTIMENT_SYSTEM = (
@@ -97,7 +97,7 @@ def _labels(options: Options) -> tuple[str, ...]:
 
 
 def _sampling(options: Options, new_tokens: int) -> Sampling:
-    given = options.given(*GENERATION)
+    given = options.given(*SAMPLING)
     given["stop"] = tuple(given.get("stop", ()))
     least = options.min_new_tokens
     given.setdefault("max_new_tokens", max(new_tokens, least if isinstance(least, int) else 0))
@@ -130,7 +130,7 @@ def remarks(options: Options, job: Prompting) -> Iterator[str]:
         yield "--text-field is ignored: the prompt names its own fields, as {field}."
     if not job.template.fields:
         yield "The prompt has no {field}, so every row gets the same one."
-    if job.answers.scored and (idle := options.given(*GENERATION)):
+    if job.answers.scored and (idle := options.given(*SAMPLING)):
         yield (
             f"Labels are scored and nothing is generated, so {', '.join(map(flag, idle))} will "
             "change nothing. --label-mode generate has the model write them."

@@ -121,7 +121,7 @@ def _complete(
     resumed = journal.rows
     if options.mock:
         log.warning("--mock answers by keywords. No model is loaded, so the results are not real.")
-    with open_crew(options, task.codec(journal.date, journal.started), task.labels) as pool:
+    with open_crew(options, task.codec(journal.date), task.labels) as pool:
         survey = check_input(source, task, options)
         check_output(target, source, rows=survey.rows, fields=survey.names, added=task.added)
         if resumed < survey.rows:

@@ -29,7 +29,7 @@ class Task(Protocol):
     def settings(self) -> dict[str, Any]:
         """Those that decide the answers, by their flags' names, unless at their defaults."""
 
-    def codec(self, date: datetime.date, started: int) -> RowCodec: ...
+    def codec(self, date: datetime.date) -> RowCodec: ...
 
     def payload(self, row: Row) -> Payload:
         """Raises PromptError for a bad row."""
@@ -71,7 +71,7 @@ class PromptTask:
         }
         return {name: value for name, value in settings.items() if value} | sampling
 
-    def codec(self, date: datetime.date, started: int) -> RowCodec:
+    def codec(self, date: datetime.date) -> RowCodec:
         job = self._job
         if isinstance(job.answers.pick, str):
             return PromptCodec(job, date)
