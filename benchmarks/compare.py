@@ -43,7 +43,7 @@ def parse(workloads: list[str]) -> argparse.Namespace:
     add(
         "--slow-once",
         action="store_true",
-        help=f"don't repeat a peer that takes {LONG_RUN:g} s and {FAR_BEHIND} times the best's time",
+        help=f"don't repeat a peer that needs {LONG_RUN:g} s and {FAR_BEHIND} times the best time",
     )
     only = parser.add_mutually_exclusive_group().add_argument
     only("--prepare-only", action="store_true", help="install and convert, and time nothing")

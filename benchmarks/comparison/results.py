@@ -35,7 +35,7 @@ class Run:
     peak_bytes: int | None = None
     agreement: Agreement | None = None
     computed_prompt_tokens: int | None = None
-    limits: dict[str, float] | None = None  # the machine's, measured just before
+    limits: dict[str, float] | None = None  # the machine's, measured in the same round
     least_seconds: float | None = None  # that those limits allow
 
     @property

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 
 from comparison.bench import Bench
 from comparison.engines import OURS, PLAIN
 from comparison.floor import least_seconds
 from comparison.results import Gap, Results, Run
+from rowmill.backends.cpu.limits import measure
 from rowmill.errors import RowmillError
 from rowmill.models.architectures import build_network
 from rowmill.models.config import read_config
@@ -62,7 +64,7 @@ class Rounds:
         if reason := bench.workload.skipped.get(engine):
             return Gap(bench.name, engine, reason)
         job = bench.job(engine)
-        limits = _limits(job.threads) if engine == OURS else None
+        limits = _limits(job.threads, number) if engine == OURS else None
         try:
             outcome = bench.run(engine, job, self.time_limit)
         except subprocess.TimeoutExpired:
@@ -91,7 +93,7 @@ class Rounds:
         return replace(run, least_seconds=least_seconds(network, job, limits))
 
 
-def _limits(threads: int) -> dict[str, float]:
-    from rowmill.backends.cpu.limits import measure
-
+@cache
+def _limits(threads: int, round_number: int) -> dict[str, float]:
+    measure.cache_clear()  # each round measures afresh
     return asdict(measure("int8", threads))

@@ -130,10 +130,12 @@ def _limits(results: Results) -> str:
         return ""
     giga = {name: statistics.median(one[name] for one in measured) / 1e9 for name in measured[0]}
     return (
-        f"Its limits, measured before each of rowmill's runs (medians): "
-        f"{giga['bytes_per_second']:.1f} GB/s from memory, {giga['peak_ops_per_second']:.0f} GOP/s "
-        f"at the matrix instruction's peak, and {giga['attention_ops_per_second']:.0f} GOP/s in "
-        "the attention kernel."
+        f"Its limits, measured in each round (medians): "
+        f"{giga['bytes_per_second']:.1f} GB/s from memory, and "
+        f"{giga['peak_ops_per_second']:.0f} GOP/s "
+        f"at the multiply-add instruction's peak. rowmill's matrix kernel ran at "
+        f"{giga['matmul_ops_per_second']:.0f} GOP/s, and its attention at "
+        f"{giga['attention_ops_per_second']:.0f}."
     )
 
 

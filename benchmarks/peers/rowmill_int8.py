@@ -25,7 +25,7 @@ def read_labels(path: Path) -> list[str | None]:
 
 
 def classify(job: Job) -> Outcome:
-    """The whole job, from file to file: unlike a peer's, this time includes tokenising."""
+    """A whole job, with its worker process and its journal."""
     with tempfile.TemporaryDirectory() as folder:
         output, report_path = Path(folder, "out.jsonl"), Path(folder, "report.json")
         rowmill.run(

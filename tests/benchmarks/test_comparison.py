@@ -4,7 +4,7 @@ import pytest
 from comparison import chart, tables
 from comparison.bench import agreement, incomplete
 from comparison.engines import ENGINES
-from comparison.floor import distinct_work, least_seconds
+from comparison.floor import least_seconds
 from comparison.results import Agreement, Gap, Results, Run
 from comparison.rounds import Rounds
 from comparison.targets import targets
@@ -111,21 +111,14 @@ def test_a_subset_is_whole_batches_evenly_spaced_by_length():
     assert job.batches(2) == [[9, 8], [3, 2]]
 
 
-def test_the_floor_computes_a_shared_prefix_once_and_reads_the_weights_once_a_step():
-    assert distinct_work([[1, 2, 3], [5], [1, 2, 4]]) == (5, 1 + 2 + 3 + 3 + 1)
-    network, job = build_network(TINY_LLAMA), Job("samples", "", [[1, 2, 3]], new_tokens=2, n=4)
-    qkv, rest, head, token_bytes = 64 * 128, 64 * 64 + 3 * 64 * 128, 64 * 384, 256
-    weights = 2 * (qkv + rest) + head
-    endless = dict.fromkeys(
-        ["bytes_per_second", "peak_ops_per_second", "attention_ops_per_second"], float("inf")
-    )
-    wanted = {
-        "bytes_per_second": 2 * weights + (3 + 7) * token_bytes,
-        "peak_ops_per_second": 2 * (3 * (2 * qkv + rest) + rest + head + 4 * weights),
-        "attention_ops_per_second": 4 * 64 * (6 + 3 + 2 * 4 * 4),
-    }
-    for limit, work in wanted.items():
-        assert least_seconds(network, job, endless | {limit: 1}) == work
+def test_the_floor_reads_the_weights_once_a_token_or_computes_at_the_peak():
+    network, job = build_network(TINY_LLAMA), Job("stream", "", [[1]], new_tokens=5)
+    weights = 2 * (64 * 128 + 64 * 64 + 3 * 64 * 128) + 64 * 384
+    kernels = {"matmul_ops_per_second": 0.5, "attention_ops_per_second": 0.5}
+    slow_memory = kernels | {"bytes_per_second": 1, "peak_ops_per_second": 1e12}
+    slow_cores = kernels | {"bytes_per_second": 1e12, "peak_ops_per_second": 1}
+    assert least_seconds(network, job, slow_memory) == pytest.approx(5 * weights, rel=0.02)
+    assert least_seconds(network, job, slow_cores) == pytest.approx(10 * weights, rel=0.02)
 
 
 def test_the_tables_replace_only_what_lies_between_the_marks(tmp_path):
