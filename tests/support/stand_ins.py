@@ -59,7 +59,6 @@ if __name__ == "__main__":
 
     from rowmill.cli.main import main
     from rowmill.server import pooled
-    from support import stand_ins
 
     def pool(specs, real=pooled.Pool, **options):
         load = getattr(stand_ins, sys.argv[1])
