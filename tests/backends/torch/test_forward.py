@@ -6,7 +6,6 @@ from support.torch_backend import (
     VOCABULARY,
     logits,
     make_step,
-    need_triton,
     opened,
     pair,
 )
@@ -17,13 +16,6 @@ from rowmill.backends.torch.backend import TorchBackend
 from rowmill.backends.torch.devices import default_precision
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
-
-
-@pytest.fixture(params=["plain", "triton"])
-def triton(request):
-    if request.param == "triton":
-        need_triton()
-    return request.param == "triton"
 
 
 def tokens(count, seed=0):

@@ -1,5 +1,6 @@
 """What differs between the CPU and a CUDA device: transfers, memory and graphs."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -121,10 +122,16 @@ class CudaDevice(Device):
 
     def capture(self, work: Replay) -> Replay:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(
-            graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
-        ):
-            result = work()
+        collecting = gc.isenabled()
+        gc.disable()  # freeing an old graph or pinned memory would break the capture
+        try:
+            with torch.cuda.graph(
+                graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
+            ):
+                result = work()
+        finally:
+            if collecting:
+                gc.enable()
 
         def replay() -> Tensor:
             graph.replay()

@@ -45,8 +45,10 @@ class Graphs:
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
+                self._device.release()
+                self.clear()  # graphs share a pool and cuBLAS's workspace, so they go together
                 self._may_capture = False
-                log.warning("There is no memory for more CUDA graphs. Some steps will be slower.")
+                log.warning("There is no memory for CUDA graphs. Decoding will be slower.")
             else:
                 self._graphs[form] = _Graph(words, tokens, replay)
         return result

@@ -6,6 +6,7 @@ from rowmill.backends.protocol import Shape
 from rowmill.backends.step import Draw, Edits, Step
 
 _ALTERNATIVES = 100
+_LONGEST = 32_768  # tokens. Room for the scratch of a longer sequence would be room for no cache.
 
 
 def worst_steps(
@@ -31,11 +32,11 @@ def worst_steps(
             queries=(draw,) * count,
         )
 
-    # Attention's scratch is bounded however long the context, so these lengths reach the bound.
+    # Attention works in blocks of a bounded size, which these lengths fill.
     sequences = min(sequences, step_tokens)
     length = min(shape.context, step_tokens // sequences)
     return [
         step(sequences, 1, min(shape.context, 512)),
         step(sequences, length, min(shape.context, length + 256)),
-        step(1, min(shape.context, step_tokens, 64), shape.context),
+        step(1, min(shape.context, step_tokens, 64), min(shape.context, _LONGEST)),
     ]

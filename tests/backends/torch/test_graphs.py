@@ -1,0 +1,127 @@
+"""On a GPU these use real graphs. Elsewhere a stand-in replays what was first captured."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support.torch_backend import (
+    DEVICE,
+    PretendGpu,
+    finish,
+    logits,
+    make_engine,
+    make_step,
+    opened,
+    pair,
+    queued_device,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rowmill.backends.reference import ReferenceBackend
+from rowmill.backends.step import Draw, Probe
+from rowmill.backends.torch.backend import TorchBackend
+from rowmill.backends.torch.layout import padded_rows
+from rowmill.backends.torch.warmup import worst_steps
+from rowmill.engine.request import Request, Sampling
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
+
+
+def decodes(count, position, **options):
+    chunks = [([10 * position + row + 1], position, [row]) for row in range(count)]
+    return make_step(chunks, **options)
+
+
+def test_rows_are_padded_to_few_sizes_with_little_waste():
+    sizes = {rows: padded_rows(rows) for rows in range(1, 513)}
+    assert all(rows <= size <= max(32, 1.25 * rows + 8) for rows, size in sizes.items())
+    assert len(set(sizes.values())) == 20
+
+
+def test_a_replay_follows_new_tokens_positions_adapters_and_row_counts(triton):
+    ours, reference = pair(triton=triton, device=queued_device())
+    adapters = [[1, 0, 2, 1], [1, 0, 2], [1, 0, 2], [1], [1]]
+    for position, own in enumerate(adapters):
+        step = decodes(len(own), position, adapters=own)
+        np.testing.assert_allclose(logits(ours, step), logits(reference, step), atol=5e-4)
+
+
+def test_a_form_is_captured_once_and_prefill_never():
+    device = PretendGpu()
+    ours = opened(TorchBackend(device, "float32", 1))
+    device.captures = 0
+    ours.run(make_step([([1, 2], 0, [row]) for row in range(8)]))()
+    assert device.captures == 0
+    for position, count in enumerate([8, 7, 5, 4, 3, 3], start=2):
+        ours.run(decodes(count, position))()
+    assert (device.captures, device.replays) == (2, 4)
+
+
+def test_rows_of_padding_write_to_no_page_of_the_scheduler(triton):
+    ours, _ = pair(triton=triton, device=queued_device(), pages=4)
+    before = np.arange(ours.page_bytes, dtype=np.float32).tobytes()
+    ours.write_pages(range(4), before)
+    for _ in range(2):
+        ours.run(make_step([([5], 0, [page]) for page in (1, 2, 3)]))()
+    assert ours.read_pages([0], 16) == before[: ours.page_bytes]
+
+
+def test_a_step_takes_its_tokens_from_the_step_before_without_waiting():
+    ours, reference = pair(device=queued_device())
+    first = decodes(4, 0, queries=[Draw(), Probe((3,)), Draw(1.0, uniform=0.5), Draw()])
+    answers = reference.run(first)()
+    second = make_step([([answers[row].token], 1, [row]) for row in (3, 0, 2)])
+    carried = replace(second, tokens=0 * second.tokens, carried=np.array([3, 0, 2], np.int32))
+    wait = ours.run(first)
+    np.testing.assert_allclose(logits(ours, carried), logits(reference, second), atol=5e-4)
+    assert wait()[2].token == answers[2].token
+
+
+def test_an_engine_that_plans_ahead_gives_the_reference_answers(triton):
+    if triton and DEVICE == "cpu":
+        pytest.skip("the interpreter is too slow for a whole engine")
+    document = tuple(np.random.default_rng(0).integers(3, 200, 150).tolist())
+    requests = [
+        Request(0, document, Sampling(12, temperature=1.0, n=5, top_p=0.9)),
+        Request(1, (*document, 4, 5), Sampling(7, logprobs=3), adapter="a"),
+        Request(2, (9,), Sampling(20, temperature=0.7, top_k=10), adapter="b"),
+        Request(3, document[:40], Sampling(3, repetition_penalty=1.3)),
+    ]
+    backend = TorchBackend(queued_device(), "float32", 1, triton=triton)
+    run, steps = backend.run, []
+    backend.run = lambda step: steps.append(step) or run(step)
+    got, expected = (finish(make_engine(b), requests) for b in (backend, ReferenceBackend()))
+    assert [[s.token_ids for s in r.samples] for r in got] == [
+        [s.token_ids for s in r.samples] for r in expected
+    ]
+    assert sum(step.carried is not None for step in steps) > 10
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.add(function.overloadpacket.__name__)
+        return function(*args, **(kwargs or {}))
+
+
+def test_starting_a_step_never_waits_for_the_device():
+    ours = TorchBackend(queued_device(), "int8", 1, triton=None)
+    shape = opened(ours)._network.shape
+    steps = [*worst_steps(shape, 16, 8, 4, 3), decodes(2, 0, queries=[Draw(), Probe((3,))])]
+    for step in steps:  # a capture does wait, once
+        ours.run(step)()
+    with Calls() as calls:
+        if DEVICE != "cpu":
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            waits = [ours.run(step) for step in steps]
+        finally:
+            if DEVICE != "cpu":
+                torch.cuda.set_sync_debug_mode("default")
+    assert [len(wait()) for wait in waits] == [4, 4, 1, 2]
+    assert "topk" in calls.names
+    assert not calls.names & {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal"}
