@@ -110,18 +110,24 @@ def _load(options: Options, labels: Sequence[str]) -> Stepper:
     from rowmill.engine.loader import load_engine
     from rowmill.planning.fit import check_fits
 
-    settings = replicas(replace(settings, threads=settings.threads or _cores()), options.devices)[0]
+    devices = options.devices
+    if (reserved := _reserved()) is not None:  # other actors have the rest of the node
+        devices = devices or ["cuda:0" if reserved.get("GPU") else "cpu"]
+        settings = replace(
+            settings, threads=settings.threads or max(1, int(reserved.get("CPU", 1)))
+        )
+    settings = replicas(settings, devices)[0]
     check_fits(settings, [settings.device])
     return load_engine(settings)
 
 
-def _cores() -> int | None:
-    """Those that Ray reserved for this actor: several actors share a node."""
+def _reserved() -> dict[str, float] | None:
+    """What Ray gave this actor. None outside one."""
     ray = require("ray", extra="ray", purpose="rowmill.ray")
     context = ray.get_runtime_context() if ray.is_initialized() else None
     if context is None or context.get_actor_id() is None:
         return None
-    return max(1, int(context.get_assigned_resources().get("CPU", 1)))
+    return dict(context.get_assigned_resources())
 
 
 def _as_arrow(batch: Any) -> Any:

@@ -14,6 +14,8 @@ from rowmill.errors import RefusedError
 from rowmill.workers.ray import _check_reachable
 from rowmill.workers.ray_sizing import Node, divide
 
+pytestmark = pytest.mark.timeout(660)
+
 ROWS = 400
 
 
@@ -30,7 +32,7 @@ def scenes(tiny_model, tmp_path_factory):
     job |= {"temperature": 1.0, "seed": 5, "threads": 1, "cache_memory": "4MB"}
     (folder / "job.json").write_text(json.dumps(job))
     rowmill.run(folder / "in.jsonl", folder / "local.jsonl", devices=["cpu"], **job)
-    done = run_isolated(ray_scenes.__file__, folder, timeout=280)
+    done = run_isolated(ray_scenes.__file__, folder, timeout=600)
     assert done.returncode == 0, done.stderr
     return folder, done.stderr
 

@@ -58,6 +58,7 @@ class Driver:
         )
         self._thread.start()
         self.engine = loaded.result()  # other threads may read only what never changes
+        log.info("An engine on %s: %s.", settings.device, self.engine.description)
 
     @property
     def step_seconds(self) -> float:
