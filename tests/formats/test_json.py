@@ -109,6 +109,20 @@ def test_a_broken_element_does_not_swallow_its_neighbours(tmp_path, indent, dama
     assert damage in second.fields["raw"]
 
 
+@pytest.mark.parametrize("window", range(1, 40, 3))
+def test_a_sound_element_is_never_parted_by_its_indentation(tmp_path, monkeypatch, window):
+    monkeypatch.setattr(json_array, "_WINDOW", window)
+    content = '[\n {"a": [\n {"b": 1},\n {"b": 2}]},\n {"a": 3}\n]'
+    assert fields(tmp_path / "in.json", content) == json.loads(content)
+
+
+@pytest.mark.parametrize("content", ['{"review": {"0": "a", "1": "b"}}', '{"data": [{"a": 1}]}'])
+def test_columns_or_wrapped_rows_are_not_taken_for_one_row(tmp_path, content):
+    with pytest.raises(RefusedError, match="not a list of rows"):
+        read(tmp_path / "in.json", content)
+    assert fields(tmp_path / "in.json", format="jsonl") == [json.loads(content)]
+
+
 def test_an_array_that_was_cut_short_says_so(tmp_path):
     rows, notes = read(tmp_path / "in.json", '[{"a": 1}, 7, {"a": 2}, {"a": "x')
     assert [row.fields for row in rows] == [{"a": 1}, {"raw": "7"}, {"a": 2}, {"raw": '{"a": "x'}]

@@ -66,9 +66,13 @@ class JsonArrayReader:
                     text = window.take(end)
                     self._text.note_broken(line, text)
                     return as_row(line, value, _on_one_line(text))
-            except (json.JSONDecodeError, RecursionError):
-                pass
-            found = _end_of_element(window.text, window.start, window.indent())
+                cut = False
+            except json.JSONDecodeError as error:
+                cut = error.pos > len(window.text) - 12 or error.msg.startswith("Unterminated")
+            except RecursionError:
+                cut = False
+            # Where the window's end may be the only fault, the text is not searched for another.
+            found = None if cut else _end_of_element(window.text, window.start, window.indent())
             if found is not None:
                 break
             if len(window.text) - window.start > limits.ROW_CHARACTERS:
@@ -78,7 +82,8 @@ class JsonArrayReader:
                     "The file must be an array of rows, with no object around it."
                 )
             if not window.grow():
-                found = len(window.text)
+                found = _end_of_element(window.text, window.start, window.indent())
+                found = found or len(window.text)
                 break
         row = parse_row(line, window.take(found).rstrip(PADDING + ","))
         if row.problem and window.line > line:
