@@ -163,4 +163,4 @@ def read_text_file(path: PathLike, name: str) -> str:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise RefusedError(f"{flag(name)} {path} is not UTF-8. Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
