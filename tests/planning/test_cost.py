@@ -22,8 +22,9 @@ QWEN = named_site(build_network(KNOWN_CONFIGS["Qwen2-7B"]), EngineSettings(), A4
 MATRICES = 7.07e9  # Qwen2-7B's parameters without its embedding
 
 
-def phases(*spans, pages=10**9):
-    return CostModel(QWEN, A40.rates).of(waves(Workload(spans), QWEN.budget, 131_072, pages))
+def phases(*spans, pages=10**9, floor=True):
+    model = CostModel(QWEN, A40.rates, floor=floor)
+    return model.of(waves(Workload(spans), QWEN.budget, 131_072, pages))
 
 
 def test_one_sample_costs_a_read_of_the_weights_for_each_token():
@@ -47,6 +48,13 @@ def test_samples_share_their_prompt_and_different_prompts_do_not():
     assert distinct.prefill.seconds > 60 * one.prefill.seconds
     assert distinct.decode.bytes > 1.4 * samples.decode.bytes
     assert phases(Span(2048, 64, samples=512)).decode.bound == "compute"
+
+
+@pytest.mark.parametrize(("samples", "excess"), [(1, 1.0), (215, 2**0.5)])
+def test_an_estimate_exceeds_the_floor_where_reading_and_computing_are_equal(samples, excess):
+    span = Span(16, 9, samples)
+    ratio = phases(span, floor=False).decode.seconds / phases(span).decode.seconds
+    assert ratio == pytest.approx(excess, rel=0.02)
 
 
 def test_a_small_cache_means_fewer_rows_at_once_and_so_more_time():

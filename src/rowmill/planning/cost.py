@@ -1,9 +1,11 @@
 """The cost model of `plan` and `sweep`: a roofline for each part of a step.
 
 A step has three parts: the layers' matrices, attention and the output head. Each must read its
-bytes and do its arithmetic, and takes as long as the slower of the two.
+bytes and do its arithmetic. The slower of the two is its floor. Real kernels overlap the two only in
+part, which shows most where they are equal, so an estimate is the root of their summed squares.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 from typing import Literal
@@ -50,10 +52,11 @@ class Phases:
 
 
 class CostModel:
-    def __init__(self, replica: Replica, rates: Rates) -> None:
+    def __init__(self, replica: Replica, rates: Rates, *, floor: bool) -> None:
         shape, linears = replica.network.shape, layer_linears(replica.network)
         sizes = [linear.outputs * linear.inputs for linear in linears]
         self._rates = rates
+        self._floor = floor
         self._layers = shape.layers
         self._step_tokens = replica.budget.step_tokens
         self._weights = sum(sizes)
@@ -99,6 +102,7 @@ class CostModel:
 
     def _part(self, read: float, ops: float, ops_per_second: float) -> Cost:
         reading, computing = read / self._rates.bytes_per_second, ops / ops_per_second
+        seconds = max(reading, computing) if self._floor else math.hypot(reading, computing)
         if reading > computing:
-            return Cost(read, ops, bandwidth_seconds=reading)
-        return Cost(read, ops, compute_seconds=computing)
+            return Cost(read, ops, bandwidth_seconds=seconds)
+        return Cost(read, ops, compute_seconds=seconds)

@@ -1,5 +1,6 @@
 """The limits of a device on this machine, measured in about a second."""
 
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +11,12 @@ from rowmill.errors import RefusedError
 from rowmill.extras import require
 from rowmill.planning.hardware import Rates
 
+log = logging.getLogger(__name__)
+
 _SECONDS = 0.25  # for each limit
 _STREAMED_BYTES = 256 * 2**20  # well beyond a processor's caches
 _WIDTH = 4096
+_LEAST_SHARE = 0.7  # of one core, that measuring gets on an idle machine
 
 
 def free_bytes(device: str) -> int:
@@ -28,6 +32,15 @@ def free_bytes(device: str) -> int:
 
 def measure_rates(settings: EngineSettings) -> Rates:
     """With the library that the backend of these settled settings computes with."""
+    started, used = time.perf_counter(), time.process_time()
+    rates = _measure(settings)
+    share = (time.process_time() - used) / (time.perf_counter() - started)
+    if settings.backend == "cpu" and share < _LEAST_SHARE:
+        log.warning("Other programs keep this machine busy, so its limits measure low.")
+    return rates
+
+
+def _measure(settings: EngineSettings) -> Rates:
     assert settings.precision is not None
     if settings.backend == "cpu":
         from rowmill.backends.cpu.limits import measure

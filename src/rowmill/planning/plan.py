@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from rowmill.backends.protocol import Network
+from rowmill.backends.protocol import PAGE_SIZE, Network
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.planning.capacity import Footprint, Site, local_sites, named_site
@@ -131,8 +131,11 @@ def _memory(site: Site, workload: Workload, tokens: int) -> Memory:
     if not site.fits(tokens):
         return Memory(site.least(tokens), False)
     taken = _waves(site, workload, tokens)
+    pages = max(pages_for(tokens), *(wave.pages for wave in taken))
+    if site.replica.on_gpu:  # where the scratch of the largest step is set aside at the start
+        return Memory(site.least(pages * PAGE_SIZE), True)
     footprint = site.footprint(
-        pages=max(pages_for(tokens), *(wave.pages for wave in taken)),
+        pages,
         step_tokens=min(site.replica.budget.step_tokens, max(wave.computed for wave in taken)),
         sequences=max(wave.drawn for wave in taken) or 1,
     )
@@ -146,7 +149,8 @@ def _timing(
     alone: list[tuple[Phases, Rates]] = []
     for site in sites:
         rates = hardware.rates if hardware else measure_rates(site.replica.settings)
-        phases = CostModel(site.replica, rates).of(_waves(site, workload, tokens))
+        model = CostModel(site.replica, rates, floor=hardware is not None)
+        phases = model.of(_waves(site, workload, tokens))
         alone += [(phases, rates)] * site.workers
     alone.sort(key=lambda entry: entry[0].whole.seconds)
     phases, rates = alone[0]

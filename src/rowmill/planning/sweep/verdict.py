@@ -25,18 +25,18 @@ class Roofline:
 
     def expected(self, n: int) -> Phases:
         """At the rates that the kernels reach."""
-        return self._cost(n, self.rates)
+        return self._cost(n, self.rates, floor=not self.measured)
 
     def least(self, n: int) -> float:
         """Seconds, at the rate of the multiply-add instruction itself."""
-        return self._cost(n, self.rates.at_peak()).whole.seconds
+        return self._cost(n, self.rates.at_peak(), floor=True).whole.seconds
 
     def nearly_free(self) -> int:
         most = NEARLY_FREE * self.expected(1).whole.seconds
         counts = range(1, MAX_SAMPLES + 1)
         return bisect_right(counts, most, key=lambda n: self.expected(n).whole.seconds)
 
-    def _cost(self, n: int, rates: Rates) -> Phases:
+    def _cost(self, n: int, rates: Rates, *, floor: bool) -> Phases:
         replica = self.site.replica
         taken = waves(
             self.trial.workload(n),
@@ -44,7 +44,7 @@ class Roofline:
             replica.network.shape.context,
             self.site.cache_pages,
         )
-        return CostModel(replica, rates).of(taken)
+        return CostModel(replica, rates, floor=floor).of(taken)
 
 
 def limits_of(roofline: Roofline, counts: Sequence[int]) -> list[str]:
