@@ -108,7 +108,8 @@ struct Arithmetic {
   // `scratch` holds one padded row.
   void (*prepare)(const Matrix&, const Norm&, const float* x, const Operand&, int row,
                   float* scratch);
-  void (*multiply)(const Product&, int first_row, int rows, int block, int out_block);
+  void (*multiply)(const Product&, int first_row, int rows, int block, int blocks,
+                   int out_block);  // 1 or 2 blocks
   void (*store)(const Attend&, int token);
   void (*attend)(const Attend&, int kv_head, int first_query, int queries, float* scratch);
   // Runs the multiply-add instruction alone, and returns how many operations that was.

@@ -18,7 +18,7 @@ int chunks_for(int rows, int threads) {
 }  // namespace
 
 void Multiplier::apply(const Linear& linear, Tensor x, const Ints& adapter_starts, Tensor out,
-                       bool accumulate, const Ints* blocks) {
+                       bool accumulate, double& seconds, const Ints* blocks) {
   const int rows = adapter_starts.back();
   if (rows == 0) return;
   Product product{&linear.matrix, {}, out.data, out.stride, accumulate, nullptr, 0};
@@ -34,34 +34,44 @@ void Multiplier::apply(const Linear& linear, Tensor x, const Ints& adapter_start
       const size_t stride = stride_for(term->up.inputs);
       const Tensor low{low_.reserve<float>(count * stride), stride};
       multiply(linear.norm, {x.row(first), x.stride}, count,
-               {&term->down, {}, low.data, low.stride, false, nullptr, 0}, nullptr);
+               {&term->down, {}, low.data, low.stride, false, nullptr, 0}, seconds, nullptr);
       multiply({}, low, count, {&term->up, {}, delta.row(first), delta.stride, false, nullptr, 0},
-               nullptr);
+               seconds, nullptr);
     } else if (delta.data) {
       std::fill(delta.row(first), delta.row(first + count), 0.0f);
     }
   }
-  multiply(linear.norm, x, rows, product, blocks);
+  multiply(linear.norm, x, rows, product, seconds, blocks);
 }
 
-void Multiplier::multiply(const Norm& norm, Tensor x, int rows, Product product,
+void Multiplier::multiply(const Norm& norm, Tensor x, int rows, Product product, double& seconds,
                           const Ints* blocks) {
   const Matrix& matrix = *product.matrix;
   const size_t groups = divide_up(matrix.inputs, matrix.group);
   product.x = {words_.reserve<Word>(groups * rows * kGroupWords), scales_.reserve<float>(rows),
                rows};
   for (Buffer& scratch : scratch_) scratch.reserve<float>(round_up(matrix.inputs, 32));
-  pool_.each(rows, kRowsWorthATask, [&](int row, int thread) {
-    arithmetic_.prepare(matrix, norm, x.row(row), product.x, row, scratch_[thread].as<float>());
-  });
+  {
+    const Timed timed(rounding_seconds_);
+    pool_.each(rows, kRowsWorthATask, [&](int row, int thread) {
+      arithmetic_.prepare(matrix, norm, x.row(row), product.x, row, scratch_[thread].as<float>());
+    });
+  }
 
+  const Timed timed(seconds);
   const int columns = blocks ? static_cast<int>(blocks->size()) : matrix.block_count;
   const int chunks = chunks_for(rows, pool_.threads());
-  pool_.run(chunks * columns, [&](int task, int) {
-    const int64_t chunk = task / columns;
-    const int column = task % columns, first = static_cast<int>(rows * chunk / chunks);
-    const int stop = static_cast<int>(rows * (chunk + 1) / chunks);
-    arithmetic_.multiply(product, first, stop - first, blocks ? (*blocks)[column] : column, column);
+  // Each thread's share of the blocks goes two at a time, unless they are a chosen few.
+  const int shares = blocks ? columns : std::min(columns, divide_up(pool_.threads(), chunks));
+  const int pairs = divide_up(divide_up(columns, shares), 2);
+  pool_.run(chunks * shares * pairs, [&](int task, int) {
+    const Part part = part_of(rows, task / pairs / shares, chunks);
+    const Part share = part_of(columns, task / pairs % shares, shares);
+    const int done = task % pairs * 2, column = share.first + done;
+    if (done < share.count) {
+      arithmetic_.multiply(product, part.first, part.count, blocks ? (*blocks)[column] : column,
+                           std::min(2, share.count - done), column);
+    }
   });
 }
 

@@ -7,6 +7,7 @@
 #include "batch.h"
 #include "buffer.h"
 #include "pool.h"
+#include "timed.h"
 
 namespace rowmill {
 
@@ -32,19 +33,24 @@ struct Linear {
 
 class Multiplier {
  public:
-  Multiplier(const Arithmetic& arithmetic, Pool& pool)
-      : arithmetic_(arithmetic), pool_(pool), scratch_(pool.threads()) {}
+  Multiplier(const Arithmetic& arithmetic, Pool& pool, double& rounding_seconds)
+      : arithmetic_(arithmetic),
+        pool_(pool),
+        rounding_seconds_(rounding_seconds),
+        scratch_(pool.threads()) {}
 
   // Rows `adapter_starts[a]` to `adapter_starts[a + 1]` have adapter a. With `blocks`, only those
   // blocks of the matrix are computed, and `out` gets them side by side.
   void apply(const Linear& linear, Tensor x, const Ints& adapter_starts, Tensor out,
-             bool accumulate, const Ints* blocks = nullptr);
+             bool accumulate, double& seconds, const Ints* blocks = nullptr);
 
  private:
-  void multiply(const Norm& norm, Tensor x, int rows, Product product, const Ints* blocks);
+  void multiply(const Norm& norm, Tensor x, int rows, Product product, double& seconds,
+                const Ints* blocks);
 
   const Arithmetic& arithmetic_;
   Pool& pool_;
+  double& rounding_seconds_;
   std::vector<Buffer> scratch_;  // for each thread
   Buffer words_, scales_, low_, delta_;
 };

@@ -1,7 +1,6 @@
 #include "model.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <cstring>
 #include <stdexcept>
@@ -11,17 +10,6 @@ namespace {
 
 constexpr int kTokensWorthATask = 4;
 constexpr int kLogitRows = 64;  // at a time: 39 MB for a vocabulary of 150,000
-
-class Timed {
- public:
-  explicit Timed(double& seconds) : seconds_(seconds) {}
-  ~Timed() { seconds_ += std::chrono::duration<double>(Clock::now() - start_).count(); }
-
- private:
-  using Clock = std::chrono::steady_clock;
-  double& seconds_;
-  Clock::time_point start_ = Clock::now();
-};
 
 // An embedding is packed as an output head is, so that a tied pair is stored once.
 void unpack_column(const Matrix& matrix, bool int8, int column, float* out) {
@@ -60,7 +48,7 @@ Model::Model(const Kernels& kernels, bool int8, int threads, Shape shape)
       int8_(int8),
       shape_(shape),
       pool_(threads),
-      multiplier_(arithmetic_, pool_),
+      multiplier_(arithmetic_, pool_, seconds_.rounding),
       cache_(shape.layers, shape.kv_heads, shape.head_size, int8 ? 2 : 1),
       scratch_(threads) {
   if (shape.head_size > kMaxHeadSize) throw std::invalid_argument("the heads are too large");
@@ -75,51 +63,36 @@ int Model::add_tensor(int width, bool outputs_only) {
   return static_cast<int>(slots_.size()) - 1;
 }
 
-void Model::add_embed(Matrix tokens, const float* positions, int position_count, int out) {
-  operations_.push_back({kEmbedding, [=](const Step&, Batch& batch) {
-                           for (const Token& token : batch.all.tokens) {
-                             const int id = batch.ids[token.row];
-                             if (id < 0 || id >= shape_.vocabulary ||
-                                 (positions && token.position >= position_count)) {
-                               throw std::out_of_range("a token or a position has no embedding");
-                             }
-                           }
-                           pool_.each(batch.all.count(), kTokensWorthATask, [&](int row, int) {
-                             const size_t position = batch.all.tokens[row].position;
-                             float* x = slots_[out].tensor().row(row);
-                             unpack_column(tokens, int8_, batch.ids[row], x);
-                             for (int at = 0; positions && at < tokens.inputs; ++at) {
-                               x[at] += positions[position * tokens.inputs + at];
-                             }
-                             fill_rotation(frequencies_, static_cast<int>(position),
-                                           batch.rotations.data() + row * 2 * frequencies_.size());
-                           });
-                         }});
+void Model::add_embed(Embedding embedding, int out) {
+  operations_.push_back([=](const Step&, Batch& batch) { embed(embedding, slots_[out], batch); });
 }
 
 void Model::add_linear(Linear linear, int x, int out, bool accumulate) {
-  operations_.push_back({kMatmul, [=](const Step&, Batch& batch) {
-                           multiplier_.apply(linear, slots_[x].tensor(),
-                                             slots_[x].rows(batch).adapter_starts,
-                                             slots_[out].tensor(), accumulate);
-                         }});
+  operations_.push_back([=](const Step&, Batch& batch) {
+    multiplier_.apply(linear, slots_[x].tensor(), slots_[x].rows(batch).adapter_starts,
+                      slots_[out].tensor(), accumulate, seconds_.matmul);
+  });
 }
 
 void Model::add_attend(Attention attention, int layer, int qkv, int out) {
   attention.offset = layer * cache_.layer_bytes();
   attention.head_bytes = cache_.head_bytes();
-  operations_.push_back({kAttention, [=](const Step& step, Batch& batch) {
-                           attend(attention, layer, slots_[qkv], slots_[out], step, batch);
-                         }});
+  operations_.push_back([=](const Step& step, Batch& batch) {
+    const Tensor from = slots_[qkv].tensor(), to = slots_[out].tensor();
+    Attend job{&attention, batch.all.tokens.data(), cache_.pages(), from.data, from.stride, to.data,
+               to.stride};
+    remember(job, layer, step);
+    attend(job, slots_[out].rows(batch));
+  });
 }
 
 void Model::add_outputs(int x, int out) {
-  operations_.push_back({kEmbedding, [=](const Step&, Batch& batch) {
-                           for (int row = 0; row < batch.outputs.count(); ++row) {
-                             std::copy_n(slots_[x].tensor().row(batch.outputs.tokens[row].row),
-                                         slots_[x].width, slots_[out].tensor().row(row));
-                           }
-                         }});
+  operations_.push_back([=](const Step&, Batch& batch) {
+    for (int row = 0; row < batch.outputs.count(); ++row) {
+      std::copy_n(slots_[x].tensor().row(batch.outputs.tokens[row].row), slots_[x].width,
+                  slots_[out].tensor().row(row));
+    }
+  });
 }
 
 void Model::set_head(Linear head, int x) {
@@ -132,12 +105,10 @@ void Model::run(const Step& step, std::vector<Query>& queries) {
   const int outputs = batch.outputs.count();
   if (queries.size() != batch.queries.size()) throw std::invalid_argument("an output has no query");
   cache_.reach(batch.last_page);
-  for (Slot& slot : slots_)
+  for (Slot& slot : slots_) {
     slot.memory.reserve<float>(slot.rows(batch).count() * stride_for(slot.width));
-  for (const Operation& operation : operations_) {
-    const Timed timed(seconds[operation.kind]);
-    operation.run(step, batch);
   }
+  for (const auto& operation : operations_) operation(step, batch);
   for (int first = 0, left = divide_up(outputs, kLogitRows); left > 0; --left) {
     const int rows = (outputs - first) / left;
     answer(batch, first, rows, queries);
@@ -145,17 +116,38 @@ void Model::run(const Step& step, std::vector<Query>& queries) {
   }
 }
 
-void Model::attend(const Attention& attention, int layer, const Slot& qkv, const Slot& out,
-                   const Step& step, const Batch& batch) {
-  Attend job{&attention,          batch.all.tokens.data(), cache_.pages(),     qkv.tensor().data,
-             qkv.tensor().stride, out.tensor().data,       out.tensor().stride};
-  pool_.each(batch.all.count(), kTokensWorthATask,
+void Model::embed(const Embedding& embedding, const Slot& out, Batch& batch) {
+  const Timed timed(seconds_.embedding);
+  for (const Token& token : batch.all.tokens) {
+    const int id = batch.ids[token.row];
+    if (id < 0 || id >= shape_.vocabulary ||
+        (embedding.positions && token.position >= embedding.position_count)) {
+      throw std::out_of_range("a token or a position has no embedding");
+    }
+  }
+  pool_.each(batch.all.count(), kTokensWorthATask, [&](int row, int) {
+    const int position = batch.all.tokens[row].position;
+    float* x = out.tensor().row(row);
+    unpack_column(embedding.tokens, int8_, batch.ids[row], x);
+    for (int at = 0; embedding.positions && at < out.width; ++at) {
+      x[at] += embedding.positions[static_cast<size_t>(position) * out.width + at];
+    }
+    fill_rotation(frequencies_, position, batch.rotations.data() + 2 * frequencies_.size() * row);
+  });
+}
+
+void Model::remember(const Attend& job, int layer, const Step& step) {
+  const Timed timed(seconds_.caching);
+  pool_.each(static_cast<int>(step.tokens.size()), kTokensWorthATask,
              [&](int token, int) { arithmetic_.store(job, token); });
   pool_.each(static_cast<int>(step.copy_to.size()), kLanes, [&](int copy, int) {
     cache_.copy_slot(layer, step.copy_from[copy], step.copy_to[copy]);
   });
+}
 
-  const Rows& rows = out.rows(batch);
+void Model::attend(Attend job, const Rows& rows) {
+  const Timed timed(seconds_.attention);
+  const Attention& attention = *job.attention;
   job.tokens = rows.tokens.data();
   const int heads = attention.kv_heads, queries = rows.count() * (attention.heads / heads);
   if (queries == 0) return;
@@ -165,10 +157,8 @@ void Model::attend(const Attention& attention, int layer, const Slot& qkv, const
   const int to_employ = std::min(divide_up(threads, heads), queries);
   const int chunks = std::max({divide_up(queries, kChunkRows), to_balance, to_employ});
   pool_.run(heads * chunks, [&](int task, int thread) {
-    const int64_t chunk = chunks - 1 - task % chunks;  // later tokens see more, so they go first
-    const int first = static_cast<int>(queries * chunk / chunks);
-    const int stop = static_cast<int>(queries * (chunk + 1) / chunks);
-    arithmetic_.attend(job, task / chunks, first, stop - first, scratch_[thread].as<float>());
+    const Part part = part_of(queries, chunks - 1 - task % chunks, chunks);  // the longest first
+    arithmetic_.attend(job, task / chunks, part.first, part.count, scratch_[thread].as<float>());
   });
 }
 
@@ -189,13 +179,10 @@ void Model::answer(const Batch& batch, int first, int rows, std::vector<Query>& 
   const Tensor x = slots_[head_input_].tensor();
   Ints starts = batch.outputs.adapter_starts;
   for (int& start : starts) start = std::clamp(start - first, 0, rows);
-  {
-    const Timed timed(seconds[kHead]);
-    multiplier_.apply(head_, {x.row(first), x.stride}, starts, logits, false,
-                      whole ? nullptr : &blocks);
-  }
+  multiplier_.apply(head_, {x.row(first), x.stride}, starts, logits, false, seconds_.head,
+                    whole ? nullptr : &blocks);
 
-  const Timed timed(seconds[kSampling]);
+  const Timed timed(seconds_.sampling);
   pool_.run(rows, [&](int row, int thread) {
     Query& query = query_of(row);
     if (query.probed.empty()) {

@@ -14,14 +14,19 @@ struct Shape {
   int layers, kv_heads, head_size, vocabulary, adapters;
 };
 
+struct Embedding {
+  Matrix tokens;
+  const float* positions;  // [position_count][width], or null
+  int position_count;
+};
+
 // Tensors are numbered. The weights belong to the caller, and must outlive the model.
 class Model {
  public:
   Model(const Kernels& kernels, bool int8, int threads, Shape shape);
 
   int add_tensor(int width, bool outputs_only);
-  // `positions` is [position_count][width], or null.
-  void add_embed(Matrix tokens, const float* positions, int position_count, int out);
+  void add_embed(Embedding embedding, int out);
   void add_linear(Linear linear, int x, int out, bool accumulate);
   void add_attend(Attention attention, int layer, int qkv, int out);
   void add_outputs(int x, int out);
@@ -32,10 +37,7 @@ class Model {
 
   Cache& cache() { return cache_; }
   const Shape& shape() const { return shape_; }
-
-  // The time that each kind of operation has taken so far.
-  enum Kind { kEmbedding, kMatmul, kAttention, kHead, kSampling, kKinds };
-  double seconds[kKinds] = {};
+  const Seconds& seconds() const { return seconds_; }
 
  private:
   struct Slot {
@@ -46,24 +48,22 @@ class Model {
     Tensor tensor() const { return {memory.as<float>(), stride_for(width)}; }
     const Rows& rows(const Batch& batch) const { return outputs_only ? batch.outputs : batch.all; }
   };
-  struct Operation {
-    Kind kind;
-    std::function<void(const Step&, Batch&)> run;
-  };
 
-  void attend(const Attention& attention, int layer, const Slot& qkv, const Slot& out,
-              const Step& step, const Batch& batch);
+  void embed(const Embedding& embedding, const Slot& out, Batch& batch);
+  void remember(const Attend& job, int layer, const Step& step);
+  void attend(Attend job, const Rows& rows);
   void answer(const Batch& batch, int first, int rows, std::vector<Query>& queries);
 
   const Kernels& kernels_;
   const Arithmetic& arithmetic_;
   bool int8_;
   Shape shape_;
+  Seconds seconds_;
   Pool pool_;
   Multiplier multiplier_;
   Cache cache_;
   std::vector<Slot> slots_;
-  std::vector<Operation> operations_;
+  std::vector<std::function<void(const Step&, Batch&)>> operations_;
   std::vector<float> frequencies_;
   Linear head_{};
   int head_input_ = 0;

@@ -210,7 +210,7 @@ void bind_model(nb::module_& module) {
           "add_embed",
           [](Model& model, nb::handle tokens, nb::handle positions, int out) {
             const size_t rows = positions.is_none() ? 0 : array<float>(positions).shape(0);
-            model.add_embed(to_matrix(tokens), floats_or_null(positions), static_cast<int>(rows),
+            model.add_embed({to_matrix(tokens), floats_or_null(positions), static_cast<int>(rows)},
                             out);
           },
           "tokens"_a, "positions"_a.none(), "out"_a)
@@ -239,7 +239,9 @@ void bind_model(nb::module_& module) {
       .def("write_pages", write_pages)
       .def("page_bytes", [](Model& model) { return model.cache().page_bytes(); })
       .def("seconds", [](const Model& model) {
-        return std::vector<double>(model.seconds, model.seconds + Model::kKinds);
+        const Seconds& s = model.seconds();
+        return std::vector<double>{s.embedding, s.rounding, s.matmul,  s.caching,
+                                   s.attention, s.head,     s.sampling};
       });
 }
 

@@ -10,6 +10,15 @@
 
 namespace rowmill {
 
+struct Part {
+  int first, count;
+};
+
+inline Part part_of(int items, int64_t index, int parts) {
+  const auto first = static_cast<int>(items * index / parts);
+  return {first, static_cast<int>(items * (index + 1) / parts) - first};
+}
+
 // Each thread starts on its own stretch of the tasks, so that it streams neighbouring memory, and
 // then takes from the far end of the others'. The caller is thread 0. It waits for tasks and never
 // for threads, so one that the system has not scheduled holds nothing up.

@@ -42,23 +42,23 @@ struct Fold {
 
 template <class A, int Rows>
 ROWMILL_INLINE void score(const Fold<A>& fold, int first, float (*scores)[kBlockKeys]) {
-  for (int page = 0; page < fold.pages; page += kQueryPanels) {
-    Tile<A, Rows, kQueryPanels> tile;
+  for (int page = 0; page < fold.pages; page += kTilePanels) {
+    Tile<A, Rows, kTilePanels> tile;
     const Word* query = fold.words + first * fold.padded;
-    const Word* keys[kQueryPanels];
-    ROWMILL_UNROLL for (int panel = 0; panel < kQueryPanels; ++panel) {
+    const Word* keys[kTilePanels];
+    ROWMILL_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
       keys[panel] = reinterpret_cast<const Word*>(fold.heads[page + panel]);
     }
     const size_t steps = fold.layout.key_steps, stride = fold.padded;
     size_t step = 0;
     do {
-      typename A::Right right[kQueryPanels];
-      ROWMILL_UNROLL for (int panel = 0; panel < kQueryPanels; ++panel) {
+      typename A::Right right[kTilePanels];
+      ROWMILL_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
         right[panel] = A::right(keys[panel] + step * kLanes);
       }
       tile.step(query + step, stride, right);
     } while (++step < steps);
-    ROWMILL_UNROLL for (int panel = 0; panel < kQueryPanels; ++panel) {
+    ROWMILL_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
       const TokenScales& scales = fold.scales(page + panel);
       const F key = load(scales.key), value = load(scales.log2_value);
       ROWMILL_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -174,10 +174,10 @@ ROWMILL_APART void fold_tile(Fold<A>& fold, int first) {
   weigh<A, Rows>(fold, first, scores, weights, worth);
   fetch_ahead(fold);
   int column = 0;
-  for (; column + kQueryPanels * kLanes <= fold.layout.width; column += kQueryPanels * kLanes) {
-    mix<A, Rows, kQueryPanels>(fold, first, column, weights, worth);
+  for (; column + kTilePanels * kLanes <= fold.layout.width; column += kTilePanels * kLanes) {
+    mix<A, Rows, kTilePanels>(fold, first, column, weights, worth);
   }
-  if constexpr (kQueryPanels > 1) {
+  if constexpr (kTilePanels > 1) {
     for (; column < fold.layout.width; column += kLanes) {
       mix<A, Rows, 1>(fold, first, column, weights, worth);
     }
@@ -247,14 +247,14 @@ void attend(const Attend& job, int kv_head, int first_query, int count, float* s
       fold.heads[page] = head(run, page);
       fold.ahead[page] = page < next.pages ? address_of(head(next, page)) : 0;
     }
-    const int rows = run.stop - run.first, tiles = divide_up(rows, kQueryRows);
+    const int rows = run.stop - run.first, tiles = divide_up(rows, kTileRows);
     fold.start = run.start;
     fold.pages = run.pages;
     fold.ahead_done = 0;
     fold.ahead_pace = round_up(divide_up(static_cast<int>(attention.head_bytes), 3 * tiles), 64);
     const int height = rows / tiles, taller = rows % tiles;
     for (int tile = 0, first = run.first; tile < tiles; first += height + (tile++ < taller)) {
-      with_constant<kQueryRows>(height + (tile < taller), [&](auto rows_here) {
+      with_constant<kTileRows>(height + (tile < taller), [&](auto rows_here) {
         fold_tile<A, decltype(rows_here)::value>(fold, first);
       });
     }

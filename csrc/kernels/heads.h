@@ -66,7 +66,19 @@ void store_token(const Attend& job, int index) {
   alignas(64) Word words[kMaxHeadSize];
   alignas(64) float value[kMaxHeadSize];
 
+  const size_t value_row = layout.values + slot / A::per_word * layout.width * sizeof(Word);
+  const auto fetch = [&](uintptr_t of) {  // stores would wait for these lines a few at a time
+    for (size_t at = 0; at < layout.values; at += 64) prefetch<Level::second>(of + at);
+    for (size_t at = 0; at < layout.width * sizeof(Word); at += 64)
+      prefetch<Level::second>(of + value_row + at);
+    for (size_t at = 0; at < sizeof(TokenScales); at += 64)
+      prefetch<Level::second>(of + layout.scales + at);
+  };
+  const bool cold = slot == 0 || index == 0 || job.tokens[index - 1].table != token.table;
+  if (cold) fetch(address_of(head));
+
   for (int kv = 0; kv < attention.kv_heads; ++kv, key += size, head += attention.head_bytes) {
+    if (cold && kv + 1 < attention.kv_heads) fetch(address_of(head + attention.head_bytes));
     auto* scales = reinterpret_cast<TokenScales*>(head + layout.scales);
     scales->key[slot] = encode_head<A>(key, size, attention.k_norm, token.rotation, words);
     Word* keys = reinterpret_cast<Word*>(head) + slot;
@@ -84,8 +96,7 @@ void store_token(const Attend& job, int index) {
     scales->inverse_value[slot] = 1 / scale;
     put_scaled<A>(words, value, padded, 1 / scale);
     const char* from = reinterpret_cast<const char*>(words);
-    char* to = head + layout.values + slot / A::per_word * layout.width * sizeof(Word) +
-               slot % A::per_word * kValueBytes;
+    char* to = head + value_row + slot % A::per_word * kValueBytes;
     for (int at = 0; at < layout.width; ++at) {
       memcpy(to + at * sizeof(Word), from + at * kValueBytes, kValueBytes);
     }

@@ -1,6 +1,6 @@
-// Rows of activations times one block of a matrix.
+// Rows of activations times one or two blocks of a matrix.
 //
-// A group of the block, at most 16 KB once widened, stays in L1 while every tile of rows passes
+// A group of the blocks, widened to at most 16 KB each, stays in L1 while every tile of rows passes
 // over it. Meanwhile the next group is fetched from memory, at a pace that ends with this one.
 #pragma once
 
@@ -13,79 +13,101 @@ enum class Feed { words, bytes, bytes_keeping_words };
 
 struct Pass {
   const Word* x;
-  const char* bytes;    // int8 weights
-  Word* words;          // the same, widened; or float32 weights
-  const float* scales;  // of the weights
-  float* sums;          // [rows][kColumns]
+  const char* group;  // of the first block: int8 or float32 weights
+  const float* scales;
+  size_t block_bytes;
+  Word* widened;  // [steps][columns]
+  float* sums;    // [rows][columns]
   int steps;
-  bool first;  // group, so `sums` holds nothing yet
-  uintptr_t ahead, ahead_pace;
+  bool first;                   // group, so `sums` holds nothing yet
+  uintptr_t ahead, ahead_pace;  // weights to fetch, and how many bytes in every two steps
   uintptr_t next_x;
 };
 
-template <class A, int Rows, int Panels, Feed feed>
+template <class A>
+constexpr int kStepBytes = kColumns * (A::rounds ? 2 : 4);
+
+template <class A, int Blocks, int Rows, int Panels, Feed feed>
 ROWMILL_APART void run_tile(const Pass& pass) {
+  constexpr int kWidth = Blocks * kColumns;
+  constexpr bool kHungry = !A::rounds || feed == Feed::bytes;  // one line a turn is too few
   Tile<A, Rows, Panels> tile;
   const Word* x = pass.x;
-  const char* bytes = pass.bytes;
-  Word* words = pass.words;
+  const char* group = pass.group;
+  Word* widened = pass.widened;
   uintptr_t ahead = pass.ahead, next_x = pass.next_x;
-  const uintptr_t pace = pass.ahead_pace;
-  for (const Word* end = x + pass.steps; x != end; x += 2) {
+  const size_t pace = pass.ahead_pace, apart = pass.block_bytes;
+  const Word* const end = x + pass.steps;
+  do {
     ROWMILL_UNROLL for (int step = 0; step < 2; ++step) {
       typename A::Right right[Panels];
       ROWMILL_UNROLL for (int panel = 0; panel < Panels; ++panel) {
-        if constexpr (feed == Feed::words) {
-          right[panel] = A::right(words + panel * kLanes);
+        const char* stored = group + panel / 2 * apart + panel % 2 * kStepBytes<A> / 2;
+        if constexpr (!A::rounds) {
+          right[panel] = A::right(reinterpret_cast<const Word*>(stored));
+        } else if constexpr (feed == Feed::words) {
+          right[panel] = A::right(widened + panel * kLanes);
         } else {
-          right[panel] = widen_pairs(bytes + panel * kLanes * 2);
-          if constexpr (feed != Feed::bytes) store_pairs(words + panel * kLanes, right[panel]);
+          right[panel] = widen_pairs(stored);
+          if constexpr (feed != Feed::bytes) store_pairs(widened + panel * kLanes, right[panel]);
         }
       }
-      prefetch<Level::second>(ahead);
-      if constexpr (!A::rounds) prefetch<Level::second>(ahead + pace / 2);
-      if constexpr (feed != Feed::bytes && Panels > 1) prefetch<Level::first>(next_x);
+      if (kHungry || step == 0) {
+        ROWMILL_UNROLL for (int block = 0; block < Blocks; ++block) {
+          prefetch<Level::second>(ahead + block * apart + step * pace / 2);
+        }
+      }
+      if (Blocks > 1 && step == 1) prefetch<Level::first>(next_x);
       tile.step(x + step, kGroupWords, right);
-      ahead += pace;
-      next_x += kTileRows * sizeof(Word);
-      bytes += kColumns * 2;
-      words += kColumns;
+      group += kStepBytes<A>;
+      widened += kWidth;
     }
-  }
+    ahead += pace;
+    next_x += 64;
+  } while ((x += 2) != end);
+
   float* const sums = pass.sums;
-  F scales[Panels];
-  ROWMILL_UNROLL for (int panel = 0; panel < Panels; ++panel) {
-    scales[panel] = A::rounds ? load(pass.scales + panel * kLanes) : splat(1);
-  }
   const bool first = pass.first;
-  ROWMILL_UNROLL for (int row = 0; row < Rows; ++row) {
-    ROWMILL_UNROLL for (int panel = 0; panel < Panels; ++panel) {
-      float* sum = sums + row * kColumns + panel * kLanes;
+  ROWMILL_UNROLL for (int panel = 0; panel < Panels; ++panel) {
+    const F scales =
+        A::rounds ? load(pass.scales + panel / 2 * apart / 4 + panel % 2 * kLanes) : splat(1);
+    ROWMILL_UNROLL for (int row = 0; row < Rows; ++row) {
+      float* sum = sums + row * kWidth + panel * kLanes;
       const F part = A::result(tile.sums[row][panel]);
-      store(sum, first ? mul(part, scales[panel]) : mul_add(part, scales[panel], load(sum)));
+      store(sum, first ? mul(part, scales) : mul_add(part, scales, load(sum)));
     }
   }
 }
 
-template <class A, Feed feed>
-ROWMILL_INLINE void run_rows(Pass pass, int rows) {
-  constexpr int kPasses = kColumns / kLanes / kTilePanels;
-  pass.ahead_pace = (pass.ahead_pace + kPasses - 1) / kPasses;
-  for (int index = 0; index < kPasses; ++index) {
-    with_constant<kTileRows>(
-        rows, [&](auto count) { run_tile<A, decltype(count)::value, kTilePanels, feed>(pass); });
-    pass.bytes += kLanes * 2;
-    pass.words += kLanes;
-    pass.scales += kLanes;
-    pass.sums += kLanes;
-    pass.ahead += pass.ahead_pace * pass.steps;
-  }
+template <int Blocks>
+constexpr int kPanels = smaller(kTilePanels, 2 * Blocks);
+template <int Blocks>
+constexpr int kRows = kTileRows * kTilePanels / kPanels<Blocks>;
+
+template <class A, int Blocks, Feed feed>
+ROWMILL_INLINE void run_rows(const Pass& pass, int rows) {
+  with_constant<kRows<Blocks>>(rows, [&](auto count) {
+    const auto run = run_tile<A, Blocks, decltype(count)::value, kPanels<Blocks>, feed>;
+    if constexpr (kPanels<Blocks> > 1) {
+      run(pass);
+    } else {  // the registers hold half a block
+      Pass half = pass;
+      half.ahead_pace = (pass.ahead_pace + 1) / 2;
+      run(half);
+      half.group += kStepBytes<A> / 2;
+      half.widened += kLanes;
+      half.scales += kLanes;
+      half.sums += kLanes;
+      half.ahead += half.ahead_pace * pass.steps / 2;
+      run(half);
+    }
+  });
 }
 
 // Scales, bias, adapter, activation and residual.
 template <Activation activation>
-void finish(const Product& product, const float* sums, int first_row, int rows, int block,
-            int out_block) {
+void finish(const Product& product, const float* sums, int width, int first_row, int rows,
+            int block, int out_block) {
   constexpr int kOutputs = activation == Activation::swiglu ? 1 : 2;
   const Matrix& matrix = *product.matrix;
   F bias[2] = {splat(0), splat(0)};
@@ -93,7 +115,7 @@ void finish(const Product& product, const float* sums, int first_row, int rows, 
     for (int half = 0; half < 2; ++half)
       bias[half] = load(matrix.bias + (2 * block + half) * kLanes);
   }
-  for (int row = first_row; row < first_row + rows; ++row, sums += kColumns) {
+  for (int row = first_row; row < first_row + rows; ++row, sums += width) {
     const F scale = splat(product.x.scales[row]);
     F y[2] = {mul_add(load(sums), scale, bias[0]), mul_add(load(sums + kLanes), scale, bias[1])};
     if (product.delta && row >= product.delta_from) {
@@ -111,19 +133,18 @@ void finish(const Product& product, const float* sums, int first_row, int rows, 
   }
 }
 
-template <class A>
-void multiply(const Product& product, int first_row, int rows, int block, int out_block) {
-  alignas(64) float sums[kChunkRows * kColumns];
-  alignas(64) Word widened[kGroupWords * kColumns];
-  constexpr int kStepBytes = kColumns * (A::rounds ? 2 : 4);
-  constexpr int kScaleBytes = A::rounds ? kColumns * 4 : 0;
+template <class A, int Blocks>
+void multiply_blocks(const Product& product, int first_row, int rows, int block, int out_block) {
+  constexpr int kWidth = Blocks * kColumns, kScaleBytes = A::rounds ? kColumns * 4 : 0;
+  alignas(64) float sums[kChunkRows * kWidth];
+  alignas(64) Word widened[A::rounds ? kGroupWords * kWidth : 1];
   const Matrix& matrix = *product.matrix;
   const auto finish_rows = matrix.activation == Activation::swiglu ? finish<Activation::swiglu>
                            : matrix.activation == Activation::none ? finish<Activation::none>
                                                                    : finish<Activation::gelu_tanh>;
   const int out_floats = matrix.activation == Activation::swiglu ? kLanes : kColumns;
   const int padded = round_up(matrix.inputs, 32);
-  const int tiles = divide_up(rows, kTileRows);  // of even height: a low one would stall on latency
+  const int tiles = divide_up(rows, kRows<Blocks>);  // of even height: a low one waits on latency
   const int height = rows / tiles, taller = rows % tiles;
   const size_t plane = static_cast<size_t>(product.x.rows) * kGroupWords;
   const Word* const first_x = product.x.words + static_cast<size_t>(first_row) * kGroupWords;
@@ -131,44 +152,64 @@ void multiply(const Product& product, int first_row, int rows, int block, int ou
   const char* group = matrix.blocks + block * matrix.block_bytes;
 
   Pass pass;
-  pass.ahead_pace = divide_up(kStepBytes, tiles);
+  pass.block_bytes = matrix.block_bytes;
+  pass.widened = widened;
+  pass.ahead_pace = divide_up(2 * kStepBytes<A>, tiles);
   for (int at = 0; at < padded; at += matrix.group) {
     const bool last = at + matrix.group >= padded;
     pass.steps = smaller(matrix.group, padded - at) / A::per_word;
     pass.first = at == 0;
     pass.scales = reinterpret_cast<const float*>(group);
-    pass.bytes = group + kScaleBytes;
-    pass.words = A::rounds ? widened : reinterpret_cast<Word*>(const_cast<char*>(group));
-    group = pass.bytes + pass.steps * kStepBytes;
-    pass.ahead = address_of(group) + kScaleBytes;
-    for (int line = 0; line < kScaleBytes; line += 64) {
-      prefetch<Level::second>(address_of(group) + line);
+    pass.group = group + kScaleBytes;
+    group = pass.group + pass.steps * kStepBytes<A>;
+    pass.ahead = address_of(group) + (last ? (Blocks - 1) * matrix.block_bytes : 0);
+    for (int line = 0; line < kScaleBytes; line += 64, pass.ahead += 64) {
+      for (int index = 0; index < Blocks; ++index) {
+        prefetch<Level::second>(pass.ahead + index * matrix.block_bytes);
+      }
     }
     const Word* const next_x = last ? first_x : x + plane;
     for (int tile = 0, row = 0; tile < tiles; ++tile) {
       const int count = height + (tile < taller);
       pass.x = x + row * kGroupWords;
       pass.next_x = address_of(tile + 1 < tiles ? pass.x + count * kGroupWords : next_x);
-      pass.sums = sums + row * kColumns;
-      if (last) {
-        for (int index = row; index < row + count; ++index) {
-          const float* out =
-              product.out + (first_row + index) * product.out_stride + out_block * out_floats;
-          prefetch<Level::second>(address_of(out));
-          prefetch<Level::second>(address_of(out + out_floats - 1));
+      pass.sums = sums + row * kWidth;
+      for (int index = first_row + row; last && index < first_row + row + count; ++index) {
+        const float* out = product.out + index * product.out_stride + out_block * out_floats;
+        for (int line = 0; line < Blocks * out_floats; line += kLanes) {
+          prefetch<Level::second>(address_of(out + line));
         }
       }
       if (!A::rounds || tile > 0) {
-        run_rows<A, Feed::words>(pass, count);
+        run_rows<A, Blocks, Feed::words>(pass, count);
       } else if constexpr (A::rounds) {
-        if (tiles == 1) run_rows<A, Feed::bytes>(pass, count);
-        if (tiles > 1) run_rows<A, Feed::bytes_keeping_words>(pass, count);
+        if (Blocks == 1 && tiles == 1) {
+          run_rows<A, 1, Feed::bytes>(pass, count);
+        } else {
+          run_rows<A, Blocks, Feed::bytes_keeping_words>(pass, count);
+        }
       }
-      if (last) finish_rows(product, pass.sums, first_row + row, count, block, out_block);
-      pass.ahead += pass.ahead_pace * pass.steps;
+      for (int index = 0; last && index < Blocks; ++index) {
+        finish_rows(product, pass.sums + index * kColumns, kWidth, first_row + row, count,
+                    block + index, out_block + index);
+      }
+      pass.ahead += pass.ahead_pace * pass.steps / 2;
       row += count;
     }
     x = next_x;
+  }
+}
+
+template <class A>
+void multiply(const Product& product, int first_row, int rows, int block, int blocks,
+              int out_block) {
+  if constexpr (kTilePanels == 4) {
+    if (blocks == 2 && rows > kRows<1>) {
+      return multiply_blocks<A, 2>(product, first_row, rows, block, out_block);
+    }
+  }
+  for (int index = 0; index < blocks; ++index) {
+    multiply_blocks<A, 1>(product, first_row, rows, block + index, out_block + index);
   }
 }
 

@@ -10,7 +10,6 @@ namespace {
 
 // All 16 registers: 12 sums, 2 of weights, 1 input and 1 product.
 constexpr int kTileRows = 6, kTilePanels = 1;
-constexpr int kQueryRows = 6, kQueryPanels = 1;
 
 struct F {
   __m256 a, b;

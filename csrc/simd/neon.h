@@ -10,7 +10,6 @@ namespace {
 
 // Of 32 registers: 24 sums, 4 of weights and 1 input, which smlal reads by lane.
 constexpr int kTileRows = 6, kTilePanels = 1;
-constexpr int kQueryRows = 6, kQueryPanels = 1;
 
 struct F {
   float32x4_t a, b, c, d;

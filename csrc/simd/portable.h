@@ -7,7 +7,6 @@ namespace rowmill {
 namespace {
 
 constexpr int kTileRows = 2, kTilePanels = 1;
-constexpr int kQueryRows = 2, kQueryPanels = 1;
 
 struct F {
   float lane[kLanes];

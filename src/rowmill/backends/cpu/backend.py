@@ -19,7 +19,7 @@ from rowmill.errors import DeviceMemoryError, RefusedError
 
 MAX_HEAD_SIZE = 512
 MAX_PAGES = 2**26  # so that a slot's number fits an int32
-OPERATIONS = ("embedding", "matmul", "attention", "head", "sampling")
+OPERATIONS = ("embedding", "rounding", "matmul", "caching", "attention", "head", "sampling")
 
 
 @dataclass(frozen=True)

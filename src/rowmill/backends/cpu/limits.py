@@ -96,8 +96,10 @@ def _kernel_rates(precision: str, threads: int) -> tuple[float, float]:
         before = backend.seconds()
         backend.run(step)
         taken = {kind: seconds - before[kind] for kind, seconds in backend.seconds().items()}
-        matmul = max(matmul, 2 * _TOKENS * network.products / taken["matmul"])
+        matmul = max(matmul, 2 * _TOKENS * network.products / (taken["rounding"] + taken["matmul"]))
         pairs = int(positions.sum()) + _TOKENS
-        attention = max(attention, 4 * pairs * network.shape.hidden / taken["attention"])
+        attention = max(
+            attention, 4 * pairs * network.shape.hidden / (taken["caching"] + taken["attention"])
+        )
     backend.close()
     return matmul, attention

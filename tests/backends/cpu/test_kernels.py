@@ -1,0 +1,240 @@
+"""Each kernel against the reference backend, on every instruction set that this processor has."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.kernels import Bench, ints, loaded, step_of
+
+from rowmill.backends.cpu import footprint, kernels, limits
+from rowmill.backends.cpu.backend import CpuBackend
+from rowmill.backends.reference import ReferenceBackend
+from rowmill.backends.step import Probe
+from rowmill.backends.weights import Attention, Linear, LowRank, Norm, Part
+from rowmill.errors import RefusedError
+from rowmill.models.synthetic import RandomWeights
+
+# The mean row's error, as a share of its logits' spread. Rounding a uniform weight to 127 steps errs
+# by 0.4%, and each of up to five matrices adds as much. Sharp attention magnifies it in a few rows.
+TOLERANCE = {"float32": 1e-5, "int8": 0.015}
+
+
+def logits(backend, network, chunks, adapter=0):
+    probe, rows, start = Probe(tuple(range(network.shape.vocabulary))), [], 0
+    for count in chunks:
+        tokens = [p * p % 43 for p in range(start, start + count)]
+        step = replace(step_of(tokens, [probe] * count, start), adapters=ints([adapter]))
+        rows += [answer.logits for answer in backend.run(step)()]
+        start += count
+    return np.array(rows) - np.mean(rows, axis=1, keepdims=True)
+
+
+def assert_matches_reference(network, precision, chunks, adapters=({},)):
+    reference = ReferenceBackend()
+    reference.load(network, RandomWeights(network), adapters)
+    expected = logits(reference, network, chunks, len(adapters) - 1)
+    found = logits(
+        loaded(network, precision, adapters=adapters), network, chunks, len(adapters) - 1
+    )
+    errors = (found - expected).std(axis=1) / expected.std(axis=1)
+    assert errors.mean() < TOLERANCE[precision]
+    assert errors.max() < 6 * TOLERANCE[precision]
+
+
+def mlp(width, inner, activation, norm_kind):
+    parts = [Part(name, inner) for name in (["gate", "up"] if activation == "swiglu" else ["up"])]
+    up = Linear(tuple(parts), width, bias=True, activation=activation)
+    down = Linear((Part("down", width),), inner, bias=norm_kind == "layer")
+    norm = norm_kind and Norm("norm", width, 1e-5, centred=norm_kind == "layer")
+
+    def body(ops, x):
+        return ops.linear(ops.linear(x, up, norm=norm), down, add=x)
+
+    return Bench(width, body, [up, down, *filter(None, [norm])])
+
+
+def attending(heads, kv_heads, size, *, rope=True, norms=False, places=0):
+    width = 50
+    qkv = Linear((Part("qkv", (heads + 2 * kv_heads) * size),), width, bias=True)
+    out = Linear((Part("out", width),), heads * size)
+    norm = Norm("norm", width, 1e-5)
+    head_norms = [Norm(name, size, 1e-6) for name in "qk" if norms]
+    frequencies = (1000 ** -np.linspace(0, 1, size // 2)).astype(np.float32) if rope else None
+    attention = Attention(0, heads, kv_heads, size, 0.7 * size**-0.5, frequencies, *head_norms)
+
+    def body(ops, x):
+        return ops.linear(ops.attend(ops.linear(x, qkv, norm=norm), attention), out, add=x)
+
+    return Bench(width, body, [norm, qkv, *head_norms, out], attention=attention, places=places)
+
+
+def test_the_extension_was_built():
+    assert kernels.available(), kernels.why_missing()
+
+
+def test_a_setting_forces_the_instruction_set(isa):
+    assert CpuBackend("int8", 1).description == f"cpu ({isa}, int8)"
+
+
+def test_an_instruction_set_that_is_not_here_is_refused(monkeypatch):
+    monkeypatch.setenv("ROWMILL_ISA", "mmx")
+    with pytest.raises(RefusedError, match=r"ROWMILL_ISA is 'mmx'.*portable"):
+        CpuBackend("int8", 1)
+
+
+@pytest.mark.parametrize("width", [7, 64, 257, 600])
+def test_embeddings_and_the_head(isa, precision, width):
+    assert_matches_reference(Bench(width, places=80), precision, [1, 70])
+
+
+@pytest.mark.parametrize(
+    ("width", "inner", "activation", "norm"),
+    [
+        (9, 17, "none", None),
+        (33, 47, "swiglu", "rms"),
+        (64, 128, "gelu_tanh", "layer"),
+        (290, 531, "swiglu", "rms"),
+        (515, 97, "gelu_tanh", "layer"),
+    ],
+)
+def test_norms_products_and_activations(isa, precision, width, inner, activation, norm):
+    every_tile_height = [*range(1, 14), 25, 193]
+    assert_matches_reference(mlp(width, inner, activation, norm), precision, every_tile_height)
+
+
+@pytest.mark.parametrize("rank", [1, 9, 200])
+@pytest.mark.parametrize("targets", [("gate", "up", "down"), ("up", "head")])
+def test_unmerged_adapters(isa, precision, rank, targets):
+    network, random = mlp(40, 75, "swiglu", "rms"), np.random.default_rng(rank)
+    adapter = {
+        part.name: LowRank(
+            random.normal(0, weight.inputs**-0.5, (rank, weight.inputs)).astype(np.float32),
+            random.normal(0, rank**-0.5, (part.outputs, rank)).astype(np.float32),
+        )
+        for weight in network.weights
+        for part in getattr(weight, "parts", ())
+        if part.name in targets
+    }
+    assert_matches_reference(network, precision, [1, 30], adapters=[{}, adapter])
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "options"),
+    [
+        (1, 1, 2, {}),
+        (5, 5, 10, {"rope": False}),
+        (9, 3, 64, {}),
+        (7, 1, 38, {"norms": True}),
+        (2, 1, 80, {}),
+        (4, 2, 128, {"norms": True}),
+    ],
+)
+def test_attention_across_pages_and_blocks(isa, precision, heads, kv_heads, size, options):
+    network = attending(heads, kv_heads, size, **options)
+    assert_matches_reference(network, precision, [1, 14, 1, 1, 46, 1, 1, 135, 2, 70])
+
+
+class Spiked(RandomWeights):
+    """Qwen2's keys and queries have biases in the hundreds, and scores in the thousands."""
+
+    def bias(self, weight):
+        bias = super().bias(weight)
+        bias[[31, 64 + 31]] = 150
+        return bias
+
+
+def test_attention_with_scores_that_would_overflow_16_bits(isa):
+    network = attending(1, 1, 64, rope=False)
+    exact, rounded = (
+        logits(loaded(network, precision, source=Spiked(network)), network, [200])
+        for precision in ("float32", "int8")
+    )
+    assert (rounded - exact).std() < 0.15 * exact.std()
+
+
+def test_attention_follows_scores_that_grow_with_position(isa, precision):
+    """The running sums must be rescaled whenever a later block dwarfs the earlier ones."""
+
+    attention = Attention(0, 1, 1, 2, 1.0)
+    out = Linear((Part("out", 6),), 2)
+    network = Bench(
+        6,
+        lambda ops, x: ops.linear(ops.attend(x, attention), out),
+        [out],
+        attention=attention,
+        places=400,
+    )
+    places = np.arange(400, dtype=np.float32)
+
+    class Ramp(RandomWeights):
+        def rows(self, weight, start, stop):
+            if weight is network.positions:  # the query, the key and the value
+                columns = [places * 0 + 4, places * 0, places / 8, places * 0]
+                return np.stack([*columns, np.cos(places), np.sin(places)], axis=1)
+            return super().rows(weight, start, stop) * np.float32(weight is not network.tokens)
+
+    reference = ReferenceBackend()
+    reference.load(network, Ramp(network))
+    expected = logits(reference, network, [400])
+    found = logits(loaded(network, precision, source=Ramp(network)), network, [400])
+    assert np.abs(found - expected).max() < 20 * TOLERANCE[precision]
+
+
+def test_a_probe_of_a_few_tokens_equals_the_whole_head(isa, precision):
+    network = Bench(40, vocabulary=333)
+    backend, few = loaded(network, precision), (332, 5, 100, 101)
+    (whole,) = backend.run(step_of([3], [Probe(tuple(range(333)))]))()
+    (part,) = backend.run(step_of([3], [Probe(few)]))()
+    assert part.logits == tuple(whole.logits[token] for token in few)
+
+
+def test_pages_move_between_backends_with_nothing_of_earlier_tenants(isa, precision):
+    network, probe = attending(4, 2, 24), [Probe((1, 2, 3))]
+    used, fresh, other = (loaded(network, precision) for _ in range(3))
+    used.run(step_of([9] * 40, []))
+    for backend in (used, fresh):
+        backend.run(step_of(range(21), []))
+    data = used.read_pages([0, 7], 21)
+    assert data == fresh.read_pages([0, 7], 21)
+    assert len(data) == 2 * footprint.page_bytes(network.shape, precision)
+    other.write_pages([0, 7], data)
+    assert other.run(step_of([4], probe, 21))() == used.run(step_of([4], probe, 21))()
+
+
+def test_a_row_that_overflows_does_not_harm_the_next_tenant_of_its_page(isa, precision):
+    network, probe = attending(2, 1, 16, places=20), [Probe((1, 2, 3))]
+
+    class OneBadToken(RandomWeights):
+        def rows(self, weight, start, stop):
+            rows = super().rows(weight, start, stop)
+            if weight is network.positions:
+                rows[5] = np.nan
+            return rows
+
+    used, fresh = (loaded(network, precision, source=OneBadToken(network)) for _ in range(2))
+    assert np.isnan(used.run(step_of([1] * 6, probe))()[0].logits).all()
+    assert used.run(step_of([1, 2], probe))() == fresh.run(step_of([1, 2], probe))()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"tokens": ints([45])},
+        {"positions": ints([16])},
+        {"page_tables": ints([[-1]])},
+        {"adapters": ints([1])},
+        {"outputs": ints([1])},
+        {"starts": ints([0, 2])},
+        {"copy_from": ints([-1]), "copy_to": ints([0])},
+        {"queries": (Probe((45,)),)},
+        {"queries": ()},
+    ],
+    ids=lambda damage: next(iter(damage)),
+)
+def test_a_step_that_points_outside_memory_is_an_error(damage):
+    with pytest.raises((ValueError, IndexError)):
+        loaded(Bench(8), "int8").run(replace(step_of([1], [Probe((0,))]), **damage))
+
+
+def test_every_limit_is_measured():
+    assert all(1e6 < rate < 1e15 for rate in vars(limits.measure("int8", 1)).values())

@@ -1,0 +1,120 @@
+"""The cache of packed weights."""
+
+import logging
+import subprocess
+import sys
+
+import pytest
+from support.kernels import Bench, step_of
+
+from rowmill.backends.cpu import footprint
+from rowmill.backends.cpu.backend import CpuBackend
+from rowmill.backends.cpu.packed import packed_path
+from rowmill.backends.step import Probe
+from rowmill.models.synthetic import RandomWeights
+
+NETWORK = Bench(40)
+
+
+class Counting(RandomWeights):
+    reads = 0
+
+    def rows(self, weight, start, stop):
+        self.reads += 1
+        return super().rows(weight, start, stop)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROWMILL_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def answer(source, precision="int8"):
+    backend = CpuBackend(precision, 1)
+    backend.load(NETWORK, source)
+    try:
+        return backend.run(step_of([1], [Probe((0, 44))]))()
+    finally:
+        backend.close()
+
+
+def test_a_second_start_reads_no_weight_of_the_checkpoint(precision):
+    first, second = Counting(NETWORK), Counting(NETWORK)
+    assert answer(first, precision) == answer(second, precision)
+    assert (first.reads > 0, second.reads) == (True, 0)
+    size = packed_path(NETWORK, first, precision).stat().st_size
+    assert size == footprint.weights_bytes(NETWORK, precision) + 16
+
+
+def test_each_checkpoint_and_precision_has_its_own_file(folder):
+    found = [
+        answer(RandomWeights(NETWORK, seed), p) for seed in (0, 1) for p in ("int8", "float32")
+    ]
+    assert len({scores for (scores,) in found}) == len(list(folder.glob("weights/*.bin"))) == 4
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-1],
+        lambda data: data + b"\0",
+        lambda data: data[:999] + bytes([data[999] ^ 1]) + data[1000:],
+    ],
+    ids=["empty", "short", "long", "one bit"],
+)
+def test_a_damaged_file_is_packed_again(damage, caplog):
+    source = RandomWeights(NETWORK)
+    expected, path = answer(source), packed_path(NETWORK, source, "int8")
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole))
+    with caplog.at_level(logging.WARNING):
+        assert answer(source) == expected
+    assert "damaged" in caplog.text
+    assert path.read_bytes() == whole
+
+
+def test_an_interrupted_packing_leaves_no_file(folder):
+    class Interrupted(RandomWeights):
+        def gain(self, norm):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        answer(Interrupted(NETWORK))
+    assert {path.suffix for path in (folder / "weights").iterdir()} <= {".lock"}
+
+
+def test_without_a_usable_folder_it_packs_in_memory_and_says_so(folder, monkeypatch, caplog):
+    expected = answer(RandomWeights(NETWORK))
+    (folder / "file").touch()
+    monkeypatch.setenv("ROWMILL_CACHE_DIR", str(folder / "file"))
+    assert answer(RandomWeights(NETWORK)) == expected
+    assert "ROWMILL_CACHE_DIR" in caplog.text
+
+
+def run_python(code, *args):
+    return subprocess.run(
+        [sys.executable, "-c", code, *map(str, args)], capture_output=True, text=True, check=True
+    )
+
+
+def test_the_cpu_path_imports_neither_torch_nor_transformers(tiny_model):
+    code = """import sys, rowmill
+rowmill.LLM(sys.argv[1], devices=["cpu"]).generate(["a"], max_new_tokens=1)
+print(sorted({"torch", "transformers"} & set(sys.modules)))"""
+    assert run_python(code, tiny_model).stdout == "[]\n"
+
+
+@pytest.mark.parametrize(("hidden", "backend"), [([], "torch"), (["torch"], "reference")])
+def test_without_the_kernels_it_runs_slowly_and_says_how_to_get_them(tiny_model, hidden, backend):
+    code = """import sys
+sys.modules.update(dict.fromkeys(["rowmill._kernels", *sys.argv[2:]]))
+import rowmill
+llm = rowmill.LLM(sys.argv[1], devices=["cpu"])
+print(llm.backend, llm.generate(["a"], max_new_tokens=1)[0].error)"""
+    done = run_python(code, tiny_model, *hidden)
+    assert done.stdout.startswith(backend)
+    assert done.stdout.endswith(" None\n")
+    assert f"slow {backend} backend" in done.stderr
+    assert "install a C++ compiler" in done.stderr
