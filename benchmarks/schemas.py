@@ -31,7 +31,8 @@ def record(**properties: Any) -> dict[str, Any]:
     }
 
 
-# Nothing bounds its strings or its list, so a model that rambles does not finish.
+# Nothing bounds its strings, so a model can still ramble and fail to finish. Without maxItems, a
+# small model at temperature 0 often repeats one aspect up to the token limit: see --unbounded.
 SCHEMA = record(
     sentiment=record(
         label={"enum": ["positive", "negative"]},
@@ -43,6 +44,7 @@ SCHEMA = record(
     ),
     aspects={
         "type": "array",
+        "maxItems": 3,
         "items": record(name={"type": "string"}, opinion={"enum": ["good", "bad", "mixed"]}),
     },
     recommend={"type": "boolean"},
@@ -55,7 +57,10 @@ def main() -> int:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--unbounded", action="store_true", help="drop the list's maxItems")
     args = parser.parse_args()
+    if args.unbounded:
+        del SCHEMA["properties"]["aspects"]["maxItems"]
     with (args.data / "reviews-1000.jsonl").open(encoding="utf-8") as lines:
         prompts = [PROMPT.format_map(json.loads(line)) for line in islice(lines, args.rows)]
 

@@ -70,8 +70,8 @@ def scripted(tiny_model, monkeypatch):
     def logits(adapter, tokens):
         prompt, _, written = tokenizer.decode(tokens).rpartition("assistant\n")
         model.prompts.append(prompt)
-        if "yes or no" in prompt:
-            token = tokenizer.encode("no" if "late" in prompt.split("Claim:")[1] else "yes")[0]
+        if claim := prompt.partition("statement correct?")[2]:
+            token = tokenizer.encode("No" if "late" in claim else "Yes")[0]
         else:
             token = [*tokenizer.encode(model.text[len(written) :]), 2][0]
         return np.eye(384)[token] * 3
@@ -200,6 +200,16 @@ def test_two_workers_give_the_answers_of_one(ask, short):
     one = ask(short, "--check", questions=QUESTIONS)
     assert ask(short, "--check", "--devices", "cpu", "cpu", questions=QUESTIONS) == one
     assert [worker["rows"] > 0 for worker in ask.report["workers"]] == [True, True]
+
+
+def test_the_transformers_backend_gives_the_same_verdicts(ask, short):
+    ours, theirs = (
+        ask(short, "--check", "--precision", "float32", *flags, questions=QUESTIONS[:2])
+        for flags in ([], ["--backend", "transformers"])
+    )
+    assert "transformers" in ask.report["backend"]
+    for a, b in zip(ours, theirs, strict=True):
+        assert a["label_probs"] == pytest.approx(b["label_probs"], abs=1e-3)
 
 
 def test_finished_answers_are_printed_if_the_run_is_interrupted(

@@ -94,9 +94,10 @@ def test_a_pdf_is_known_by_its_content(pdf, tmp_path):
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         TEXT.replace("\n", "\r").encode("utf-16"),
         TEXT.encode("cp1252") + b"\x1a",
+        TEXT.replace("lid", "\x1b[1;32mlid\x1b[0m").encode(),
         gzip.compress(TEXT.encode(), mtime=0),
     ],
-    ids=["plain", "notepad", "utf-16", "ansi", "gzip"],
+    ids=["plain", "notepad", "utf-16", "ansi", "coloured", "gzip"],
 )
 def test_text_reads_the_same_however_it_was_saved(tmp_path, data):
     (tmp_path / "a.md").write_bytes(data)

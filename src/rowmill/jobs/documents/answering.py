@@ -90,7 +90,7 @@ def tokens_to_compute(asked: Sequence[Asked], workers: int) -> int:
     """Each worker with a question reads the documents once. Corrections are not foreseen."""
     heads = [len(a.prompts[0].head) for a in asked if a.passages is None]
     total = max(heads, default=0) * min(workers, len(heads))
-    last: Ids = ()
+    last: Sequence[int] = ()
     for tail in sorted(a.prompts[0].tail for a in asked):
         total += len(tail) - common_length(last, tail)
         last = tail

@@ -15,13 +15,14 @@ from rowmill.jobs.documents.answering import Answering, Tokens
 from rowmill.jobs.documents.delivery import Delivery
 from rowmill.jobs.documents.display import Progress
 from rowmill.jobs.documents.inquiry import Inquiry, check_inquiry
-from rowmill.jobs.documents.prompting import Asked, Prompter
+from rowmill.jobs.documents.prompting import VERDICTS, Asked, Prompter
 from rowmill.jobs.documents.questions import FIELD, Question, read_questions, typed_question
 from rowmill.jobs.documents.reading import Document, read_document
+from rowmill.jobs.progress import progress_bar
 from rowmill.jobs.report import Report, WorkerFigures, rate, write_report
 from rowmill.jobs.summary import count
 from rowmill.models.architectures import build_network
-from rowmill.models.config import Options, UnsupportedModelError, read_config
+from rowmill.models.config import UnsupportedModelError, read_config
 from rowmill.models.hub import locate
 from rowmill.planning.fit import check_fits
 from rowmill.text.prompts import PromptEncoder
@@ -30,6 +31,15 @@ from rowmill.workers.placement import replicas
 from rowmill.workers.runners import Runner, open_runner
 
 log = logging.getLogger(__name__)
+
+_CONTEXT_NAMES = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "context_length",
+)
+_UNSTATED = 32_768  # the transformers backend's context for a model that states none
 
 
 def ask(inquiry: Inquiry) -> Report:
@@ -55,7 +65,7 @@ def ask(inquiry: Inquiry) -> Report:
         started = time.perf_counter()
         with closing(open_runner([replace(r, keep_tokens=keep) for r in placed])) as runner:
             loaded = time.perf_counter()
-            labels = encoder.label_ids(answering.LABELS) if inquiry.check else ()
+            labels = encoder.label_ids(VERDICTS) if inquiry.check else ()
             work = Answering(runner, inquiry.sampling, labels)
             for index, problem in problems.items():
                 delivery.add(index, delivery.answers.failure(problem), None)
@@ -78,8 +88,9 @@ def _context(folder: Path) -> int:
     try:
         return build_network(config).shape.context
     except UnsupportedModelError:  # it will run on the transformers backend
-        options = Options(config.get("text_config") or config)
-        return options.size("max_position_embeddings", options.size("n_positions", 2048))
+        options = config.get("text_config") or config
+        stated = (options.get(name) for name in _CONTEXT_NAMES)
+        return next((size for size in stated if isinstance(size, int) and size > 0), _UNSTATED)
 
 
 def _prompts(
@@ -100,7 +111,7 @@ def _prompts(
         whole=inquiry.whole,
     )
     asked, problems = {}, {}
-    with closing(prompter):
+    with closing(prompter), progress_bar(len(questions), unit="prompts") as advance:
         for index, question in enumerate(questions):
             try:
                 if question.problem is None:
@@ -109,6 +120,7 @@ def _prompts(
                     problems[index] = question.problem
             except PromptError as error:
                 problems[index] = str(error)
+            advance(1)
     if partial := sum(entry.passages is not None for entry in asked.values()):
         log.warning(
             "%s, so the passages that bear on it were chosen for each of %s. "

@@ -1,5 +1,6 @@
 """The prompts for each question: over the whole of the documents, or over its passages."""
 
+from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,13 +14,14 @@ from rowmill.text.prompts import PromptEncoder
 
 # The question comes last, so that all prompts share the document.
 QUESTION = "Context: {context}\n\nQuestion: {question}"
+# Told to "answer yes or no", a small model says yes to every claim.
 CLAIM = (
-    "Context: {context}\n\nClaim: {question}\n\n"
-    "Is the claim true according to the context? Answer yes or no."
+    "Context: {context}\n\nQuestion: Going by the context, is this statement correct? {question}"
 )
+VERDICTS = ("Yes", "No")  # as a model opens its reply
 CORRECTION = (
-    "Context: {context}\n\nClaim: {question}\n\n"
-    "This claim is wrong. In one sentence, what does the context say instead?"
+    "Context: {context}\n\nWrong claim: {question}\n\n"
+    "Correct the claim, using the context. Reply with one sentence."
 )
 
 PASSAGE_TOKENS = 2048  # of a prompt of passages, unless --max-input-tokens says otherwise
@@ -34,14 +36,14 @@ class Prompt:
     """Prompts over the whole documents have the same `head`, which is in memory once."""
 
     head: Ids
-    tail: Ids
+    tail: "array[int]"  # a tenth of the memory of a tuple
 
     def __len__(self) -> int:
         return len(self.head) + len(self.tail)
 
     @property
     def ids(self) -> Ids:
-        return self.head + self.tail
+        return self.head + tuple(self.tail)
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +110,7 @@ class Prompter:
             raise self._no_room(bare, self._budget)
         chosen = tuple(ranked[:count])
         return Asked(
-            tuple(Prompt((), ids) for ids in self._over(chosen, question)), chosen, bool(found)
+            tuple(_sharing((), ids) for ids in self._over(chosen, question)), chosen, bool(found)
         )
 
     def close(self) -> None:
@@ -166,4 +168,4 @@ class Prompter:
 def _sharing(head: Ids, ids: Ids) -> Prompt:
     if ids[: len(head)] != head:  # the question's first characters merged with those before
         head = head[: common_length(head, ids)]
-    return Prompt(head, ids[len(head) :])
+    return Prompt(head, array("i", ids[len(head) :]))

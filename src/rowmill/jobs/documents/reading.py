@@ -22,6 +22,7 @@ _OTHER_KINDS = {
     b"{\\rtf": "an RTF file",
 }
 _CONTROLS = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+_NOT_TEXT = re.compile(f"{_CONTROLS.pattern}|\ufeff|\x1b\\[[0-9;]*m")  # the last is a log's colours
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def _read_text(content: Content, encoding: str | None) -> str:
             decoded.note_broken(len(lines), line)
     for note in notes.sentences():
         log.warning("%s", note)
-    text = _CONTROLS.sub("", re.sub("\r+\n?", _line_ends, "".join(lines))).replace("\ufeff", "")
+    text = _NOT_TEXT.sub("", re.sub("\r+\n?", _line_ends, "".join(lines)))
     if not text.strip():
         raise RefusedError(f"{content.name} is empty: it has no text.")
     return text
