@@ -51,8 +51,8 @@ public final class Client {
             // No framing: the silence after it ends the request. So would socket.shutdownOutput().
             socket.getOutputStream().write(prompt.getBytes(StandardCharsets.UTF_8));
             String reply = new String(socket.getInputStream().readAllBytes(), StandardCharsets.UTF_8);
-            if (!reply.startsWith(prompt.strip())) {
-                throw new IOException(reply); // "rowmill: error: ..."
+            if (!reply.startsWith(prompt.strip()) || reply.contains("\nrowmill: error: ")) {
+                throw new IOException(reply);
             }
             return reply;
         }

@@ -4,16 +4,23 @@ import asyncio
 import json
 import math
 from collections import defaultdict
+from contextlib import closing
 from typing import Literal
 
 import jsonschema
 import openai
 import pydantic
 import pytest
+import tokenizers
+from support.checkpoints import write_model
+from support.scripted import results_of
 from support.serving import running_server
 from support.stand_ins import DIVIDER, program, reciting
 
 import rowmill
+from rowmill.engine.loader import load_native
+from rowmill.engine.request import Request, Sampling
+from rowmill.engine.settings import EngineSettings
 from rowmill.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -193,6 +200,14 @@ def test_the_model_selects_an_adapter_and_no_prefix_is_shared_between_them(
         complete(model="c")
 
 
+def test_an_adapter_answers_as_it_does_when_loaded_alone(complete, tiny_model, adapters):
+    settings = EngineSettings(str(tiny_model), threads=1, adapters={"only": str(adapters["b"])})
+    request = Request(0, (5, 6, 7), Sampling(16, ignore_eos=True), adapter="only")
+    with closing(load_native(settings)) as engine:
+        (alone,) = results_of(engine, [request])
+    assert texts(complete(model="b", prompt=[5, 6, 7])) == [alone.samples[0].text]
+
+
 def test_a_json_schema_is_kept_and_a_cut_one_says_so(client, chat, server):
     class Verdict(pydantic.BaseModel, extra="forbid"):
         mood: Literal["glad", "sad"]
@@ -238,6 +253,47 @@ def test_a_response_under_load_equals_the_same_request_alone(server):
     assert list(map(texts, together)) == list(map(texts, alone))
     if server.get("/health")[1]["workers"][0]["backend"].startswith("cpu"):
         assert [answer.choices for answer in together] == [answer.choices for answer in alone]
+
+
+def test_a_crowds_gathered_streams_lose_no_token(server):
+    body = {"model": server.model, "prompt": "Rain", "n": 6, "max_tokens": 100, "extra_body": ON}
+
+    async def streamed(client, seed):
+        pieces = [""] * 6
+        async for chunk in await client.completions.create(stream=True, seed=seed, **body):
+            pieces[chunk.choices[0].index] += chunk.choices[0].text
+        return pieces, texts(await client.completions.create(seed=seed, **body))
+
+    async def ask():
+        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
+            return await asyncio.gather(*(streamed(client, seed) for seed in range(8)))
+
+    for pieces, whole in asyncio.run(ask()):
+        assert pieces == whole
+
+
+def test_every_route_has_one_start_token_and_stops_at_any_end_token(tmp_path):
+    model = write_model(tmp_path)
+    backend = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
+    )
+    backend.save(str(model / "tokenizer.json"))
+    (model / "generation_config.json").write_text('{"eos_token_id": [2, 9]}')
+    turn = "user\nHi<|im_end|>\n<|im_start|>assistant\n"  # the template's, after its start token
+    routes = [
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}]}),
+        ("/v1/completions", {"prompt": turn}),
+        ("/v1/completions", {"prompt": f"<|im_start|>{turn}"}),
+    ]
+    length = len(backend.encode(turn).ids)
+    with running_server(model, "--tcp-port", 0, "--max-new-tokens", 1) as server:
+        for path, body in routes:
+            usage = server.post(path, body | {"logit_bias": {"9": 100}})[1]["usage"]
+            assert (usage["prompt_tokens"], usage["completion_tokens"]) == (length, 1)
+        server.post("/v1/classify", {"input": "Hi", "labels": ["yes", "no"]})
+        server.tcp(f"{turn}.")
+        assert server.metric("rowmill_prompt_tokens_total") == 5 * length + 1
 
 
 def test_stop_strings_and_characters_that_span_tokens_stream_whole(tiny_model):

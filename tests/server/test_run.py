@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import psutil
 import pytest
+from support.checkpoints import write_model
 from support.serving import eventually, http_bytes, read_all, running_server
 from support.stand_ins import FATAL, paced, program
 
@@ -96,6 +97,14 @@ def test_with_no_other_worker_every_route_fails_at_once_and_then_recovers(tiny_m
         with pytest.raises(ConnectionResetError):  # or half a reply would pass for a whole one
             read_all(plain)
         eventually(lambda: server.post(TEXT, {"prompt": "Snow", "max_tokens": 1})[0] == 200)
+
+
+def test_the_server_exits_if_its_last_worker_cannot_load_again(tmp_path):
+    with running_server(write_model(tmp_path)) as server:
+        (tmp_path / "config.json").unlink()
+        psutil.Process(workers(server)[0]["pid"]).kill()
+        assert server.wait() == 1
+    assert "No worker is left" in server.log and "Traceback" not in server.log
 
 
 @posix_only

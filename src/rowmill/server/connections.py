@@ -1,13 +1,18 @@
 """What both fronts do for a connection: count it, and drop it if its client stalls."""
 
 import asyncio
+import socket
+import struct
+import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from rowmill.engine.openai import ApiError
 
 LINGER_SECONDS = 2.0  # closing with unread input would reset the connection, and lose our reply
 EVICTION_SECONDS = 2.0  # at the limit, a client that has kept us waiting this long makes way
+_NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 
 
 class Connections:
@@ -93,7 +98,15 @@ class Connection:
         if self._transport.get_write_buffer_size() < unsent_before:
             self.writing_paused()
         else:
-            self.drop()
+            reset(self._transport)
+
+
+def reset(transport: asyncio.Transport) -> None:
+    """End the connection with an error, so that a part of a reply does not pass for the whole."""
+    with suppress(OSError):
+        raw = transport.get_extra_info("socket")
+        raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+    transport.abort()
 
 
 def send_last(transport: asyncio.Transport, data: bytes) -> None:

@@ -3,8 +3,8 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from rowmill.engine.openai import ApiError
@@ -14,6 +14,12 @@ from rowmill.server.options import MAX_SEQUENCES
 from rowmill.server.service import Failure, Service
 
 CLIENT_LEFT = 499  # nginx's status for it; it is only counted, since nobody is there to read it
+
+# A write costs far more than a token, on cores that the engine wants. So a stream's tokens gather
+# for a time that grows with the crowd: a few clients get each at once, and fifty get ten writes a
+# second. The first token and the last never wait.
+GATHER_SECONDS_AN_ORDER = 0.002
+MOST_GATHER_SECONDS = 0.1
 
 
 def client_left() -> ApiError:
@@ -27,11 +33,15 @@ def unavailable(reason: str) -> ApiError:
 class Order:
     """What one client asked for: a request for each prompt. If one fails, the order has failed."""
 
-    def __init__(self, ids: Sequence[int], metrics: Metrics, arrived: float) -> None:
+    def __init__(
+        self, ids: Sequence[int], metrics: Metrics, arrived: float, crowd: Callable[[], int]
+    ) -> None:
         self.error: ApiError | None = None
         self._positions = {request_id: position for position, request_id in enumerate(ids)}
         self._metrics = metrics
         self._arrived = arrived
+        self._crowd = crowd
+        self._gather_until = 0.0
         self._heard = False
         self._deltas: list[tuple[int, Delta]] = []
         self._results: dict[int, Result] = {}
@@ -46,7 +56,10 @@ class Order:
         if isinstance(event, Delta):
             self._note_first_token(0.0)
             self._deltas.append((self._positions[event.id], event))
-            self._news.set()
+            if (now := time.perf_counter()) >= self._gather_until:
+                self._news.set()
+                gather = min(MOST_GATHER_SECONDS, GATHER_SECONDS_AN_ORDER * (self._crowd() - 1))
+                self._gather_until = now + gather
         elif isinstance(event, Failure):
             self.fail(unavailable(event.reason))
         elif event.error is not None:
@@ -67,10 +80,8 @@ class Order:
         """Wait until there are deltas to take, or the order is done."""
         await self._news.wait()
 
-    async def end(self, within: float | None = None) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(within):
-                await self._ended.wait()
+    async def end(self) -> None:
+        await self._ended.wait()
 
     def take_deltas(self, most: int | None = None) -> list[tuple[int, Delta]]:
         """The oldest that have not been taken, each with its prompt's position."""
@@ -134,7 +145,7 @@ class Orders:
         sequences = sum(map(_sequences, requests))
         self.check_room(sequences)
         ids = [next(self._ids) for _ in requests]
-        order = Order(ids, self._metrics, arrived)
+        order = Order(ids, self._metrics, arrived, self._open.__len__)
         self._open.add(order)
         self._sequences += sequences
         try:

@@ -25,7 +25,7 @@ class _Flight:
 
 
 class PoolService:
-    """A thread polls the pool. All the state here belongs to the event loop."""
+    """A thread polls the pool, and writes `_stats`. All other state belongs to the event loop."""
 
     def __init__(self, specs: Sequence[WorkerSpec], *, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.context = 0
@@ -81,20 +81,29 @@ class PoolService:
             with Pool(self._specs, timeout=self._timeout) as pool:
                 while not self._closing.is_set():
                     if notice := pool.poll():
-                        if isinstance(notice.message, Ready):
-                            pool.forgive(notice.worker)  # a slot that can load is never given up
-                        loop.call_soon_threadsafe(self._hear, notice)
+                        self._pass_on(notice, pool, loop)
         except RowmillError as error:
             loop.call_soon_threadsafe(self._break, error)
         except Exception as error:
             log.exception("The workers could not be managed.")
             loop.call_soon_threadsafe(self._break, RowmillError(f"The workers failed: {error!r}"))
 
+    def _pass_on(self, notice: Notice, pool: Pool, loop: asyncio.AbstractEventLoop) -> None:
+        match notice.message:
+            case Progress() as progress:
+                self._stats[notice.worker.slot] = progress.stats
+                if not progress.events:
+                    return
+            case Ready():
+                pool.forgive(notice.worker)  # a slot that can load is never given up
+            case Lost():
+                self._stats[notice.worker.slot] = EngineStats()
+        loop.call_soon_threadsafe(self._hear, notice)
+
     def _hear(self, notice: Notice) -> None:
         worker, slot = notice.worker, notice.worker.slot
         match notice.message:
             case Progress() as progress:
-                self._stats[slot] = progress.stats
                 for event in progress.events:
                     self._deliver(event)
                 return
@@ -122,7 +131,6 @@ class PoolService:
         slot, before = worker.slot, self._status[worker.slot]
         self._ready.pop(slot, None)
         self._router.forget(slot)
-        self._stats[slot] = EngineStats()
         self._status[slot] = replace(
             before,
             state="loading" if lost.restarting else "lost",

@@ -4,26 +4,17 @@ import asyncio
 import codecs
 import itertools
 import logging
-import socket
-import struct
-import sys
 import time
-from contextlib import suppress
 from dataclasses import replace
 
 from rowmill.engine.openai import ApiError
-from rowmill.server.connections import Connection, Connections, send_last
+from rowmill.server.connections import Connection, Connections, reset, send_last
 from rowmill.server.metrics import Metrics
 from rowmill.server.options import MAX_BODY_BYTES, ServerOptions
 from rowmill.server.orders import Order, Orders, client_left
 from rowmill.server.reading import Reader, too_large
 
 log = logging.getLogger(__name__)
-
-# A client that left looks like one that half-closed until a write to it fails. So the reply goes
-# out as it grows, though no more often than this: the client only reads on until the end.
-FLUSH_SECONDS = 0.1
-_RESET_ON_CLOSE = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 
 
 class TcpFront:
@@ -140,6 +131,7 @@ class _Exchange(asyncio.Protocol):
             self._refuse(ApiError("The server failed. Its log says why.", status=500))
 
     async def _relay(self, unsent: str, order: Order) -> None:
+        """As it grows: a client that left looks like one that half-closed until a write fails."""
         while True:
             await order.news()
             if order.error is not None:
@@ -150,7 +142,6 @@ class _Exchange(asyncio.Protocol):
                 return
             self._transport.write(unsent.encode())
             self._begun, unsent = True, ""
-            await order.end(within=FLUSH_SECONDS)
 
     def _time_out(self) -> None:
         message = f"The request did not arrive within {self._front.options.client_timeout:g} s."
@@ -158,12 +149,12 @@ class _Exchange(asyncio.Protocol):
 
     def _refuse(self, error: ApiError) -> None:
         self._stop_receiving()
-        if self._begun:  # only a reset can tell the client that its reply is not whole
-            with suppress(OSError):
-                raw = self._transport.get_extra_info("socket")
-                raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-            self._transport.abort()
-        self._finish(f"rowmill: error: {error}\n", error.status)
+        line = f"rowmill: error: {error}\n"
+        if self._begun and not self._transport.is_closing():
+            # The line too, since on Windows asyncio may end the stream cleanly before the reset.
+            self._transport.write(f"\n{line}".encode(errors="replace"))
+            reset(self._transport)
+        self._finish(line, error.status)
 
     def _finish(self, text: str, status: int) -> None:
         self._answered = True
