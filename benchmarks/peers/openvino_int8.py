@@ -13,9 +13,15 @@ BLOCK = 32  # tokens in a block of its cache
 VERSION = version("openvino-genai")
 
 
+def cache_blocks(job: Job) -> int:
+    """Room for all that can be in flight, shared or not. A larger cache only adds to its memory."""
+    lengths = sorted(map(len, job.prompts))[-64:]  # a label's row leaves after one step
+    return sum(length // BLOCK + 1 + job.n * (job.new_tokens // BLOCK + 2) for length in lengths)
+
+
 def load(job: Job) -> Pipeline:
     scheduler = genai.SchedulerConfig()
-    scheduler.cache_size = 2  # GB
+    scheduler.num_kv_blocks = cache_blocks(job)
     scheduler.max_num_batched_tokens = 256
     # The prefix of `classify` fills no block, and is quicker without.
     scheduler.enable_prefix_caching = job.kind == "document"

@@ -4,13 +4,14 @@ import json
 import subprocess
 import sys
 import tempfile
-from importlib.metadata import version
+import tomllib
 from pathlib import Path
 
 import rowmill
 from peers.job import Job, Outcome, Tokens, peak_bytes, serve, timed
 
-VERSION = version("rowmill")
+PROJECT = Path(__file__).parents[2] / "pyproject.toml"
+VERSION = tomllib.loads(PROJECT.read_text("utf-8"))["project"]["version"]
 
 
 def write_input(job: Job, folder: str) -> Path:
