@@ -91,15 +91,19 @@ class Columns:
         self._unnamed = [index for index, text in enumerate(texts) if not text.strip()]
         self.keys: list[str] = []
         self.headings: dict[str, str] = {}
+        repeats: Counter[str] = Counter()
         for text in texts:
             key = text
             if not text.strip():
                 key = self._new_key(f"column_{len(self.keys) + 1}")
             elif text in self.headings:
-                key = self._new_key(text)
-                notes.add(f'the heading "{text[:50]}" repeats, so that field is "{key[:60]}".')
+                repeats[text] += 1
+                key = self._new_key(f"{text}_{repeats[text] + 1}")
             self.keys.append(key)
             self.headings[key] = text
+        if repeats:
+            listed = ", ".join(f'"{text[:50]}"' for text in list(repeats)[:5])
+            notes.add(f"headings repeat ({listed}), so the later fields end in _2, _3 and so on.")
 
     def fields(self, cells: Sequence[Any]) -> dict[str, Any]:
         """A column with no heading counts only where it has a value."""

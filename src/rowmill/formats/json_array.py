@@ -18,7 +18,7 @@ _WINDOW = 1 << 16
 _GAP = re.compile(f"[{PADDING},]*")
 _LINE_END = re.compile(r"\r\n?|\n")
 # A string cannot hold a line end, so one that is left open spoils no more than its own line.
-_TOKEN = re.compile(r'"(?:[^"\\\r\n]++|\\.)*+"?|[\[\]{},\r\n]')
+_TOKEN = re.compile(r'"(?:[^"\\\r\n]++|\\.)*+"?|[\[{]+|[\]},\r\n]')
 _SIBLING = re.compile(r"([ \t]*)\{")
 
 
@@ -104,7 +104,7 @@ def _end_of_element(text: str, start: int, indent: str | None) -> int | None:
     for token in _TOKEN.finditer(text, start):
         mark = text[token.start()]
         if mark in "[{":
-            depth += 1
+            depth += token.end() - token.start()
         elif mark in "]}" and depth:
             depth -= 1
             if not depth:

@@ -24,7 +24,9 @@ class Notes:
                 places.append(place)
 
     def sentences(self) -> list[str]:
-        return [f"{self._name}{self._where(text)}: {text}" for text in self._places]
+        """Safe to print: a heading or a sheet's name in one may hold terminal controls."""
+        whole = (f"{self._name}{self._where(text)}: {text}" for text in self._places)
+        return ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) for text in whole]
 
     def _where(self, text: str) -> str:
         places = self._places[text]

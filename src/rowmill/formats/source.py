@@ -54,15 +54,7 @@ class Source:
         self._encoding: str | None = None
         self.reader = self._open(format, encoding, options)
         self.unit = self._notes.unit
-        first = list(itertools.islice(self.reader.rows(), 20 if "json" in self.format else 0))
-        self.openai_batch = _is_batch(first)
-        named_json = format is None and self.path is not None and format_of(self.path) == "json"
-        if named_json and len(first) == 1 and _holds_columns(first[0], options.needs):
-            raise RefusedError(
-                f"{self.name} is one object that holds lists or objects, not a list of rows. Save "
-                'the rows as an array (in pandas, orient="records"), or use --format '
-                f"{self.format} if it is one row."
-            )
+        self.openai_batch = self.format in ("jsonl", "json") and _is_batch(self.reader.rows())
 
     def __iter__(self) -> Iterator[Row]:
         try:
@@ -153,7 +145,15 @@ class Source:
             return DelimitedReader(text, self.format, options, notes)
         if self.format == "txt":
             return PlainReader(text, options, notes)
-        return (JsonLinesReader if self.format == "jsonl" else JsonArrayReader)(text, notes)
+        reader = (JsonLinesReader if self.format == "jsonl" else JsonArrayReader)(text, notes)
+        guessed = named == "json" and not stated and text.head.lstrip(PADDING).startswith("{")
+        if guessed and options.needs and _holds_columns(reader.rows()):
+            raise RefusedError(
+                f"{self.name} is one object that holds lists or objects, not a list of rows. Save "
+                'the rows as an array (in pandas, orient="records"), or use --format '
+                f"{self.format} if it is one row."
+            )
+        return reader
 
     def _binary_format(self, start: bytes) -> str | None:
         for signature, what in _UNREADABLE.items():
@@ -202,15 +202,16 @@ def _is_noise(start: bytes) -> bool:
     return 20 * controls > len(start) + 100 and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
 
 
-def _holds_columns(row: Row, needs: tuple[str, ...]) -> bool:
-    """As pandas writes by default, or as an API wraps its rows."""
-    values = row.fields.values()
-    return bool(needs and values) and all(isinstance(value, dict | list) for value in values)
+def _holds_columns(rows: Iterator[Row]) -> bool:
+    """One object of lists or objects, as pandas writes by default or as an API wraps its rows."""
+    first = list(itertools.islice(rows, 2))
+    values = list(first[0].fields.values()) if len(first) == 1 else []
+    return bool(values) and all(isinstance(value, dict | list) for value in values)
 
 
-def _is_batch(rows: list[Row]) -> bool:
+def _is_batch(rows: Iterator[Row]) -> bool:
     """Most of the first rows decide, so that one bad request does not."""
-    first = [_is_request(row) for row in rows if row.problem is None]
+    first = [_is_request(row) for row in itertools.islice(rows, 20) if row.problem is None]
     return any(first) and 2 * sum(first) >= len(first)
 
 

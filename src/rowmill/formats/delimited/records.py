@@ -45,7 +45,7 @@ class Records:
         self._line, self._width = line, width
         self._put_back: deque[str] = deque()
         # Lines put back are read again. This keeps a file of stray marks from taking for ever.
-        self._credit = 4 * limits.ROW_CHARACTERS
+        self._credit = 2 * limits.ROW_CHARACTERS
         mark = re.escape(dialect.delimiter)
         end = f"(?={mark}|\\Z)"
         self._sound = re.compile(f' *"([^"]*+(?:""[^"]*+)*+)" *{end}')
