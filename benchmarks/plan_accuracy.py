@@ -106,7 +106,7 @@ def show(model: str, job: str, found: Comparison) -> bool:
         f"{planned_seconds:11.2f}{found.seconds:9.2f}{seconds:+8.0%}  {'met' if met else 'MISSED'}",
         flush=True,
     )
-    return met
+    return bool(met)
 
 
 def main() -> int:

@@ -87,7 +87,7 @@ class Handler(BaseHTTPRequestHandler):
     """A server with the quirks that `server.quirks` names."""
 
     def do_GET(self):
-        base = {"id": "base", "root": "Qwen/Qwen2-7B"}
+        base = {"id": "base", "root": "Qwen/Qwen2-7B", "max_model_len": 1024}
         self.reply(200, {"data": [{"id": "tuned", "root": "/lora", "parent": "base"}, base]})
 
     def do_POST(self):
@@ -145,6 +145,11 @@ def test_a_named_gpu_gives_a_verdict_on_the_model_that_the_server_lists(swept, o
     assert column(outcome, "decode_bound") == ["bandwidth"] * 4
     assert 215 < outcome["nearly_free_up_to"] < 300  # the A40 does 215 operations a byte
     assert "below the floor" in outcome["verdict"]
+
+
+def test_the_default_prompt_fits_the_context_that_a_server_lists(other):
+    assert main(["sweep", "--url", other.url, "-n", "1"]) == 0
+    assert 800 < len(other.bodies[-1]["prompt"].split()) <= 1024 - 64
 
 
 def test_no_two_prompts_for_a_server_begin_with_the_same_word(swept, other):

@@ -72,7 +72,7 @@ def _one_prompt(args: argparse.Namespace, context: int) -> Found:
         raise RefusedError("A prompt needs an input to fill it. Name one, or use --context alone.")
     asked = sampling(args, n=1 if args.n is None else args.n)
     tokens = args.context or min(CONTEXT, max(context // 2, context - asked.max_new_tokens))
-    span = Span(tokens, 0 if args.labels else asked.max_new_tokens, asked.n)
+    span = Span(min(tokens, context - 1), 0 if args.labels else asked.max_new_tokens, asked.n)
     return Found(Workload([span]), [])
 
 

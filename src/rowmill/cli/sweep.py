@@ -81,9 +81,10 @@ def _here(args: argparse.Namespace, counts: list[int], hardware: Hardware | None
 
 
 def _on_server(args: argparse.Namespace, counts: list[int], hardware: Hardware | None) -> Outcome:
-    trial = _trial(args, None)
+    _trial(args, None)  # bad flags are refused before any request
     key = os.environ.get("ROWMILL_API_KEY") if args.api_key is None else args.api_key
     target = RemoteTarget(args.url, args.served_model or args.model, key)
+    trial = _trial(args, target.context)
     model = args.model if args.served_model and args.model else target.base_model
     return sweep_server(
         target, replace(engine_settings(args), model=model), trial, counts, hardware

@@ -1,8 +1,8 @@
 """The cost model of `plan` and `sweep`: a roofline for each part of a step.
 
 A step has three parts: the layers' matrices, attention and the output head. Each must read its
-bytes and do its arithmetic. The slower of the two is its floor. Real kernels overlap the two only in
-part, which shows most where they are equal, so an estimate is the root of their summed squares.
+bytes and do its arithmetic. The slower of the two is its floor. Real kernels overlap them only
+in part, which shows most where they are equal, so an estimate is the root of their summed squares.
 """
 
 import math

@@ -24,6 +24,7 @@ _WORDS = (  # noqa: SIM905
 _PATHS = ("/completions", "/chat/completions")
 _USAGE = {"stream_options": {"include_usage": True}}
 _OPTIONS: tuple[Mapping[str, Any], ...] = (_USAGE | {"ignore_eos": True}, _USAGE, {})
+_TEMPLATE_TOKENS = 64  # room for what a server puts around a prompt
 _DECLINED = (400, 404, 405, 422, 501)
 
 
@@ -35,6 +36,7 @@ class RemoteTarget:
         self._random = random.Random()  # unseeded, or a second sweep would find the first's prompts
         self._leaders: list[str] = []
         self.notes: list[str] = []
+        self.context: int | None = None  # if the server lists it
         try:
             self.model, self.base_model = self._find_model(model)
             self._path, self._options = self._find_dialect()
@@ -101,6 +103,8 @@ class RemoteTarget:
         name: str = listed[0]["id"] if given is None else given
         entry = next((entry for entry in listed if entry["id"] == name), {})
         parent = next((other for other in listed if other["id"] == entry.get("parent")), entry)
+        if type(length := parent.get("max_model_len")) is int:
+            self.context = length - _TEMPLATE_TOKENS
         return name, printable(parent.get("root") or parent.get("id") or name)
 
     def _find_dialect(self) -> tuple[str, Mapping[str, Any]]:
