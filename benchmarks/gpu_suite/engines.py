@@ -108,7 +108,7 @@ class Generate:
 
 
 class GenerateBatch(Generate):
-    """The loop of `generate_batch`, without the time to make its cache, its graphs and its thread."""
+    """The loop of `generate_batch`, without the time to make its cache, graphs and thread."""
 
     @contextmanager
     def ready(self, case: Case) -> Iterator[Run]:

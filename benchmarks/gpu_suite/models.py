@@ -59,6 +59,9 @@ class ModelWeights:
     def gain(self, norm: Norm) -> Any:
         return self._stacked(norm, "weight")
 
+    def shares(self, weight: Linear) -> bool:
+        return weight.tied is not None
+
     def _stacked(self, weight: Linear | Table | Norm, kind: str) -> torch.Tensor:
         modules = weight.parts if isinstance(weight, Linear) else (weight,)
         tensors = [self._tensors[f"{module.name}.{kind}"] for module in modules]

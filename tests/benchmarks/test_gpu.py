@@ -10,7 +10,7 @@ from gpu_suite.report import ENGINES, Measurement, render
 from gpu_suite.workloads import LARGE, OUTLINES, TINY, cases
 
 COMMAND = [sys.executable, Path(__file__).parents[2] / "benchmarks" / "gpu.py"]
-ABSENT = "rowmill._core llguidance platformdirs pydantic starlette uvicorn openpyxl pypdfium2"
+ABSENT = "rowmill._kernels llguidance platformdirs pydantic starlette uvicorn openpyxl pypdfium2"
 
 
 def test_the_one_command_runs_every_engine_without_the_other_packages(tmp_path):

@@ -90,7 +90,8 @@ def test_hiding_the_gpus_chooses_the_cpu_without_a_word(machine, monkeypatch, ca
 
 def test_without_a_driver_pytorch_is_never_imported():
     code = (
-        "import os, sys; os.environ['PATH'] = ''; from rowmill.engine.devices import choose_devices;"
+        "import os, sys; os.environ['PATH'] = '';"
+        "from rowmill.engine.devices import choose_devices;"
         "print(choose_devices(None), choose_devices(['cpu']), 'torch' in sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)

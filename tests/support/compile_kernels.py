@@ -1,6 +1,6 @@
 """Compiles, for a GPU that need not be there, every kernel that a few real steps would launch.
 
-Usage: compile_kernels.py CAPABILITY PRECISION... Prints a line of JSON for each compilation.
+Usage: compile_kernels.py CAPABILITY SHAPE:PRECISION:TYPE... Prints JSON for each compilation.
 The launches are the backend's own, so the kernels are specialised as they would be on the GPU.
 """
 
@@ -16,7 +16,7 @@ from triton.runtime.jit import JITFunction
 from rowmill.backends.step import Draw
 from rowmill.backends.torch import backend
 
-# The heads of Qwen2-7B with Qwen3's norms, and of GPT-2. The vocabulary is past the sampler's block.
+# The heads of Qwen2-7B with Qwen3's norms, and of GPT-2. The vocabulary fills the sampler's block.
 SHAPES = {
     "wide": CONFIGS["qwen3"]
     | {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 8208, "num_hidden_layers": 1}

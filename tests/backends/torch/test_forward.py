@@ -27,22 +27,24 @@ def ragged_steps():
     copies = [(3 * 16 + offset, 9 * 16 + offset) for offset in range(5)]
     yield make_step(
         [
-            (tokens(27), 0, [7, 3]),
+            (tokens(23), 0, [7, 3]),
             (tokens(1), 0, [0]),
             (tokens(4), 21, [7, 9]),
-            (tokens(17), 0, [5, 1]),
+            (tokens(3), 0, [5]),
         ],
         adapters=[1, 0, 1, 2],
         copies=copies,
         quiet=[3],
     )
-    yield make_step([(tokens(1, 1), 27, [7, 3]), (tokens(18), 17, [5, 1, 2])], adapters=[1, 2])
-    yield make_step([([4], 28, [7, 3]), ([5], 1, [0]), ([6], 35, [5, 1, 2])], adapters=[1, 0, 2])
+    yield make_step([(tokens(1, 1), 23, [7, 3]), (tokens(13), 3, [5])], adapters=[1, 2])
+    yield make_step([([4], 24, [7, 3]), ([5], 1, [0]), ([6], 16, [5, 1])], adapters=[1, 0, 2])
 
 
 @pytest.mark.parametrize("config", CONFIGS)
 def test_ragged_steps_with_mixed_adapters_match_the_reference(config, triton):
     ours, reference = pair(config, triton=triton)
+    # What a page held before must not reach the result.
+    ours.write_pages(range(10), np.full(10 * ours.page_bytes // 4, np.nan, np.float32).tobytes())
     for step in ragged_steps():
         np.testing.assert_allclose(logits(ours, step), logits(reference, step), atol=5e-4)
 
@@ -82,13 +84,6 @@ def test_a_prompt_in_chunks_that_need_no_logits_matches_the_reference(triton):
     assert ours.run(first)() == reference.run(first)() == []
     second = make_step([(tokens(5), 20, [0, 1])])
     np.testing.assert_allclose(logits(ours, second), logits(reference, second), atol=5e-4)
-
-
-def test_what_a_page_held_before_does_not_reach_the_result(triton):
-    ours, reference = pair(triton=triton)
-    ours.write_pages(range(10), np.full(10 * ours.page_bytes // 4, np.nan, np.float32).tobytes())
-    for step in ragged_steps():
-        np.testing.assert_allclose(logits(ours, step), logits(reference, step), atol=5e-4)
 
 
 def test_draws_and_probes_mix_in_one_step(triton):

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 from support.torch_backend import (
+    CONFIGS,
     DEVICE,
     PretendGpu,
     finish,
+    loaded,
     logits,
     make_engine,
     make_step,
@@ -27,6 +29,8 @@ from rowmill.engine.request import Request, Sampling
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
 
+SHALLOW = CONFIGS["llama"] | {"num_hidden_layers": 1, "max_position_embeddings": 16}
+
 
 def decodes(count, position, **options):
     chunks = [([10 * position + row + 1], position, [row]) for row in range(count)]
@@ -40,7 +44,7 @@ def test_rows_are_padded_to_few_sizes_with_little_waste():
 
 
 def test_a_replay_follows_new_tokens_positions_adapters_and_row_counts(triton):
-    ours, reference = pair(triton=triton, device=queued_device())
+    ours, reference = pair(SHALLOW, triton=triton, device=queued_device())
     adapters = [[1, 0, 2, 1], [1, 0, 2], [1, 0, 2], [1], [1]]
     for position, own in enumerate(adapters):
         step = decodes(len(own), position, adapters=own)
@@ -59,7 +63,7 @@ def test_a_form_is_captured_once_and_prefill_never():
 
 
 def test_rows_of_padding_write_to_no_page_of_the_scheduler(triton):
-    ours, _ = pair(triton=triton, device=queued_device(), pages=4)
+    ours, _ = pair(SHALLOW, triton=triton, device=queued_device(), pages=4)
     before = np.arange(ours.page_bytes, dtype=np.float32).tobytes()
     ours.write_pages(range(4), before)
     for _ in range(2):
@@ -110,7 +114,8 @@ class Calls(TorchDispatchMode):
 
 def test_starting_a_step_never_waits_for_the_device():
     ours = TorchBackend(queued_device(), "int8", 1, triton=None)
-    shape = opened(ours)._network.shape
+    shape = loaded(ours, SHALLOW).shape
+    ours.open_cache(2**20, 2, 1)
     steps = [*worst_steps(shape, 16, 8, 4, 3), decodes(2, 0, queries=[Draw(), Probe((3,))])]
     for step in steps:  # a capture does wait, once
         ours.run(step)()

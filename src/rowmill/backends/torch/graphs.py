@@ -60,6 +60,6 @@ class Graphs:
 
 
 def carry(tokens: Tensor, chosen: Tensor | None) -> None:
-    """If the last step's `chosen` tokens are given, `tokens` are indices into them: look them up."""
+    """Given the last step's `chosen` tokens, `tokens` are indices into them: look them up."""
     if chosen is not None:
         tokens.copy_(chosen.index_select(0, tokens))

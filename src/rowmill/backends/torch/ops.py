@@ -77,5 +77,6 @@ class TorchOps:
         if self._cos_sin is None and (rope := self._parameters.frequencies(attention)) is not None:
             angles = self._rows["positions"][:, None] * rope
             self._cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
-        gains, q_norm, k_norm = self._parameters.gains, attention.q_norm, attention.k_norm
-        return Turns(q_norm and gains[q_norm], k_norm and gains[k_norm], self._cos_sin)
+        norms = attention.q_norm, attention.k_norm
+        q_gain, k_gain = (self._parameters.gains[norm] if norm else None for norm in norms)
+        return Turns(q_gain, k_gain, self._cos_sin)

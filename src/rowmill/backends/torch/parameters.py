@@ -72,10 +72,10 @@ class Parameters:
                 bias = self._put(source.bias(weight)) if weight.centred else None
                 self.gains[weight] = Gain(weight, self._put(source.gain(weight)), bias)
             else:
-                # A tied head costs nothing as it is, unless a merged adapter has changed it.
-                values, scales = self._read(source, weight, int8=int8 and not weight.tied)
-                if weight.tied and torch.equal(values, self.tables[weight.tied]):
-                    values = self.tables[weight.tied]
+                if weight.tied and source.shares(weight):  # it costs nothing as it is
+                    values, scales = self.tables[weight.tied], None
+                else:
+                    values, scales = self._read(source, weight, int8=int8)
                 bias = self._put(source.bias(weight)).to(dtype) if weight.bias else None
                 terms = self._low_ranks(weight, adapters[1:])
                 self.matrices[weight] = Matrix(values, scales, bias, terms)

@@ -120,7 +120,7 @@ class PlainKernels:
         """[tokens, heads * head_size], of which only the plan's tokens are written."""
         kv_heads, size = attention.kv_heads, attention.head_size
         out = q.new_empty(len(q), attention.heads * size)
-        by_page = cache.unflatten(1, (-1, self.page_size))
+        by_page = cache.view(2, -1, self.page_size, kv_heads, size)
         for block in range(len(plan) // 2):
             tokens, pages = plan[f"tokens {block}"], plan[f"pages {block}"]
             runs, length = tokens.shape

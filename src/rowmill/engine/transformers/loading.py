@@ -96,8 +96,8 @@ def _check_config(name: str, config: dict[str, Any]) -> None:
 
 
 def _read(folder: Path, dtype: torch.dtype) -> Any:
-    model: Any
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    loader: Any = transformers.AutoModelForCausalLM
+    model, report = loader.from_pretrained(
         folder,
         dtype=dtype,
         trust_remote_code=False,

@@ -64,7 +64,7 @@ def _move_heads(
     source, target, gain, eps, cos_sin, token,
     COUNT: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Copy one token's COUNT heads, normalised if there is a gain and turned if there are angles."""
+    """Copy one token's COUNT heads, normalised if there is a gain, turned if there are angles."""
     half: tl.constexpr = (SIZE + 1) // 2  # only a head without RoPE can be odd
     heads, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     at = heads * SIZE + columns
