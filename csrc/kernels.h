@@ -133,6 +133,8 @@ struct Kernels {
   const char* name;
   Arithmetic int8, float32;
   Sampler sampler;
+  // Writes norm(x), padded with zeros to a multiple of 32.
+  void (*normalise)(const float* x, int size, const Norm&, float* out);
   float (*read)(const float* data, size_t count);  // as fast as memory allows
 };
 

@@ -52,10 +52,6 @@ Model::Model(const Kernels& kernels, bool int8, int threads, Shape shape)
       cache_(shape.layers, shape.kv_heads, shape.head_size, int8 ? 2 : 1),
       scratch_(threads) {
   if (shape.head_size > kMaxHeadSize) throw std::invalid_argument("the heads are too large");
-  for (Buffer& scratch : scratch_) {
-    scratch.reserve<float>(std::max(attend_scratch_floats(shape.head_size),
-                                    sampling_scratch_floats(shape.vocabulary)));
-  }
 }
 
 int Model::add_tensor(int width, bool outputs_only) {
@@ -96,6 +92,11 @@ void Model::add_outputs(int x, int out) {
 }
 
 void Model::set_head(Linear head, int x) {
+  for (Buffer& scratch : scratch_) {
+    scratch.reserve<float>(
+        std::max({attend_scratch_floats(shape_.head_size),
+                  sampling_scratch_floats(shape_.vocabulary), 2 * stride_for(head.matrix.inputs)}));
+  }
   head_ = std::move(head);
   head_input_ = x;
 }
@@ -162,6 +163,20 @@ void Model::attend(Attend job, const Rows& rows) {
   });
 }
 
+// Adds to each probed logit what rounding took from its row of the head.
+void Model::refine(Query& query, const float* x, float* scratch) const {
+  const int size = head_.matrix.inputs;
+  float* const rounded = scratch + round_up(size, 32);
+  kernels_.normalise(x, size, head_.norm, scratch);
+  for (size_t index = 0; index < query.probed.size(); ++index) {
+    unpack_column(head_.matrix, int8_, query.probed[index], rounded);
+    float missing = 0;
+    for (int at = 0; at < size; ++at)
+      missing += scratch[at] * (query.exact_rows[index][at] - rounded[at]);
+    query.logits[index] += missing;
+  }
+}
+
 void Model::answer(const Batch& batch, int first, int rows, std::vector<Query>& queries) {
   const auto query_of = [&](int row) -> Query& { return queries[batch.queries[first + row]]; };
   bool whole = false;  // otherwise only the blocks of the probed tokens are computed
@@ -195,6 +210,7 @@ void Model::answer(const Batch& batch, int first, int rows, std::vector<Query>& 
       const size_t column = whole ? token : (block - blocks.begin()) * kColumns + token % kColumns;
       query.logits[at] = logits.row(row)[column];
     }
+    if (!query.exact_rows.empty()) refine(query, x.row(first + row), scratch_[thread].as<float>());
   });
 }
 

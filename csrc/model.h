@@ -52,6 +52,7 @@ class Model {
   void embed(const Embedding& embedding, const Slot& out, Batch& batch);
   void remember(const Attend& job, int layer, const Step& step);
   void attend(Attend job, const Rows& rows);
+  void refine(Query& query, const float* x, float* scratch) const;
   void answer(const Batch& batch, int first, int rows, std::vector<Query>& queries);
 
   const Kernels& kernels_;

@@ -102,15 +102,18 @@ Query to_query(nb::handle asked, int vocabulary) {
   return query;
 }
 
+// `exact` has for each query a list of the head's unrounded rows, which may be empty.
 // The last three are the classes of backends/step.py, to answer with.
-nb::list run(Model& model, nb::handle asked, nb::handle choice, nb::handle candidate,
-             nb::handle scores) {
+nb::list run(Model& model, nb::handle asked, nb::handle exact, nb::handle choice,
+             nb::handle candidate, nb::handle scores) {
   const auto ints = [&](const char* name) { return copied<int32_t>(asked.attr(name)); };
   const Step step{ints("tokens"),   ints("positions"), ints("starts"),  ints("page_tables"),
                   ints("adapters"), ints("copy_from"), ints("copy_to"), ints("outputs")};
   std::vector<Query> queries;
   for (nb::handle query : asked.attr("queries")) {
     queries.push_back(to_query(query, model.shape().vocabulary));
+    for (nb::handle row : exact[queries.size() - 1])
+      queries.back().exact_rows.push_back(array<float>(row).data());
   }
   {
     const nb::gil_scoped_release unlocked;

@@ -23,7 +23,8 @@ struct Candidate {
 
 // What is asked of one row of logits, with room for the answer.
 struct Query {
-  Ints probed;  // if any, their `logits` are wanted, and nothing is drawn
+  Ints probed;                           // if any, their `logits` are wanted, and nothing is drawn
+  std::vector<const float*> exact_rows;  // of the head, for each of `probed`; or empty
   double temperature = 0, top_p = 1, uniform = 0;
   int64_t top_k = 0;
   std::optional<Edits> edits;

@@ -17,6 +17,7 @@ constexpr Kernels all_kernels(const char* name) {
           kArithmetic<Int16>,
           kArithmetic<Float32>,
           {largest, find, exponentiate, total, threshold},
+          normalise,
           read};
 }
 

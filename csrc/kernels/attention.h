@@ -16,171 +16,221 @@ constexpr int kBlockKeys = kBlockPages * kLanes;
 constexpr float kHeadroom = 24;
 
 struct QueryState {
-  const Token* token;
+  const int32_t* table;
+  int position;
   float scale;  // turns a dot product into a score in powers of 2
   float reference;
 };
 
+// Each stage runs over this many tiles before the next, so that no stage waits on another's
+// latency.
+constexpr int kStageTiles = 3;
+constexpr int kStageRows = kStageTiles * kTileRows;
+
 template <class A>
 struct Fold {
+  static constexpr int kWeightWords = kBlockKeys / A::per_word;
+
+  explicit Fold(int head_size) : layout(head_size), padded(round_up(head_size, 32)) {}
+
+  alignas(64) float scores[kStageRows][kBlockKeys];
+  alignas(64) Word weights[kStageRows][kWeightWords];
+  alignas(64) float sums[kStageRows][kLanes];  // of the weights, without the values' scales
+  alignas(64) float tops[kStageRows];
+  alignas(64) float worth[round_up(kStageRows, kLanes)] = {};  // of a row's top, in its reference
+  QueryState queries[kChunkRows];
   HeadLayout<A> layout;
-  int padded;  // head size
-  QueryState* queries;
-  Word* words;     // [queries][padded]
+  int padded;      // head size
+  Word* words;     // [queries][padded / per_word]
   float* outputs;  // [queries][padded]
   float* totals;   // [queries][kLanes]
   const char* heads[kBlockPages];
   int start;  // position of the block
   int pages;  // of the block, that some query sees
-  // The lines to fetch meanwhile: `ahead_pace` bytes of each of the next pages for each step.
-  uintptr_t ahead[kBlockPages], ahead_pace, ahead_done;
+  int first;  // query of the stage
 
   const TokenScales& scales(int page) const {
     return *reinterpret_cast<const TokenScales*>(heads[page] + layout.scales);
   }
 };
 
+// A tile's two products step through a block in the time that fetches a page of the next one.
+constexpr int kFetchPace = 64 * kTilePanels / kBlockPages;
+
 template <class A, int Rows>
-ROWMILL_INLINE void score(const Fold<A>& fold, int first, float (*scores)[kBlockKeys]) {
-  for (int page = 0; page < fold.pages; page += kTilePanels) {
+ROWMILL_APART void score(Fold<A>& fold, int first, uintptr_t ahead) {
+  const size_t steps = fold.layout.key_steps, stride = fold.padded / A::per_word;
+  const Word* query = fold.words + (fold.first + first) * stride;
+  int page = 0;
+  do {
     Tile<A, Rows, kTilePanels> tile;
-    const Word* query = fold.words + first * fold.padded;
     const Word* keys[kTilePanels];
     ROWMILL_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
       keys[panel] = reinterpret_cast<const Word*>(fold.heads[page + panel]);
     }
-    const size_t steps = fold.layout.key_steps, stride = fold.padded;
     size_t step = 0;
     do {
       typename A::Right right[kTilePanels];
       ROWMILL_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
         right[panel] = A::right(keys[panel] + step * kLanes);
       }
+      prefetch<Level::second>(ahead);
+      ahead += kFetchPace;
       tile.step(query + step, stride, right);
     } while (++step < steps);
-    ROWMILL_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
-      const TokenScales& scales = fold.scales(page + panel);
-      const F key = load(scales.key), value = load(scales.log2_value);
-      ROWMILL_UNROLL for (int row = 0; row < Rows; ++row) {
-        const F dots = mul(A::result(tile.sums[row][panel]), key);
-        store(scores[row] + (page + panel) * kLanes,
-              mul_add(dots, splat(fold.queries[first + row].scale), value));
+    ROWMILL_UNROLL for (int row = 0; row < Rows; ++row) {
+      const F scale = splat(fold.queries[fold.first + first + row].scale);
+      ROWMILL_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
+        const TokenScales& scales = fold.scales(page + panel);
+        const F dots = mul(A::result(tile.sums[row][panel]), load(scales.key));
+        store(fold.scores[first + row] + (page + panel) * kLanes,
+              mul_add(dots, scale, load(scales.log2_value)));
       }
     }
-  }
+  } while (kTilePanels < kBlockPages && (page += kTilePanels) < fold.pages);
 }
 
 template <class A>
-ROWMILL_APART void move_reference(const Fold<A>& fold, int index, float to) {
-  const F factor = exp2_of(splat(fold.queries[index].reference - to));
+ROWMILL_APART void move_reference(Fold<A>& fold, int index, float to) {
+  const float from = fold.queries[index].reference;
   fold.queries[index].reference = to;
+  if (from == -kInfinity) return;  // nothing has been summed yet
+  const F factor = exp2_of(splat(from - to));
   float* output = fold.outputs + index * fold.padded;
-  for (int at = 0; at < fold.padded; at += kLanes)
+  for (int at = 0; at < fold.padded; at += kLanes) {
     store(output + at, mul(load(output + at), factor));
+  }
   store(fold.totals + index * kLanes, mul(load(fold.totals + index * kLanes), factor));
 }
 
 // Turns scores into weights relative to their row's largest, and says what that one is worth.
-template <class A, int Rows>
-ROWMILL_INLINE void weigh(const Fold<A>& fold, int first, float (*scores)[kBlockKeys],
-                          Word (*weights)[kBlockKeys], float* worth) {
-  float tops[Rows];
-  ROWMILL_UNROLL for (int row = 0; row < Rows; ++row) {
-    const QueryState& query = fold.queries[first + row];
-    float* s = scores[row];
-    if (const int seen = query.token->position + 1 - fold.start; seen < kBlockKeys) {
-      for (int at = seen / kLanes * kLanes; at < kBlockKeys; at += kLanes) {
-        store(s + at, at < seen ? first_lanes(seen - at, load(s + at), splat(-kInfinity))
-                                : splat(-kInfinity));
+template <class A>
+ROWMILL_APART void weigh(Fold<A>& fold, int rows) {
+  const QueryState* queries = fold.queries + fold.first;
+  for (int row = 0; row < rows; ++row) {
+    float* s = fold.scores[row];
+    if (const int seen = queries[row].position + 1 - fold.start; seen < kBlockKeys) {
+      ROWMILL_UNROLL for (int at = 0; at < kBlockKeys; at += kLanes) {
+        const int lanes = smaller(larger(seen - at, 0), kLanes);
+        store(s + at, first_lanes(lanes, load(s + at), splat(-kInfinity)));
       }
     }
-    tops[row] = max_of(max(max(load(s), load(s + 16)), max(load(s + 32), load(s + 48))));
-    if (tops[row] > query.reference + kHeadroom) move_reference(fold, first + row, tops[row]);
-    worth[row] = tops[row] - query.reference;
+    fold.tops[row] = max_of(max(max(load(s), load(s + 16)), max(load(s + 32), load(s + 48))));
   }
-  F inverse[kBlockPages], totals[Rows];
+  F inverse[kBlockPages];
   ROWMILL_UNROLL for (int page = 0; page < kBlockPages; ++page) {
     inverse[page] = load(fold.scales(page).inverse_value);
   }
-  ROWMILL_UNROLL for (int row = 0; row < Rows; ++row) {
-    F mass[kBlockPages];
+  bool outgrown = false;
+  for (int row = 0; row < rows; ++row) {
+    fold.worth[row] = fold.tops[row] - queries[row].reference;
+    outgrown |= fold.worth[row] > kHeadroom;
+    const F top = splat(fold.tops[row]);
+    F mass[kBlockPages], sum;
     ROWMILL_UNROLL for (int page = 0; page < kBlockPages; ++page) {
-      const F below = sub(load(scores[row] + page * kLanes), splat(tops[row]));
+      const F below = sub(load(fold.scores[row] + page * kLanes), top);
       mass[page] = A::rounds ? rough_exp2_of(below, kLargestWeight) : exp2_of(below);
-      totals[row] =
-          page ? mul_add(mass[page], inverse[page], totals[row]) : mul(mass[page], inverse[page]);
+      sum = page ? mul_add(mass[page], inverse[page], sum) : mul(mass[page], inverse[page]);
       if (page % 2) {
-        A::put(weights[row] + (page - 1) * kLanes / A::per_word, mass[page - 1], mass[page]);
+        A::put(fold.weights[row] + (page - 1) * kLanes / A::per_word, mass[page - 1], mass[page]);
       }
     }
+    store(fold.sums[row], sum);
   }
-  store(worth, exp2_of(first_lanes(Rows, load(worth), splat(0))));
-  ROWMILL_UNROLL for (int row = 0; row < Rows; ++row) {
-    float* total = fold.totals + (first + row) * kLanes;
-    store(total, mul_add(totals[row], splat(worth[row]), load(total)));
+  for (int row = 0; outgrown && row < rows; ++row) {
+    if (fold.worth[row] > kHeadroom) {
+      move_reference(fold, fold.first + row, fold.tops[row]);
+      fold.worth[row] = 0;
+    }
   }
+  for (int row = 0; row < rows; row += kLanes)
+    store(fold.worth + row, exp2_of(load(fold.worth + row)));
 }
 
 template <class A, int Rows, int Panels>
-ROWMILL_INLINE void mix(Fold<A>& fold, int first, int column, Word (*weights)[kBlockKeys],
-                        const float* worth) {
-  constexpr int kSteps = kLanes / A::per_word;
+ROWMILL_APART void mix_columns(Fold<A>& fold, int first, int column, uintptr_t ahead) {
+  constexpr size_t kSteps = kLanes / A::per_word;
   Tile<A, Rows, Panels> tile;
-  const size_t width = fold.layout.width;
-  int page = 0;
+  const size_t width = fold.layout.width, steps = fold.pages * kSteps;
+  const size_t offset = fold.layout.values + column * sizeof(Word);
+  const Word* weights = fold.weights[first];
+  size_t step = 0;
   do {
     const Word* values =
-        reinterpret_cast<const Word*>(fold.heads[page] + fold.layout.values) + column;
-    for (int step = 0; step < kSteps; ++step, values += width) {
+        reinterpret_cast<const Word*>(fold.heads[step / kSteps] + offset) + step % kSteps * width;
+    ROWMILL_UNROLL for (int half = 0; half < 2; ++half) {
       typename A::Right right[Panels];
       ROWMILL_UNROLL for (int panel = 0; panel < Panels; ++panel) {
-        right[panel] = A::right(values + panel * kLanes);
+        right[panel] = A::right(values + half * width + panel * kLanes);
       }
-      tile.step(weights[0] + page * kSteps + step, kBlockKeys, right);
+      prefetch<Level::second>(ahead);
+      ahead += kFetchPace * Panels / kTilePanels;
+      tile.step(weights + step + half, Fold<A>::kWeightWords, right);
     }
-  } while (++page < fold.pages);
-  float* output = fold.outputs + first * fold.padded + column;
+  } while ((step += 2) < steps);
   const size_t stride = fold.padded;
+  float* output = fold.outputs + (fold.first + first) * stride + column;
   ROWMILL_UNROLL for (int row = 0; row < Rows; ++row, output += stride) {
+    const F worth = splat(fold.worth[first + row]);
     ROWMILL_UNROLL for (int panel = 0; panel < Panels; ++panel) {
       float* sum = output + panel * kLanes;
-      store(sum, mul_add(A::result(tile.sums[row][panel]), splat(worth[row]), load(sum)));
+      store(sum, mul_add(A::result(tile.sums[row][panel]), worth, load(sum)));
     }
   }
-}
-
-// Fetches the next share of the block that comes after this one.
-template <class A>
-ROWMILL_INLINE void fetch_ahead(Fold<A>& fold) {
-  const uintptr_t end = fold.layout.scales + sizeof(TokenScales);
-  const uintptr_t from = fold.ahead_done;
-  const uintptr_t to = from + fold.ahead_pace < end ? from + fold.ahead_pace : end;
-  for (const uintptr_t head : fold.ahead) {
-    if (head) {
-      for (uintptr_t at = from; at < to; at += 64) prefetch<Level::second>(head + at);
-    }
-  }
-  fold.ahead_done = to;
 }
 
 template <class A, int Rows>
-ROWMILL_APART void fold_tile(Fold<A>& fold, int first) {
-  alignas(64) float scores[Rows][kBlockKeys];
-  alignas(64) Word weights[Rows][kBlockKeys];
-  alignas(64) float worth[kLanes];
-  fetch_ahead(fold);
-  score<A, Rows>(fold, first, scores);
-  fetch_ahead(fold);
-  weigh<A, Rows>(fold, first, scores, weights, worth);
-  fetch_ahead(fold);
+ROWMILL_INLINE void mix(Fold<A>& fold, int first, uintptr_t ahead) {
+  constexpr int kColumnBytes = kLanes / A::per_word * sizeof(Word);
+  const int width = fold.layout.width;
   int column = 0;
-  for (; column + kTilePanels * kLanes <= fold.layout.width; column += kTilePanels * kLanes) {
-    mix<A, Rows, kTilePanels>(fold, first, column, weights, worth);
+  for (; column + kTilePanels * kLanes <= width; column += kTilePanels * kLanes) {
+    mix_columns<A, Rows, kTilePanels>(fold, first, column, ahead + column * kColumnBytes);
   }
-  if constexpr (kTilePanels > 1) {
-    for (; column < fold.layout.width; column += kLanes) {
-      mix<A, Rows, 1>(fold, first, column, weights, worth);
+  for (; column < width; column += kLanes) {
+    mix_columns<A, Rows, 1>(fold, first, column, ahead + column * kColumnBytes);
+  }
+  ROWMILL_UNROLL for (int row = first; row < first + Rows; ++row) {
+    float* total = fold.totals + (fold.first + row) * kLanes;
+    store(total, mul_add(load(fold.sums[row]), splat(fold.worth[row]), load(total)));
+  }
+}
+
+// Folds the current block into `rows` queries from `first`, and fetches the pages of `next`.
+template <class A>
+void fold_block(Fold<A>& fold, int first, int rows, const uintptr_t* next, int next_pages) {
+  const int tiles = divide_up(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
+  const auto first_of = [&](int tile) { return tile * height + smaller(tile, taller); };
+  const auto ahead_of = [&](int tile) {
+    return tile < next_pages ? next[tile] : address_of(fold.heads[0]);
+  };
+  const auto fetch = [&](size_t from, size_t to) {  // of the pages for which there is no tile
+    for (int page = tiles; page < next_pages; ++page) {
+      for (size_t at = from; at < to; at += 64) prefetch<Level::second>(next[page] + at);
     }
+  };
+  for (int page = 0; page < next_pages; ++page) {
+    for (size_t at = 0; at < sizeof(TokenScales); at += 64) {
+      prefetch<Level::second>(next[page] + fold.layout.scales + at);
+    }
+  }
+  for (int from = 0; from < tiles; from += kStageTiles) {
+    const int to = smaller(tiles, from + kStageTiles), base = first_of(from);
+    fold.first = first + base;
+    for (int tile = from; tile < to; ++tile) {
+      with_constant<kTileRows>(height + (tile < taller), [&](auto count) {
+        score<A, decltype(count)::value>(fold, first_of(tile) - base, ahead_of(tile));
+      });
+    }
+    fetch(0, fold.layout.values);
+    weigh(fold, first_of(to) - base);
+    for (int tile = from; tile < to; ++tile) {
+      with_constant<kTileRows>(height + (tile < taller), [&](auto count) {
+        mix<A, decltype(count)::value>(fold, first_of(tile) - base,
+                                       ahead_of(tile) + fold.layout.values);
+      });
+    }
+    fetch(fold.layout.values, fold.layout.scales);
   }
 }
 
@@ -192,7 +242,7 @@ struct Run {
 // The run after `run`: later queries in the same block, else the next block. Empty at the end.
 inline Run next_run(const QueryState* queries, int count, int last_position, Run run) {
   int first = run.stop;
-  while (first == count || queries[first].token->position < run.start) {
+  while (first == count || queries[first].position < run.start) {
     if (first < count) {
       ++first;
     } else if ((run.start += kBlockKeys) <= last_position) {
@@ -201,13 +251,15 @@ inline Run next_run(const QueryState* queries, int count, int last_position, Run
       return {};
     }
   }
-  const int32_t* pages = queries[first].token->table + run.start / kLanes;
+  const int32_t* table = queries[first].table;
+  const int page = run.start / kLanes;
   int stop = first, farthest = 0;
-  for (; stop < count && queries[stop].token->position >= run.start; ++stop) {
-    const Token& token = *queries[stop].token;
-    const int32_t* own = token.table + run.start / kLanes;
-    if (own != pages && memcmp(own, pages, kBlockPages * sizeof(int32_t)) != 0) break;
-    farthest = larger(farthest, token.position);
+  for (; stop < count && queries[stop].position >= run.start; ++stop) {
+    if (const int32_t* own = queries[stop].table; own != table) {
+      if (memcmp(own + page, table + page, kBlockPages * sizeof(int32_t)) != 0) break;
+      table = own;
+    }
+    farthest = larger(farthest, queries[stop].position);
   }
   return {run.start, first, stop, smaller(kBlockPages, (farthest - run.start) / kLanes + 1)};
 }
@@ -215,58 +267,59 @@ inline Run next_run(const QueryState* queries, int count, int last_position, Run
 template <class A>
 void attend(const Attend& job, int kv_head, int first_query, int count, float* scratch) {
   const Attention& attention = *job.attention;
-  const int size = attention.head_size, padded = round_up(size, 32);
-  const int sharing = attention.heads / attention.kv_heads;
+  const int size = attention.head_size, sharing = attention.heads / attention.kv_heads;
   const size_t offset = attention.offset + kv_head * attention.head_bytes;
-  const auto column = [&](int index) {
-    return (kv_head * sharing + (first_query + index) % sharing) * size;
+  const auto each_query = [&](auto body) {  // with its token, and its column in a row
+    int token = first_query / sharing, head = first_query % sharing;
+    for (int index = 0; index < count; ++index) {
+      body(index, token, (kv_head * sharing + head) * size);
+      if (++head == sharing) head = 0, ++token;
+    }
   };
-  QueryState queries[kChunkRows];
-  Fold<A> fold{HeadLayout<A>(size), padded, queries, reinterpret_cast<Word*>(scratch)};
+  Fold<A> fold(size);
+  const int padded = fold.padded;
+  fold.words = reinterpret_cast<Word*>(scratch);
   fold.outputs = scratch + count * padded;
   fold.totals = fold.outputs + count * padded;
   memset(fold.outputs, 0, count * (padded + kLanes) * sizeof(float));
 
   int last_position = 0;
-  for (int index = 0; index < count; ++index) {
-    const Token& token = job.tokens[(first_query + index) / sharing];
-    const float scale =
-        encode_head<A>(job.qkv + token.row * job.qkv_stride + column(index), size, attention.q_norm,
-                       token.rotation, fold.words + index * padded);
-    queries[index] = {&token, scale * attention.scale * kLog2E, -kInfinity};
+  each_query([&](int index, int owner, int column) {
+    const Token& token = job.tokens[owner];
+    const float* query = job.qkv + token.row * job.qkv_stride + column;
+    for (int at = 0; at < size; at += kLanes) {
+      prefetch<Level::second>(address_of(query + at) + 2 * job.qkv_stride * sizeof(float));
+    }
+    const float scale = encode_head<A>(query, size, attention.q_norm, token.rotation,
+                                       fold.words + index * padded / A::per_word);
+    fold.queries[index] = {token.table, token.position, scale * attention.scale * kLog2E,
+                           -kInfinity};
     last_position = larger(last_position, token.position);
-  }
+  });
 
   const auto head = [&](const Run& run, int page) {  // past the run's last page, that one again
-    const int32_t* table = queries[run.first].token->table + run.start / kLanes;
+    const int32_t* table = fold.queries[run.first].table + run.start / kLanes;
     return job.pages[table[smaller(page, run.pages - 1)]] + offset;
   };
-  for (Run run = next_run(queries, count, last_position, {}); run.pages;) {
-    const Run next = next_run(queries, count, last_position, run);
-    for (int page = 0; page < kBlockPages; ++page) {
-      fold.heads[page] = head(run, page);
-      fold.ahead[page] = page < next.pages ? address_of(head(next, page)) : 0;
-    }
-    const int rows = run.stop - run.first, tiles = divide_up(rows, kTileRows);
+  for (Run run = next_run(fold.queries, count, last_position, {}); run.pages;) {
+    const Run next = next_run(fold.queries, count, last_position, run);
+    uintptr_t ahead[kBlockPages];
+    for (int page = 0; page < next.pages; ++page) ahead[page] = address_of(head(next, page));
+    for (int page = 0; page < kBlockPages; ++page) fold.heads[page] = head(run, page);
     fold.start = run.start;
     fold.pages = run.pages;
-    fold.ahead_done = 0;
-    fold.ahead_pace = round_up(divide_up(static_cast<int>(attention.head_bytes), 3 * tiles), 64);
-    const int height = rows / tiles, taller = rows % tiles;
-    for (int tile = 0, first = run.first; tile < tiles; first += height + (tile++ < taller)) {
-      with_constant<kTileRows>(height + (tile < taller), [&](auto rows_here) {
-        fold_tile<A, decltype(rows_here)::value>(fold, first);
-      });
-    }
+    fold_block(fold, run.first, run.stop - run.first, ahead, next.pages);
     run = next;
   }
 
-  for (int index = 0; index < count; ++index) {
+  each_query([&](int index, int owner, int column) {
     const float factor = 1 / sum_of(load(fold.totals + index * kLanes));
     const float* sums = fold.outputs + index * padded;
-    float* out = job.out + (first_query + index) / sharing * job.out_stride + column(index);
-    for (int at = 0; at < size; ++at) out[at] = sums[at] * factor;
-  }
+    float* out = job.out + owner * job.out_stride + column;
+    int at = 0;
+    for (; at + kLanes <= size; at += kLanes) store(out + at, mul(load(sums + at), splat(factor)));
+    for (; at < size; ++at) out[at] = sums[at] * factor;
+  });
 }
 
 }  // namespace

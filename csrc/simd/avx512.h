@@ -52,7 +52,12 @@ ROWMILL_INLINE F fraction(F x) {
 ROWMILL_INLINE F times_whole_power(F y, F x) { return _mm512_scalef_ps(y, x); }
 
 ROWMILL_INLINE I no_sums() { return _mm512_setzero_si512(); }
-ROWMILL_INLINE F to_float(I x) { return _mm512_cvtepi32_ps(x); }
+ROWMILL_INLINE F to_float(I x) {
+#if defined(__GNUC__)  // or GCC keeps a second copy of each sum, in the intrinsic's own type
+  asm("" : "+v"(x));
+#endif
+  return _mm512_cvtepi32_ps(x);
+}
 ROWMILL_INLINE W load_pairs(const Word* p) { return _mm512_loadu_si512(p); }
 ROWMILL_INLINE void store_pairs(Word* p, W x) { _mm512_storeu_si512(p, x); }
 ROWMILL_INLINE W widen_pairs(const char* p) {

@@ -14,7 +14,7 @@ from rowmill.backends.weights import Attention, Linear, LowRank, Norm, Part
 from rowmill.errors import RefusedError
 from rowmill.models.synthetic import RandomWeights
 
-# The mean row's error, as a share of its logits' spread. Rounding a uniform weight to 127 steps errs
+# The mean row's error, as a share of its logits' spread. Rounding a uniform weight to int8 errs
 # by 0.4%, and each of up to five matrices adds as much. Sharp attention magnifies it in a few rows.
 TOLERANCE = {"float32": 1e-5, "int8": 0.015}
 
@@ -180,12 +180,23 @@ def test_attention_follows_scores_that_grow_with_position(isa, precision):
     assert np.abs(found - expected).max() < 20 * TOLERANCE[precision]
 
 
-def test_a_probe_of_a_few_tokens_equals_the_whole_head(isa, precision):
+def test_a_few_labels_are_scored_with_unrounded_rows_of_the_head(isa):
+    class CoarseHead(RandomWeights):
+        def rows(self, weight, start, stop):
+            rows = super().rows(weight, start, stop)
+            return rows if weight is network.head else np.ones_like(rows)  # which round exactly
+
+    def errors(tokens):
+        found, expected = (
+            loaded(network, precision, source=CoarseHead(network)).run(
+                step_of([3], [Probe(tokens)])
+            )
+            for precision in ("int8", "float32")
+        )
+        return np.std(np.subtract(found()[0].logits, expected()[0].logits))
+
     network = Bench(40, vocabulary=333)
-    backend, few = loaded(network, precision), (332, 5, 100, 101)
-    (whole,) = backend.run(step_of([3], [Probe(tuple(range(333)))]))()
-    (part,) = backend.run(step_of([3], [Probe(few)]))()
-    assert part.logits == tuple(whole.logits[token] for token in few)
+    assert errors((332, 5, 100, 101, 200)) < 2e-4 < 2e-3 < errors(tuple(range(333)))
 
 
 def test_pages_move_between_backends_with_nothing_of_earlier_tenants(isa, precision):

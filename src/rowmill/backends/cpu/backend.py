@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from rowmill.backends.cpu.packing import Matrix, pack_whole
 from rowmill.backends.cpu.program import Attend, Embed, Multiply, Program, Select
 from rowmill.backends.memory import default_cache_bytes
 from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network
-from rowmill.backends.step import Answer, Candidate, Choice, Scores, Step
-from rowmill.backends.weights import Linear, Weight, WeightSource
+from rowmill.backends.step import Answer, Candidate, Choice, Probe, Query, Scores, Step
+from rowmill.backends.weights import Floats, Linear, Weight, WeightSource
 from rowmill.errors import DeviceMemoryError, RefusedError
 
 MAX_HEAD_SIZE = 512
+MAX_EXACT = 256  # tokens in a Probe; a wider one gets the same logits as a Draw
 MAX_PAGES = 2**26  # so that a slot's number fits an int32
 OPERATIONS = ("embedding", "rounding", "matmul", "caching", "attention", "head", "sampling")
 
@@ -68,6 +70,7 @@ class CpuBackend:
             self._isa, self.precision == "int8", self._threads, network.shape, len(adapters)
         )
         self._teach(network)
+        self._head_row = lru_cache(4 * MAX_EXACT)(partial(_head_row, network.head, source))
 
     @property
     def page_bytes(self) -> int:
@@ -77,8 +80,9 @@ class CpuBackend:
         return min(MAX_PAGES, (limit_bytes or default_cache_bytes()) // self.page_bytes)
 
     def run(self, step: Step) -> Callable[[], list[Answer]]:
+        exact = [self._exact_rows(query) for query in step.queries]
         try:
-            answers: list[Answer] = self._model.run(step, Choice, Candidate, Scores)
+            answers: list[Answer] = self._model.run(step, exact, Choice, Candidate, Scores)
         except MemoryError as error:
             raise DeviceMemoryError("the system has no more to give") from error
         return lambda: answers
@@ -97,6 +101,12 @@ class CpuBackend:
     def close(self) -> None:
         self._model = None
         self._weights, self._terms = {}, {}
+
+    def _exact_rows(self, query: Query) -> list[Floats]:
+        """A label's row of the head errs the same way for every prompt, so it is not rounded."""
+        if isinstance(query, Probe) and self.precision == "int8" and len(query.tokens) <= MAX_EXACT:
+            return [self._head_row(token) for token in query.tokens]
+        return []
 
     def _teach(self, network: Network) -> None:
         model, packed, program = self._model, self._weights, Program(network)
@@ -119,6 +129,12 @@ class CpuBackend:
                     model.add_outputs(slot[x], slot[out])
         head, norm = network.head, network.final_norm
         model.set_head(packed[head], packed[norm], self._terms[head], slot[program.result])
+
+
+def _head_row(head: Linear, source: WeightSource, token: int) -> Floats:
+    if not 0 <= token < head.outputs:
+        raise IndexError(f"token {token} is not in the vocabulary")
+    return source.rows(head, token, token + 1).copy()
 
 
 def _packed_term(weight: Linear, adapter: Adapter, precision: str) -> PackedTerm | None:

@@ -23,16 +23,21 @@ class Conditioning:
 
 
 def condition(geometry: Geometry, rows: Rows, head_gain: Floats | None) -> Conditioning:
-    """`head_gain` marks an output head. The final norm's gain foretells its large inputs."""
+    """Evens out the columns' spreads, so that no few columns set their whole group's step.
+
+    `head_gain` marks an output head. Its inputs have huge outliers, which the final norm's gain
+    foretells; the square root minimises the product of the weights' step and the inputs' size.
+    """
     sums, squares = np.zeros((2, geometry.padded_inputs))
     for blocks in geometry.arranged(rows):
         sums += blocks.sum(axis=(0, 1))
         squares += np.einsum("bck,bck->k", blocks, blocks)
     centre = sums / geometry.outputs if head_gain is not None else np.zeros_like(sums)
-    ratio = _against_typical(np.sqrt(np.abs(squares / geometry.outputs - centre**2)))
+    balance = _against_typical(np.sqrt(np.abs(squares / geometry.outputs - centre**2)))
     if head_gain is not None:
-        ratio[: len(head_gain)] /= _against_typical(np.abs(head_gain))
-    return Conditioning(centre.astype(np.float32), np.sqrt(ratio).astype(np.float32))
+        balance[: len(head_gain)] /= _against_typical(np.abs(head_gain))
+        balance = np.sqrt(balance)
+    return Conditioning(centre.astype(np.float32), balance.astype(np.float32))
 
 
 def _against_typical(sizes: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from rowmill.folders import cache_folder
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2  # raise it whenever the same checkpoint would pack to other bytes
+FORMAT = 3  # raise it whenever the same checkpoint would pack to other bytes
 _CHECKSUM_BYTES = 16  # at the end: of the file's name, and of all that comes before
 _HUGE_PAGE = 2**21  # written in these, a file is cached in them, and can be mapped in them
 
