@@ -123,7 +123,7 @@ def _prompts(
             advance(1)
     if partial := sum(entry.passages is not None for entry in asked.values()):
         log.warning(
-            "%s, so the passages that bear on it were chosen for each of %s. "
+            "%s, so the passages that bear on it were chosen, for %s. "
             "Each answer says where they are; --whole refuses instead.",
             prompter.too_long,
             count(partial, "question"),

@@ -125,10 +125,11 @@ class Prompter:
         a, b = (self._encode(self._text, question)[0] for question in "a1")
         return a[: common_length(a, b)]
 
-    @property
+    @cached_property
     def _passage_characters(self) -> int:
-        """Smaller for a small budget, so that a passage fits in any script."""
-        return max(20, min(PASSAGE_CHARACTERS, self._budget * 3 // 10))
+        """No more than a quarter of the budget holds of the documents' opening."""
+        ends = self._encoder.tokenizer.token_ends(self._text, self._budget // 4 + 1)
+        return max(20, min(PASSAGE_CHARACTERS, ends[-1]))
 
     @cached_property
     def _passages(self) -> list[Passage]:
