@@ -50,7 +50,7 @@ def test_ragged_steps_with_mixed_adapters_match_the_reference(config, triton):
 
 
 @pytest.mark.parametrize(
-    ("precision", "tolerance"), [("float16", 0.03), ("bfloat16", 0.2), ("int8", 0.2)]
+    ("precision", "tolerance"), [("float16", 0.01), ("bfloat16", 0.06), ("int8", 0.06)]
 )
 def test_a_narrow_precision_stays_near_the_reference(precision, tolerance, triton):
     if precision == "bfloat16" and DEVICE == "cpu" and triton:
