@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from peers.llamacpp_q8 import LLAMA_CPP_PYTHON
 from random_checkpoint import write_adapter, write_checkpoint
 
 from rowmill.errors import RowmillError
@@ -16,7 +17,6 @@ from rowmill.models.hub import locate
 
 BENCHMARKS = Path(__file__).resolve().parents[1]
 RANDOM = "random"  # as a workload's model: random weights at Qwen2.5-0.5B's shape
-LLAMA_CPP_PYTHON = "0.3.38"  # its source distribution carries llama.cpp
 TORCH = "torch==2.13.0"
 # Each list is one `pip install`. PyTorch goes first, so that nothing else picks its release.
 ENVIRONMENTS = {

@@ -12,6 +12,8 @@ from typing import Any
 
 from peers.job import Job, Outcome, Tokens, peak_bytes, serve, timed
 
+LLAMA_CPP_PYTHON = "0.3.38"  # its source distribution carries llama.cpp
+VERSION = f"from llama-cpp-python {LLAMA_CPP_PYTHON}"
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 GREEDY = {"samplers": ["top_k"], "top_k": 1}
 CLASSIFY_SLOTS = 16
@@ -106,13 +108,12 @@ def complete(client: Client, job: Job) -> tuple[list[Tokens], float]:
 
 def run(job: Job) -> Outcome:
     with server(job) as client:
-        version = client.call("/props")["build_info"]
         outputs, seconds = (classify if job.kind == "classify" else complete)(client, job)
     peak = peak_bytes(own=False)
     if job.kind == "classify":
         labels = [job.labels[job.label_ids.index(token)] for (token,) in outputs]
-        return Outcome(seconds, job.rows(), version, peak, labels=labels)
-    return Outcome(seconds, job.rows(), version, peak, outputs=outputs)
+        return Outcome(seconds, job.rows(), VERSION, peak, labels=labels)
+    return Outcome(seconds, job.rows(), VERSION, peak, outputs=outputs)
 
 
 if __name__ == "__main__":
