@@ -1,6 +1,6 @@
 """The cpu backend's kernels against the machine's limits, on real models' shapes.
 
-python benchmarks/kernels.py
+python benchmarks/cpu_kernels.py
 
 Weights are random. Each timed step follows a measurement of the limit, and the table has the
 median of their ratios. ROWMILL_ISA picks another instruction set.
