@@ -102,7 +102,8 @@ def main() -> None:
     configs["Qwen2.5-0.5B-Instruct"] = dict(KNOWN_CONFIGS["Qwen2.5-0.5B-Instruct"])
     print(f"{kernels.instruction_set()}, {args.threads} threads.")
     print(
-        f"Targets: matmul at {MATMUL_TARGET:.0%} of peak; sampling of 150,000 tokens under {SAMPLING_TARGET:.0%}.\n"
+        f"Targets: matmul at {MATMUL_TARGET:.0%} of peak; "
+        f"sampling of 150,000 tokens under {SAMPLING_TARGET:.0%}.\n"
     )
     print(
         f"| Shape | Matmul, {CHUNK} rows | With norms and rounding | Matmul, {SAMPLES} rows "

@@ -6,6 +6,7 @@ namespace rowmill {
 namespace {
 
 constexpr int kFewestRowsApart = 96;  // below this, widening the weights once more shows
+constexpr int kFewestRowsForPairs = 13;
 constexpr int kRowsWorthATask = 8;
 
 // Where there are enough rows, each thread keeps its own from one operation to the next, and they
@@ -61,16 +62,18 @@ void Multiplier::multiply(const Norm& norm, Tensor x, int rows, Product product,
   const Timed timed(seconds);
   const int columns = blocks ? static_cast<int>(blocks->size()) : matrix.block_count;
   const int chunks = chunks_for(rows, pool_.threads());
-  // Each thread's share of the blocks goes two at a time, unless they are a chosen few.
-  const int shares = blocks ? columns : std::min(columns, divide_up(pool_.threads(), chunks));
-  const int pairs = divide_up(divide_up(columns, shares), 2);
-  pool_.run(chunks * shares * pairs, [&](int task, int) {
-    const Part part = part_of(rows, task / pairs / shares, chunks);
-    const Part share = part_of(columns, task / pairs % shares, shares);
-    const int done = task % pairs * 2, column = share.first + done;
+  // A thread takes its share of the blocks two at a time, which suits the widest tile. With few
+  // rows the limit is memory, and single blocks end the threads closer together.
+  const int grain = blocks || rows < kFewestRowsForPairs ? 1 : 2;
+  const int shares = std::min(columns, divide_up(pool_.threads(), chunks));
+  const int tasks = divide_up(divide_up(columns, shares), grain);
+  pool_.run(chunks * shares * tasks, [&](int task, int) {
+    const Part part = part_of(rows, task / tasks / shares, chunks);
+    const Part share = part_of(columns, task / tasks % shares, shares);
+    const int done = task % tasks * grain, column = share.first + done;
     if (done < share.count) {
       arithmetic_.multiply(product, part.first, part.count, blocks ? (*blocks)[column] : column,
-                           std::min(2, share.count - done), column);
+                           std::min(grain, share.count - done), column);
     }
   });
 }

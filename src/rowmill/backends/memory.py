@@ -47,6 +47,9 @@ def headroom(folder: Path, limit_file: str, usage_file: str, stat_prefix: str) -
     return max(0, limit - usage + reclaimable)
 
 
-def default_cache_bytes() -> int:
-    """Half of what is free: a ceiling, since pages are taken only as they are needed."""
-    return available_bytes() // 2
+def default_cache_bytes(mapped_bytes: int = 0) -> int:
+    """Half of what is free: a ceiling, since pages are taken only as they are needed.
+
+    The system counts mapped weights as free, and would evict them in silence.
+    """
+    return max(0, available_bytes() - mapped_bytes) // 2

@@ -106,7 +106,7 @@ class ReferenceOps:
         if norm.centred:
             x = x - x.mean(axis=-1, keepdims=True)
         x = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + np.float32(norm.eps))
-        return x * self._parameters.values[norm] + self._parameters.biases.get(norm, 0)
+        return np.asarray(x * self._parameters.values[norm] + self._parameters.biases.get(norm, 0))
 
     def _rotate(self, x: Floats, rope: Floats | None) -> Floats:
         if rope is None:

@@ -71,7 +71,7 @@ class Intake:
         room = self._shape.context - len(request.prompt)
         task = Generation(request, Ending(self._end_tokens, min(sampling.max_new_tokens, room)))
         for _ in range(sampling.n):
-            text = tokenizer and Detokenizer(tokenizer, sampling.stop, request.prompt)
+            text = Detokenizer(tokenizer, sampling.stop, request.prompt) if tokenizer else None
             matcher = self._grammars.matcher(sampling.schema) if sampling.schema else None
             Sampler(task, adapter, text, matcher)
         return task

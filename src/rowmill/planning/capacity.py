@@ -76,10 +76,10 @@ class Site:
 
     @property
     def cache_pages(self) -> int:
-        """The pages that each worker may have. On a CPU, by default, half of the free memory."""
+        """The pages that each worker may have. On a CPU, by default, half of what weights leave."""
         limit = self.replica.settings.cache_memory
         if limit is None and not self.replica.on_gpu:
-            limit = self.free_bytes // 2
+            limit = max(1, (self.free_bytes - self.replica.weights_bytes) // 2)
         return min(self.room_pages, (limit or self.free_bytes) // self.replica.page_bytes)
 
     def fits(self, tokens: int) -> bool:

@@ -111,7 +111,8 @@ class _Spread:
                 held = sent.setdefault(notice.worker, {})
                 if isinstance(notice.message, Progress):
                     for event in notice.message.events:
-                        if isinstance(event, Result) and held.pop(event.id, None):
+                        if isinstance(event, Result) and event.id in held:
+                            del held[event.id]
                             self._pool.forgive(notice.worker)
                             self.usage[notice.worker.slot].requests += 1
                             yield event

@@ -40,6 +40,7 @@ class CpuBackend:
         self._isa = kernels.instruction_set()
         self._threads = threads
         self._on_disk = on_disk
+        self._mapped_bytes = 0
         self._model: Any = None
         self._weights: dict[Weight | None, Packed | None] = {}  # the model points into these
         self._terms: dict[Linear, list[PackedTerm | None]] = {}
@@ -55,10 +56,11 @@ class CpuBackend:
                 f"takes up to {MAX_HEAD_SIZE}. Use --backend torch."
             )
         self.close()
+        contents = Contents(network, self.precision, tied=source.shares(network.head))
         if self._on_disk:
             packed = open_packed(network, source, self.precision)
+            self._mapped_bytes = contents.size
         else:
-            contents = Contents(network, self.precision, tied=source.shares(network.head))
             packed = pack_in_memory(contents, source)
         self._weights = {None: None, **packed}  # type: ignore[dict-item]
         self._terms = {
@@ -77,7 +79,8 @@ class CpuBackend:
         return int(self._model.page_bytes())
 
     def open_cache(self, limit_bytes: int | None, step_tokens: int, sequences: int) -> int:
-        return min(MAX_PAGES, (limit_bytes or default_cache_bytes()) // self.page_bytes)
+        limit = limit_bytes or default_cache_bytes(self._mapped_bytes)
+        return min(MAX_PAGES, limit // self.page_bytes)
 
     def run(self, step: Step) -> Callable[[], list[Answer]]:
         exact = [self._exact_rows(query) for query in step.queries]

@@ -1,5 +1,6 @@
 """What this machine can do, measured now."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,7 +11,7 @@ from rowmill.backends.cpu.backend import CpuBackend
 from rowmill.backends.memory import available_bytes
 from rowmill.backends.protocol import PAGE_SIZE, Ops, Shape, T
 from rowmill.backends.step import Step
-from rowmill.backends.weights import Attention, Floats, Linear, Norm, Part, Table
+from rowmill.backends.weights import Attention, Floats, Linear, Norm, Part, Table, Weight
 
 _READ_BYTES = 384 * 2**20  # far beyond a last-level cache
 _TOKENS, _CONTEXT, _ROUNDS = 512, 2048, 4
@@ -50,11 +51,12 @@ class _OneLayer:
         self._qkv = Linear((Part("qkv", 1536),), 1024)
         self._up = Linear((Part("gate", 2048), Part("up", 2048)), 1024, activation="swiglu")
         self._down = Linear((Part("down", 1024),), 2048)
-        self._noise = np.random.default_rng(0).standard_normal((67, 2048), np.float32) / 32
+        self._noise = np.random.default_rng(0).normal(0, 1 / 32, (67, 2048)).astype(np.float32)
         self.final_norm = Norm("norm", 1024, 1e-5)
         self.head = Linear((Part("head", 32),), 1024)
-        self.weights = (self._tokens, self._qkv, self._up, self._down, self.final_norm, self.head)
-        self.products = sum(w.inputs * w.outputs for w in (self._qkv, self._up, self._down))
+        layer = (self._qkv, self._up, self._down)
+        self.weights: Sequence[Weight] = (self._tokens, *layer, self.final_norm, self.head)
+        self.products = sum(w.inputs * w.outputs for w in layer)
 
     def forward(self, ops: Ops[T]) -> T:
         qkv = ops.linear(ops.embed(self._tokens), self._qkv, norm=self.final_norm)

@@ -91,7 +91,7 @@ class TextPart(Body):
 
 class Message(Body):
     IGNORED = frozenset({"name", "annotations", "parsed"})
-    NEUTRAL: ClassVar = {"tool_calls": ([],)}
+    NEUTRAL: ClassVar[dict[str, tuple[Any, ...]]] = {"tool_calls": ([],)}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Annotated[list[TextPart], Field(fail_fast=True)]
