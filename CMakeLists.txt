@@ -7,6 +7,15 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 option(ROWMILL_PYTHON "Build the Python extension" ON)
 
+# Python for Windows ships no C++ runtime, and an old one that another package loaded breaks mutexes.
+set(CMAKE_MSVC_RUNTIME_LIBRARY MultiThreaded)
+if(MINGW)
+  add_link_options(-static)
+  if(CMAKE_SIZEOF_VOID_P EQUAL 8)  # Python 3.11's headers work this out only for MSVC
+    add_compile_definitions(MS_WIN64=)
+  endif()
+endif()
+
 find_package(Threads REQUIRED)
 add_library(core STATIC
   csrc/batch.cpp csrc/buffer.cpp csrc/cache.cpp csrc/dispatch.cpp csrc/linear.cpp csrc/model.cpp
@@ -16,7 +25,7 @@ target_link_libraries(core PUBLIC Threads::Threads)
 
 # Results are bit-identical across tilings only if the compiler fuses and reorders nothing itself.
 if(MSVC)
-  target_compile_options(core PRIVATE /fp:precise)
+  target_compile_options(core PRIVATE /fp:precise /permissive- /Zc:externConstexpr /bigobj)
 else()
   target_compile_options(core PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall)
 endif()
@@ -34,9 +43,13 @@ if(ROWMILL_X86)
   target_sources(core PRIVATE csrc/isa/avx2.cpp csrc/isa/avx512.cpp)
   if(MSVC)
     set(avx2 /arch:AVX2)
-    set(avx512 /arch:AVX512)
+    set(avx512 /arch:AVX512 $<$<CXX_COMPILER_ID:Clang>:-mavx512vnni>)
   else()
     set(avx2 -mavx2 -mfma -mpopcnt)
+    if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+      # It spills with aligned moves to a stack that it aligns to only 16 bytes (GCC bug 54412).
+      list(APPEND avx2 -Wa,-muse-unaligned-vector-move)
+    endif()
     set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512vnni)
     if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # its own intrinsics trip this warning
       list(APPEND avx512 -Wno-uninitialized -Wno-maybe-uninitialized)
@@ -48,6 +61,9 @@ elseif(ROWMILL_NEON)
   target_compile_definitions(core PRIVATE ROWMILL_NEON)
   target_sources(core PRIVATE csrc/isa/neon.cpp)
 endif()
+
+add_executable(pool_test EXCLUDE_FROM_ALL csrc/tests/pool_test.cpp)
+target_link_libraries(pool_test PRIVATE core)
 
 if(ROWMILL_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

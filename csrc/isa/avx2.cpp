@@ -2,4 +2,4 @@
 
 #include "kernels/all.h"
 
-const rowmill::Kernels rowmill::kAvx2 = rowmill::all_kernels("avx2");
+constexpr rowmill::Kernels rowmill::kAvx2 = rowmill::all_kernels("avx2");

@@ -2,4 +2,4 @@
 
 #include "kernels/all.h"
 
-const rowmill::Kernels rowmill::kNeon = rowmill::all_kernels("neon");
+constexpr rowmill::Kernels rowmill::kNeon = rowmill::all_kernels("neon");

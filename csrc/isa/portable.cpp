@@ -2,4 +2,4 @@
 
 #include "kernels/all.h"
 
-const rowmill::Kernels rowmill::kPortable = rowmill::all_kernels("portable");
+constexpr rowmill::Kernels rowmill::kPortable = rowmill::all_kernels("portable");

@@ -12,6 +12,7 @@ namespace {
 template <class A>
 constexpr Arithmetic kArithmetic = {prepare<A>, multiply<A>, store_token<A>, attend<A>, spin<A>};
 
+// The table must be a constant: code that filled it in would run on every processor, at import.
 constexpr Kernels all_kernels(const char* name) {
   return {name,
           kArithmetic<Int16>,

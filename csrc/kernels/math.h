@@ -1,11 +1,13 @@
 // Functions of a vector, and the two kinds of arithmetic that the other kernels are templates of.
 #pragma once
 
+#include <limits>
+
 namespace rowmill {
 namespace {
 
 constexpr float kLog2E = 1.44269504f;
-constexpr float kInfinity = HUGE_VALF;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // The polynomials minimise the largest relative error of 2^f on [0, 1], and are 1 at 0.
 ROWMILL_INLINE F exp2_of(F x) {  // exact to rounding

@@ -139,9 +139,9 @@ void multiply_blocks(const Product& product, int first_row, int rows, int block,
   alignas(64) float sums[kChunkRows * kWidth];
   alignas(64) Word widened[A::rounds ? kGroupWords * kWidth : 1];
   const Matrix& matrix = *product.matrix;
-  const auto finish_rows = matrix.activation == Activation::swiglu ? finish<Activation::swiglu>
-                           : matrix.activation == Activation::none ? finish<Activation::none>
-                                                                   : finish<Activation::gelu_tanh>;
+  auto finish_rows = &finish<Activation::none>;
+  if (matrix.activation == Activation::swiglu) finish_rows = &finish<Activation::swiglu>;
+  if (matrix.activation == Activation::gelu_tanh) finish_rows = &finish<Activation::gelu_tanh>;
   const int out_floats = matrix.activation == Activation::swiglu ? kLanes : kColumns;
   const int padded = round_up(matrix.inputs, 32);
   const int tiles = divide_up(rows, kRows<Blocks>);  // of even height: a low one waits on latency

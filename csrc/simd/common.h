@@ -12,11 +12,17 @@
 #if defined(__GNUC__)
 #define ROWMILL_INLINE inline __attribute__((always_inline))
 #define ROWMILL_APART __attribute__((noinline))
-#define ROWMILL_UNROLL _Pragma("GCC unroll 16")
 #else
 #include <intrin.h>
+#pragma fp_contract(off)  // before 2022, /fp:precise fuses
 #define ROWMILL_INLINE __forceinline
 #define ROWMILL_APART __declspec(noinline)
+#endif
+
+// Unrolled, a sanitizer's checks take minutes to compile.
+#if defined(__GNUC__) && !defined(__SANITIZE_ADDRESS__)
+#define ROWMILL_UNROLL _Pragma("GCC unroll 16")
+#else
 #define ROWMILL_UNROLL
 #endif
 

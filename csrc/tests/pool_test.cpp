@@ -1,6 +1,7 @@
 // The thread pool alone, for ThreadSanitizer: tasks write plain memory that the caller then reads.
 #include "pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
