@@ -21,5 +21,5 @@ def least_seconds(network: Network, job: Job, limits: Mapping[str, float]) -> fl
     labels = tuple((token,) for token in job.label_ids)
     requests = [Request(row, tuple(job.prompts[row]), sampling, labels) for row in job.rows()]
     taken = waves(Workload(spans_of(requests)), replica.budget, network.shape.context, sys.maxsize)
-    cost = CostModel(replica, Rates(**limits).at_peak()).of(taken)
+    cost = CostModel(replica, Rates(**limits).at_peak(), floor=True).of(taken)
     return cost.whole.seconds * len(job.prompts) / len(requests)
