@@ -59,7 +59,8 @@ class Bench:
         with tempfile.TemporaryDirectory() as folder, log_path.open("w") as log:
             source, target = Path(folder, "job.json"), Path(folder, "outcome.json")
             source.write_text(json.dumps(asdict(job)))
-            command = [python, "-m", f"peers.{ENGINES[engine].runner}", source, target]
+            module = f"peers.{ENGINES[engine].runner}"
+            command = [str(python), "-m", module, str(source), str(target)]
             process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, cwd=folder)
             try:
                 process.wait(time_limit)
@@ -126,7 +127,8 @@ def agreement(outcome: Outcome, reference: Outcome) -> Agreement:
 def _end(process: "subprocess.Popen[bytes]") -> None:
     """A runner that is cut short must not leave its server to slow the next one."""
     if process.poll() is None:
-        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+        runner = psutil.Process(process.pid)
+        for member in [*runner.children(recursive=True), runner]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
         process.wait()

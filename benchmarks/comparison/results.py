@@ -113,10 +113,10 @@ class Results:
 
     def save(self, path: Path) -> None:
         """One run a line."""
-        lists = {"runs": self.runs, "gaps": self.gaps}
+        lists = {"runs": map(asdict, self.runs), "gaps": map(asdict, self.gaps)}
         parts = [f'"machine": {json.dumps(self.machine)}']
         for name, items in lists.items():
-            lines = ",".join(f"\n  {json.dumps(asdict(item))}" for item in items)
+            lines = ",".join(f"\n  {json.dumps(item)}" for item in items)
             parts.append(f'"{name}": [{lines}\n]')
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(path.name + ".partial")

@@ -32,12 +32,12 @@ def markdown(results: Results, workloads: Workloads) -> str:
         "spread: the slowest run less the fastest, as a share of the median. The fastest engine is "
         "in bold. The last column is the least time that the limits allow, over rowmill's time.",
         _speed(results, shown),
-        "\n".join(_remarks(results, shown)),
+        "\n".join(_remarks(results, workloads)),
         "### Targets",
         _targets(targets(results)),
         "### Agreement with fp32",
         "For `classify`, the labels that equal fp32's. Elsewhere, the greedy tokens before an "
-        "answer first departs from fp32's.",
+        "answer first departs from fp32's, which one near tie can bring about.",
         _by_engine(results, [name for name in shown if shown[name].checked], _agreement),
         "### Peak memory, MB",
         _by_engine(results, shown, _memory),

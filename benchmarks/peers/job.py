@@ -67,7 +67,7 @@ class Outcome:
     rows: list[int]  # the prompts that ran
     version: str
     peak_bytes: int | None
-    labels: list[str | None] = field(default_factory=list)  # for each row; None is no label
+    labels: Sequence[str | None] = field(default_factory=list)  # for each row; None is no label
     outputs: list[Tokens] = field(default_factory=list)  # for each row, or each sample
     computed_prompt_tokens: int | None = None
 

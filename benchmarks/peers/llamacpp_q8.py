@@ -24,7 +24,7 @@ class Client:
         self.url = f"http://127.0.0.1:{port}"
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        data = body and json.dumps(body).encode()
+        data = json.dumps(body).encode() if body else None
         request = urllib.request.Request(
             self.url + path, data, {"Content-Type": "application/json"}
         )

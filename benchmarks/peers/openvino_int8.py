@@ -22,7 +22,7 @@ def cache_blocks(job: Job) -> int:
 def load(job: Job) -> Pipeline:
     scheduler = genai.SchedulerConfig()
     scheduler.num_kv_blocks = cache_blocks(job)
-    scheduler.max_num_batched_tokens = 256
+    scheduler.max_num_batched_tokens = 1024 if job.kind in ("samples", "document") else 256
     # The prefix of `classify` fills no block, and is quicker without.
     scheduler.enable_prefix_caching = job.kind == "document"
     properties = {"INFERENCE_NUM_THREADS": job.threads, "KV_CACHE_PRECISION": "f16"}
