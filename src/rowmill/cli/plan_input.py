@@ -20,7 +20,7 @@ from rowmill.jobs.intake import check_input, rows_of
 from rowmill.jobs.options import Options
 from rowmill.jobs.prompting import prompting
 from rowmill.jobs.queue import CHUNK_CHARACTERS, WINDOW_CHARACTERS, WINDOW_ROWS, Payload
-from rowmill.jobs.run import _open_input as open_input
+from rowmill.jobs.run import open_input
 from rowmill.jobs.tasks import PromptTask, Task
 from rowmill.models.hub import locate
 from rowmill.planning.workload import Workload, spans_of
@@ -114,14 +114,7 @@ def _asked(
     encoder: PromptEncoder,
     context: int,
 ) -> list[Asked]:
-    prompter = Prompter(
-        documents,
-        encoder,
-        context=context,
-        new_tokens=inquiry.sampling.max_new_tokens,
-        max_input_tokens=inquiry.max_input_tokens,
-    )
-    with closing(prompter):
+    with closing(Prompter(inquiry, documents, encoder, context)) as prompter:
         try:
             return [prompter.ask(question) for question in questions]
         except PromptError as error:

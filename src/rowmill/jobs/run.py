@@ -46,7 +46,7 @@ def run(input: PathLike | None = None, output: PathLike | None = None, **setting
         if not isinstance(path, str | os.PathLike | None):
             raise RefusedError(f"The {name} must be a file's path, not {type(path).__name__}.")
     target = None if output is None or os.fspath(output) == "-" else Path(output).expanduser()
-    with _open_input(input, options) as (source, task):
+    with open_input(input, options) as (source, task):
         check_output(target, source)
         _check_side_files(options, source, target)
         with _open_journal(source, target, options.restart) as journal:
@@ -54,7 +54,7 @@ def run(input: PathLike | None = None, output: PathLike | None = None, **setting
 
 
 @contextmanager
-def _open_input(input: PathLike | None, options: Options) -> Iterator[tuple[Source, Task]]:
+def open_input(input: PathLike | None, options: Options) -> Iterator[tuple[Source, Task]]:
     job = prompting(options)
     if input is not None and options.sample is not None:
         raise RefusedError("Give an input or --sample, not both. For its first rows, use --limit.")

@@ -10,6 +10,14 @@ from rowmill.errors import RefusedError
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_SIZE = 2**24  # of any one dimension
+DEFAULT_CONTEXT = 32_768
+_CONTEXT_NAMES = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "context_length",
+)
 
 
 class UnsupportedModelError(RefusedError):
@@ -32,6 +40,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(folder: str | Path) -> dict[str, Any]:
     return read_json(Path(folder) / "config.json")
+
+
+def stated_context(config: Mapping[str, Any]) -> int:
+    """For an architecture that we lack. One with ALiBi or a recurrent state may state none."""
+    stated = (config.get(name) for name in _CONTEXT_NAMES)
+    return next((size for size in stated if isinstance(size, int) and size > 0), DEFAULT_CONTEXT)
 
 
 def end_tokens(folder: str | Path) -> tuple[int, ...]:

@@ -20,13 +20,11 @@ from rowmill.engine.settings import EngineSettings
 from rowmill.engine.transformers.adapters import with_adapters
 from rowmill.engine.transformers.decoding import PAD, Decoding
 from rowmill.errors import RefusedError
-from rowmill.models.config import end_tokens, read_config
+from rowmill.models.config import end_tokens, read_config, stated_context
 from rowmill.models.hub import locate
 
 log = logging.getLogger(__name__)
 
-DEFAULT_CONTEXT = 32_768  # for a model that states no limit, as with ALiBi or a recurrent state
-_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Model")
 # An implementation named like a repository is a kernel that Transformers would fetch and run.
 _REMOTE_KERNEL = re.compile(r'_implementation\w*": (\{[^}]*|"[^"]*)/')
@@ -149,7 +147,7 @@ def _shape(config: Any, vocabulary: int) -> Shape:
         kv_heads=size("num_key_value_heads", default=heads),
         head_size=size("head_dim", default=max(1, hidden // heads)),
         vocabulary=vocabulary,
-        context=size(*_CONTEXT_NAMES, default=DEFAULT_CONTEXT),
+        context=stated_context(config.to_dict()),
     )
 
 

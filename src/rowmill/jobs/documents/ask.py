@@ -22,7 +22,7 @@ from rowmill.jobs.progress import progress_bar
 from rowmill.jobs.report import Report, WorkerFigures, rate, write_report
 from rowmill.jobs.summary import count
 from rowmill.models.architectures import build_network
-from rowmill.models.config import UnsupportedModelError, read_config
+from rowmill.models.config import UnsupportedModelError, read_config, stated_context
 from rowmill.models.hub import locate
 from rowmill.planning.fit import check_fits
 from rowmill.text.prompts import PromptEncoder
@@ -31,15 +31,6 @@ from rowmill.workers.placement import replicas
 from rowmill.workers.runners import Runner, open_runner
 
 log = logging.getLogger(__name__)
-
-_CONTEXT_NAMES = (
-    "max_position_embeddings",
-    "n_positions",
-    "max_seq_len",
-    "seq_length",
-    "context_length",
-)
-_UNSTATED = 32_768  # the transformers backend's context for a model that states none
 
 
 def ask(inquiry: Inquiry) -> Report:
@@ -88,9 +79,7 @@ def _context(folder: Path) -> int:
     try:
         return build_network(config).shape.context
     except UnsupportedModelError:  # it will run on the transformers backend
-        options = config.get("text_config") or config
-        stated = (options.get(name) for name in _CONTEXT_NAMES)
-        return next((size for size in stated if isinstance(size, int) and size > 0), _UNSTATED)
+        return stated_context(config.get("text_config") or config)
 
 
 def _prompts(
@@ -101,15 +90,7 @@ def _prompts(
     context: int,
 ) -> tuple[dict[int, Asked], dict[int, str]]:
     """By each question's index: its prompts, or why it has none."""
-    prompter = Prompter(
-        documents,
-        encoder,
-        context=context,
-        new_tokens=inquiry.sampling.max_new_tokens,
-        max_input_tokens=inquiry.max_input_tokens,
-        check=inquiry.check,
-        whole=inquiry.whole,
-    )
+    prompter = Prompter(inquiry, documents, encoder, context)
     asked, problems = {}, {}
     with closing(prompter), progress_bar(len(questions), unit="prompts") as advance:
         for index, question in enumerate(questions):

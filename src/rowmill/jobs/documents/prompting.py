@@ -8,6 +8,7 @@ from functools import cached_property
 
 from rowmill.engine.prefix_tree import common_length
 from rowmill.errors import PromptError, RefusedError
+from rowmill.jobs.documents.inquiry import Inquiry
 from rowmill.jobs.documents.passages import Index, Passage, split
 from rowmill.jobs.documents.reading import Document
 from rowmill.text.prompts import PromptEncoder
@@ -57,20 +58,13 @@ class Prompter:
     """What a question sees depends on that question alone, and never on the others."""
 
     def __init__(
-        self,
-        documents: Sequence[Document],
-        encoder: PromptEncoder,
-        *,
-        context: int,
-        new_tokens: int,
-        max_input_tokens: int | None = None,
-        check: bool = False,
-        whole: bool = False,
+        self, inquiry: Inquiry, documents: Sequence[Document], encoder: PromptEncoder, context: int
     ) -> None:
+        new_tokens, max_input_tokens = inquiry.sampling.max_new_tokens, inquiry.max_input_tokens
         self._documents = documents
         self._encoder = encoder
-        self._templates = (CLAIM, CORRECTION) if check else (QUESTION,)
-        self._whole = whole
+        self._templates = (CLAIM, CORRECTION) if inquiry.check else (QUESTION,)
+        self._whole = inquiry.whole
         room = context - min(new_tokens, ANSWER_ROOM, context // 4)
         self._limit = min(room, max_input_tokens or room)
         self._budget = min(room, max_input_tokens or PASSAGE_TOKENS)
