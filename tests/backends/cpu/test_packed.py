@@ -10,7 +10,7 @@ from support.kernels import Bench, step_of
 from rowmill.backends.cpu import footprint
 from rowmill.backends.cpu.backend import CpuBackend
 from rowmill.backends.cpu.packed import packed_path
-from rowmill.backends.step import Probe
+from rowmill.backends.step import Draw
 from rowmill.models.synthetic import RandomWeights
 
 NETWORK = Bench(40)
@@ -34,7 +34,7 @@ def answer(source, precision="int8"):
     backend = CpuBackend(precision, 1)
     backend.load(NETWORK, source)
     try:
-        return backend.run(step_of([1], [Probe((0, 44))]))()
+        return backend.run(step_of([1], [Draw(alternatives=5)]))()
     finally:
         backend.close()
 
@@ -51,7 +51,7 @@ def test_each_checkpoint_and_precision_has_its_own_file(folder):
     found = [
         answer(RandomWeights(NETWORK, seed), p) for seed in (0, 1) for p in ("int8", "float32")
     ]
-    assert len({scores for (scores,) in found}) == len(list(folder.glob("weights/*.bin"))) == 4
+    assert len({choice for (choice,) in found}) == len(list(folder.glob("weights/*.bin"))) == 4
 
 
 @pytest.mark.parametrize(
