@@ -106,8 +106,8 @@ static constexpr size_t attend_scratch_floats(int head_size) {
 
 struct Arithmetic {
   // `scratch` holds one padded row.
-  void (*prepare)(const Matrix&, const Norm&, const float* x, const Operand&, int row,
-                  float* scratch);
+  void (*prepare)(const Matrix&, const Norm&, const float* x, size_t stride, const Operand&,
+                  int row, float* scratch);
   void (*multiply)(const Product&, int first_row, int rows, int block, int blocks,
                    int out_block);  // 1 or 2 blocks
   void (*store)(const Attend&, int token);

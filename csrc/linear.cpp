@@ -55,7 +55,8 @@ void Multiplier::multiply(const Norm& norm, Tensor x, int rows, Product product,
   {
     const Timed timed(rounding_seconds_);
     pool_.each(rows, kRowsWorthATask, [&](int row, int thread) {
-      arithmetic_.prepare(matrix, norm, x.row(row), product.x, row, scratch_[thread].as<float>());
+      arithmetic_.prepare(matrix, norm, x.row(row), x.stride, product.x, row,
+                          scratch_[thread].as<float>());
     });
   }
 

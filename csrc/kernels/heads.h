@@ -74,6 +74,11 @@ void store_token(const Attend& job, int index) {
     for (size_t at = 0; at < sizeof(TokenScales); at += 64)
       prefetch<Level::second>(of + layout.scales + at);
   };
+  if (attention.kv_heads * size <= 512) {  // the next token's, unless they would crowd the queue
+    const uintptr_t next = address_of(key) + job.qkv_stride * sizeof(float);
+    for (size_t at = 0; at < 2 * sizeof(float) * attention.kv_heads * size; at += 64)
+      prefetch<Level::second>(next + at);
+  }
   const bool cold = slot == 0 || index == 0 || job.tokens[index - 1].table != token.table;
   if (cold) fetch(address_of(head));
 

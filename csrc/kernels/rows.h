@@ -6,36 +6,43 @@
 namespace rowmill {
 namespace {
 
-// The vector at x[at], with zeros from x[size] on.
-ROWMILL_INLINE F load_within(const float* x, int at, int size) {
-  if (at + kLanes <= size) return load(x + at);
-  float tail[kLanes] = {};
-  if (at < size) memcpy(tail, x + at, (size - at) * sizeof(float));
-  return load(tail);
-}
-
 // Writes norm(x), or x, padded with zeros to a multiple of 32.
-void normalise(const float* x, int size, const Norm& norm, float* out) {
+inline void normalise(const float* x, int size, const Norm& norm, float* out) {
   const int padded = round_up(size, 32);
+  if (padded != size) {
+    memcpy(out, x, size * sizeof(float));
+    memset(out + size, 0, (padded - size) * sizeof(float));
+    x = out;
+  }
   if (!norm.gain) {
-    for (int at = 0; at < padded; at += kLanes) store(out + at, load_within(x, at, size));
+    for (int at = 0; at < padded; at += kLanes) store(out + at, load(x + at));
     return;
   }
-  F mean = splat(0), squares = splat(0);
   if (norm.bias) {
-    for (int at = 0; at < size; at += kLanes) mean = add(mean, load_within(x, at, size));
-    mean = splat(sum_of(mean) / static_cast<float>(size));
+    F sums[2] = {splat(0), splat(0)};
+    for (int at = 0; at < padded; at += 2 * kLanes) {
+      ROWMILL_UNROLL for (int half = 0; half < 2; ++half) {
+        sums[half] = add(sums[half], load(x + at + half * kLanes));
+      }
+    }
+    const F mean = splat(sum_of(add(sums[0], sums[1])) / static_cast<float>(size));
+    for (int at = 0; at < padded; at += kLanes) store(out + at, sub(load(x + at), mean));
+    memset(out + size, 0, (padded - size) * sizeof(float));
+    x = out;
   }
-  for (int at = 0; at < padded; at += kLanes) {
-    F centred = sub(load_within(x, at, size), mean);
-    if (at + kLanes > size) centred = first_lanes(larger(size - at, 0), centred, splat(0));
-    squares = mul_add(centred, centred, squares);
-    store(out + at, centred);
+  F squares[2] = {splat(0), splat(0)};
+  for (int at = 0; at < padded; at += 2 * kLanes) {
+    ROWMILL_UNROLL for (int half = 0; half < 2; ++half) {
+      const F value = load(x + at + half * kLanes);
+      squares[half] = mul_add(value, value, squares[half]);
+    }
   }
-  const F factor = splat(1 / sqrtf(sum_of(squares) / static_cast<float>(size) + norm.eps));
+  const float mean_square = sum_of(add(squares[0], squares[1])) / static_cast<float>(size);
+  const F factor = splat(1 / sqrtf(mean_square + norm.eps));
+  const float *const gain = norm.gain, *const bias = norm.bias;
   for (int at = 0; at < padded; at += kLanes) {
-    const F y = mul(mul(load(out + at), factor), load(norm.gain + at));
-    store(out + at, norm.bias ? add(y, load(norm.bias + at)) : y);
+    const F y = mul(mul(load(x + at), factor), load(gain + at));
+    store(out + at, bias ? add(y, load(bias + at)) : y);
   }
 }
 
@@ -69,15 +76,17 @@ ROWMILL_INLINE void put_scaled(Word* words, const float* x, int count, float fac
 }
 
 template <class A>
-void prepare(const Matrix& matrix, const Norm& norm, const float* x, const Operand& operand,
-             int row, float* scratch) {
+void prepare(const Matrix& matrix, const Norm& norm, const float* x, size_t stride,
+             const Operand& operand, int row, float* scratch) {
   const int padded = round_up(matrix.inputs, 32);
+  const uintptr_t next = address_of(x) + stride * sizeof(float);
   if (norm.gain || padded != matrix.inputs) {
     normalise(x, matrix.inputs, norm, scratch);
     x = scratch;
   }
   if (const float* balance = matrix.balance) {
     for (int at = 0; at < padded; at += kLanes) {
+      prefetch<Level::second>(next + at * sizeof(float));
       store(scratch + at, mul(load(x + at), load(balance + at)));
     }
     x = scratch;
@@ -86,6 +95,9 @@ void prepare(const Matrix& matrix, const Norm& norm, const float* x, const Opera
   operand.scales[row] = scale;
   Word* words = operand.words + static_cast<size_t>(row) * kGroupWords;
   for (int at = 0; at < padded; at += matrix.group) {
+    for (int word = 0; word < matrix.group / A::per_word; word += kLanes) {
+      prefetch<Level::second>(address_of(words) + (kGroupWords + word) * sizeof(Word));
+    }
     put_scaled<A>(words, x + at, smaller(matrix.group, padded - at), 1 / scale);
     words += static_cast<size_t>(operand.rows) * kGroupWords;
   }
