@@ -57,8 +57,9 @@ struct Fold {
 // A tile's two products step through a block in the time that fetches a page of the next one.
 constexpr int kFetchPace = 64 * kTilePanels / kBlockPages;
 
-template <class A, int Rows>
+template <class A, int Rows, bool Fetches>
 ROWMILL_APART void score(Fold<A>& fold, int first, uintptr_t ahead) {
+  constexpr int kTurns = 4;  // steps in a turn of the loop
   const size_t steps = fold.layout.key_steps, stride = fold.padded / A::per_word;
   const Word* query = fold.words + (fold.first + first) * stride;
   int page = 0;
@@ -70,14 +71,18 @@ ROWMILL_APART void score(Fold<A>& fold, int first, uintptr_t ahead) {
     }
     size_t step = 0;
     do {
-      typename A::Right right[kTilePanels];
-      ROWMILL_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
-        right[panel] = A::right(keys[panel] + step * kLanes);
+      ROWMILL_UNROLL for (int turn = 0; turn < kTurns; ++turn) {
+        typename A::Right right[kTilePanels];
+        ROWMILL_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
+          right[panel] = A::right(keys[panel] + turn * kLanes);
+        }
+        if constexpr (Fetches) prefetch<Level::second>(ahead + turn * kFetchPace);
+        tile.step(query + step + turn, stride, right);
       }
-      prefetch<Level::second>(ahead);
-      ahead += kFetchPace;
-      tile.step(query + step, stride, right);
-    } while (++step < steps);
+      ROWMILL_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) keys[panel] +=
+          kTurns * kLanes;
+      ahead += kTurns * kFetchPace;
+    } while ((step += kTurns) < steps);
     ROWMILL_UNROLL for (int row = 0; row < Rows; ++row) {
       const F scale = splat(fold.queries[fold.first + first + row].scale);
       ROWMILL_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
@@ -147,27 +152,27 @@ ROWMILL_APART void weigh(Fold<A>& fold, int rows) {
     store(fold.worth + row, exp2_of(load(fold.worth + row)));
 }
 
-template <class A, int Rows, int Panels>
+template <class A, int Rows, int Panels, bool Fetches>
 ROWMILL_APART void mix_columns(Fold<A>& fold, int first, int column, uintptr_t ahead) {
-  constexpr size_t kSteps = kLanes / A::per_word;
+  constexpr size_t kSteps = kLanes / A::per_word, kPace = kFetchPace * Panels / kTilePanels;
   Tile<A, Rows, Panels> tile;
-  const size_t width = fold.layout.width, steps = fold.pages * kSteps;
-  const size_t offset = fold.layout.values + column * sizeof(Word);
+  const size_t width = fold.layout.width, offset = fold.layout.values + column * sizeof(Word);
   const Word* weights = fold.weights[first];
-  size_t step = 0;
+  const char* const* head = fold.heads;
+  const char* const* const end = head + fold.pages;
   do {
-    const Word* values =
-        reinterpret_cast<const Word*>(fold.heads[step / kSteps] + offset) + step % kSteps * width;
-    ROWMILL_UNROLL for (int half = 0; half < 2; ++half) {
+    const Word* values = reinterpret_cast<const Word*>(*head + offset);
+    ROWMILL_UNROLL for (size_t step = 0; step < kSteps; ++step, values += width) {
       typename A::Right right[Panels];
       ROWMILL_UNROLL for (int panel = 0; panel < Panels; ++panel) {
-        right[panel] = A::right(values + half * width + panel * kLanes);
+        right[panel] = A::right(values + panel * kLanes);
       }
-      prefetch<Level::second>(ahead);
-      ahead += kFetchPace * Panels / kTilePanels;
-      tile.step(weights + step + half, Fold<A>::kWeightWords, right);
+      if constexpr (Fetches) prefetch<Level::second>(ahead + step * kPace);
+      tile.step(weights + step, Fold<A>::kWeightWords, right);
     }
-  } while ((step += 2) < steps);
+    weights += kSteps;
+    ahead += kSteps * kPace;
+  } while (++head != end);
   const size_t stride = fold.padded;
   float* output = fold.outputs + (fold.first + first) * stride + column;
   ROWMILL_UNROLL for (int row = 0; row < Rows; ++row, output += stride) {
@@ -179,16 +184,16 @@ ROWMILL_APART void mix_columns(Fold<A>& fold, int first, int column, uintptr_t a
   }
 }
 
-template <class A, int Rows>
+template <class A, int Rows, bool Fetches>
 ROWMILL_INLINE void mix(Fold<A>& fold, int first, uintptr_t ahead) {
   constexpr int kColumnBytes = kLanes / A::per_word * sizeof(Word);
   const int width = fold.layout.width;
   int column = 0;
   for (; column + kTilePanels * kLanes <= width; column += kTilePanels * kLanes) {
-    mix_columns<A, Rows, kTilePanels>(fold, first, column, ahead + column * kColumnBytes);
+    mix_columns<A, Rows, kTilePanels, Fetches>(fold, first, column, ahead + column * kColumnBytes);
   }
   for (; column < width; column += kLanes) {
-    mix_columns<A, Rows, 1>(fold, first, column, ahead + column * kColumnBytes);
+    mix_columns<A, Rows, 1, Fetches>(fold, first, column, ahead + column * kColumnBytes);
   }
   ROWMILL_UNROLL for (int row = first; row < first + Rows; ++row) {
     float* total = fold.totals + (fold.first + row) * kLanes;
@@ -201,8 +206,14 @@ template <class A>
 void fold_block(Fold<A>& fold, int first, int rows, const uintptr_t* next, int next_pages) {
   const int tiles = divide_up(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
   const auto first_of = [&](int tile) { return tile * height + smaller(tile, taller); };
-  const auto ahead_of = [&](int tile) {
-    return tile < next_pages ? next[tile] : address_of(fold.heads[0]);
+  const auto each_tile = [&](int from, int to, auto body) {
+    for (int tile = from; tile < to; ++tile) {
+      with_constant<kTileRows>(height + (tile < taller), [&](auto count) {
+        const int row = first_of(tile) - first_of(from);
+        tile < next_pages ? body(count, Constant<1>{}, row, next[tile])
+                          : body(count, Constant<0>{}, row, 0);
+      });
+    }
   };
   const auto fetch = [&](size_t from, size_t to) {  // of the pages for which there is no tile
     for (int page = tiles; page < next_pages; ++page) {
@@ -217,19 +228,15 @@ void fold_block(Fold<A>& fold, int first, int rows, const uintptr_t* next, int n
   for (int from = 0; from < tiles; from += kStageTiles) {
     const int to = smaller(tiles, from + kStageTiles), base = first_of(from);
     fold.first = first + base;
-    for (int tile = from; tile < to; ++tile) {
-      with_constant<kTileRows>(height + (tile < taller), [&](auto count) {
-        score<A, decltype(count)::value>(fold, first_of(tile) - base, ahead_of(tile));
-      });
-    }
+    each_tile(from, to, [&](auto count, auto fetches, int row, uintptr_t ahead) {
+      score<A, decltype(count)::value, decltype(fetches)::value>(fold, row, ahead);
+    });
     fetch(0, fold.layout.values);
     weigh(fold, first_of(to) - base);
-    for (int tile = from; tile < to; ++tile) {
-      with_constant<kTileRows>(height + (tile < taller), [&](auto count) {
-        mix<A, decltype(count)::value>(fold, first_of(tile) - base,
-                                       ahead_of(tile) + fold.layout.values);
-      });
-    }
+    each_tile(from, to, [&](auto count, auto fetches, int row, uintptr_t ahead) {
+      mix<A, decltype(count)::value, decltype(fetches)::value>(fold, row,
+                                                               ahead + fold.layout.values);
+    });
     fetch(fold.layout.values, fold.layout.scales);
   }
 }

@@ -10,6 +10,7 @@ from rowmill.cli.main import DONE, ERROR_ROWS
 from rowmill.engine.picking import PICKS
 from rowmill.errors import RefusedError
 from rowmill.formats.source import FORMATS, format_of
+from rowmill.interpreter import tune_for_rows
 from rowmill.jobs.options import LABEL_MODES, SAMPLE_ROWS, Options, flag
 from rowmill.jobs.run import run
 from rowmill.workers.pool import DEFAULT_TIMEOUT
@@ -105,5 +106,6 @@ def _names_a_file(value: str) -> bool:
 
 
 def main(args: argparse.Namespace) -> int:
+    tune_for_rows()
     report = run(input_path(args), args.output, **job_settings(args))
     return ERROR_ROWS if report.failed_rows else DONE

@@ -1,6 +1,7 @@
 """JSON Lines. A row is written back as the very text that was read, plus the added fields."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
@@ -36,10 +37,26 @@ decode_value = json.JSONDecoder(
 ).raw_decode
 
 
+# Without the two hooks that cost most. It would respell -0, and drop a repeated key.
+_decode_quickly = json.JSONDecoder(parse_float=read_float, parse_constant=Number).raw_decode
+_KEY_END = re.compile(r'"\s*:')
+
+
 def parse_row(line: int, text: str) -> Row:
     """`text` has no padding."""
     if len(text) > limits.ROW_CHARACTERS:
         return too_long(line, text)
+    if text.rfind("{") == 0 and "[" not in text and "-0" not in text:  # flat, as most rows are
+        try:
+            value, end = _decode_quickly(text)
+        except ValueError:
+            pass
+        else:
+            keys = len(value)
+            if end == len(text) and (
+                keys == text.count(":") or keys == len(_KEY_END.findall(text))
+            ):
+                return Row(line, value, None, text)
     try:
         value, end = decode_value(text)
     except json.JSONDecodeError as error:
@@ -83,8 +100,9 @@ class JsonLinesReader:
         self.layout = Layout(wants_mark=text.wants_mark)
 
     def rows(self) -> Iterator[Row]:
+        most = limits.ROW_CHARACTERS
         for number, line in enumerate(self._text.lines(), 1):
-            if len(line.rstrip("\r\n")) > limits.ROW_CHARACTERS:
+            if len(line) > most and len(line.rstrip("\r\n")) > most:
                 yield too_long(number, line)
             elif (text := line.strip(PADDING)) and not text.isspace():
                 yield parse_row(number, text)

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from rowmill.jobs.queue import RowQueue, Rows, characters
+from rowmill.jobs.queue import WINDOW_ROWS, RowQueue, Rows, characters
 from rowmill.jobs.report import WorkerFigures
 from rowmill.workers.pool import Lost, Notice, Pool, Worker
 from rowmill.workers.protocol import Chunk, Progress, Ready
 
 GATHER_SECONDS = 1.0  # the first worker waits this long for the others, so that all get rows
+AHEAD_SECONDS = 0.3
 HELD_CHARACTERS = 8_000_000  # of rows that one worker has
 LEAST_CHUNK_ROWS = 4
 SUSPECT_GROUP = 32
@@ -39,13 +40,19 @@ class _Hand:
     proving: bool = False
     dismissed: bool = False
     steps: int = 0
+    answered: int = 0
     busy_seconds: float = 0.0
     moved_at: float = 0.0  # its busy seconds when it last stepped or answered
 
     @property
     def has_room(self) -> bool:
-        """For one batch running, one waiting in the engine, and one in the pipe."""
-        return len(self.rows) <= 5 * self.chunk_rows and self.characters < HELD_CHARACTERS
+        """For one batch running, one waiting in the engine, and one in the pipe.
+
+        A very fast worker also gets enough to last while we sort a window or write one.
+        """
+        rate = self.answered / max(self.busy_seconds, AHEAD_SECONDS)
+        most = max(5 * self.chunk_rows, min(WINDOW_ROWS, rate * AHEAD_SECONDS))
+        return len(self.rows) <= most and self.characters < HELD_CHARACTERS
 
 
 class Dispatcher:
@@ -123,6 +130,7 @@ class Dispatcher:
             self._unproved.discard(hand.worker.slot)
             return []
         figures.rows += len(progress.answers)
+        hand.answered += len(progress.answers)
         return list(progress.answers)
 
     def _fault(self, hand: _Hand, progress: Progress) -> str | None:

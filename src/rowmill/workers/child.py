@@ -7,6 +7,7 @@ import threading
 import traceback
 from typing import IO, NoReturn
 
+from rowmill.interpreter import tune_for_rows
 from rowmill.workers.loop import Inbox, work
 from rowmill.workers.pipe import GREETING, read_value, write_value
 from rowmill.workers.protocol import Message
@@ -35,6 +36,8 @@ def main() -> NoReturn:
         os._exit(0)
     if spec.settings.use == "server":  # a service manager signals every process; the parent drains
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    else:
+        tune_for_rows()
     inbox = Inbox()
     threading.Thread(target=_listen, args=(commands, inbox), daemon=True).start()
     work(spec, inbox, emit)

@@ -31,6 +31,8 @@ from rowmill.workers.protocol import (
     WorkerSpec,
 )
 
+QUIET_SECONDS = 0.1  # the longest that a job's worker steps without a word
+
 Inbox = SimpleQueue[Sequence[Command]]
 
 
@@ -103,7 +105,8 @@ class _Loop:
 
     def _serve(self, engine: Stepper) -> None:
         backlog = Backlog(engine, self._spec.codec) if self._spec.codec is not None else None
-        busy_seconds = 0.0
+        busy_seconds = said = 0.0
+        quiet = min(QUIET_SECONDS, self._spec.heartbeat)
         while True:
             self._receive(wait=not (engine.busy or (backlog is not None and backlog.waiting)))
             started = time.perf_counter()
@@ -128,7 +131,10 @@ class _Loop:
             else:
                 answers, finished = backlog.step()
                 busy_seconds += time.perf_counter() - started
-                self._emit(Progress(engine.stats(), busy_seconds, (), answers, finished))
+                # Each message wakes the parent, which takes a core from the kernels.
+                if answers or finished or not engine.busy or time.perf_counter() - said > quiet:
+                    self._emit(Progress(engine.stats(), busy_seconds, (), answers, finished))
+                    said = time.perf_counter()
 
     def _receive(self, *, wait: bool) -> None:
         try:

@@ -85,7 +85,7 @@ class Ready:
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """Sent after each step, after an Abort that leaves nothing to do, and as a heartbeat."""
+    """Sent after a step (in a job, not after each), after a last Abort, and as a heartbeat."""
 
     stats: EngineStats
     busy_seconds: float = 0.0  # since the worker was ready

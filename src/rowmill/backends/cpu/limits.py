@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from statistics import median
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from rowmill.backends.step import Step
 from rowmill.backends.weights import Attention, Floats, Linear, Norm, Part, Table, Weight
 
 _READ_BYTES = 384 * 2**20  # far beyond a last-level cache
-_TOKENS, _CONTEXT, _ROUNDS = 512, 2048, 4
+_TOKENS, _CONTEXT, _ROUNDS = 512, 2048, 6
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Limits:
 
 @cache
 def measure(precision: str, threads: int) -> Limits:
-    """Takes about a second. Each figure is the best of a few tries."""
+    """Takes about a second. The hardware's figures are its best tries, and the kernels' typical."""
     extension, isa = kernels.extension(), kernels.instruction_set()
     matmul, attention = _kernel_rates(precision, threads)
     return Limits(
@@ -81,7 +82,7 @@ class _OneLayer:
 def _kernel_rates(precision: str, threads: int) -> tuple[float, float]:
     network, backend = _OneLayer(), CpuBackend(precision, threads, on_disk=False)
     backend.load(network, network)
-    none, matmul, attention = np.zeros(0, np.int32), 0.0, 0.0
+    none, matmul, attention = np.zeros(0, np.int32), [], []
     for start in list(range(0, _CONTEXT, _TOKENS)) * _ROUNDS:
         positions = np.arange(start, start + _TOKENS, dtype=np.int32)
         step = Step(
@@ -98,10 +99,8 @@ def _kernel_rates(precision: str, threads: int) -> tuple[float, float]:
         before = backend.seconds()
         backend.run(step)
         taken = {kind: seconds - before[kind] for kind, seconds in backend.seconds().items()}
-        matmul = max(matmul, 2 * _TOKENS * network.products / (taken["rounding"] + taken["matmul"]))
+        matmul.append(2 * _TOKENS * network.products / (taken["rounding"] + taken["matmul"]))
         pairs = int(positions.sum()) + _TOKENS
-        attention = max(
-            attention, 4 * pairs * network.shape.hidden / (taken["caching"] + taken["attention"])
-        )
+        attention.append(4 * pairs * network.shape.hidden / (taken["caching"] + taken["attention"]))
     backend.close()
-    return matmul, attention
+    return median(matmul), median(attention)
