@@ -14,6 +14,7 @@ from rowmill.workers.protocol import Chunk, Progress, Ready
 
 GATHER_SECONDS = 1.0  # the first worker waits this long for the others, so that all get rows
 AHEAD_SECONDS = 0.3
+AHEAD_CHARACTERS = 500_000
 HELD_CHARACTERS = 8_000_000  # of rows that one worker has
 LEAST_CHUNK_ROWS = 4
 SUSPECT_GROUP = 32
@@ -50,9 +51,11 @@ class _Hand:
 
         A very fast worker also gets enough to last while we sort a window or write one.
         """
+        if len(self.rows) <= 5 * self.chunk_rows:
+            return self.characters < HELD_CHARACTERS
         rate = self.answered / max(self.busy_seconds, AHEAD_SECONDS)
-        most = max(5 * self.chunk_rows, min(WINDOW_ROWS, rate * AHEAD_SECONDS))
-        return len(self.rows) <= most and self.characters < HELD_CHARACTERS
+        wanted = min(WINDOW_ROWS, rate * AHEAD_SECONDS)
+        return len(self.rows) <= wanted and self.characters < AHEAD_CHARACTERS
 
 
 class Dispatcher:

@@ -106,4 +106,4 @@ def judge(roofline: Roofline, points: Sequence[Point]) -> list[str]:
             else "other load, or software that computes or reads a prompt again for each sample"
         )
         return [text, f"The hardware accounts for a ratio of {expected:.2f}. The rest is {causes}."]
-    return [text, f"The ratio is what the hardware allows: its limits give {expected:.2f}."]
+    return [text, f"The ratio is what the hardware allows: real kernels would give {expected:.2f}."]
