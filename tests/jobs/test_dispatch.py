@@ -7,7 +7,8 @@ import pytest
 from support.jobs import read_rows, reviews, write_rows
 
 import rowmill
-from rowmill.jobs import crew
+from rowmill.jobs import crew, dispatch
+from rowmill.workers.pool import Pool
 from rowmill.workers.process import ProcessLink
 from rowmill.workers.protocol import Progress
 
@@ -52,6 +53,18 @@ def test_a_row_that_keeps_killing_workers_becomes_the_only_error_row(tmp_path, f
 def test_several_such_rows_side_by_side_do_not_end_the_job(tmp_path, faulty):
     rows = reviews(8, **{f"at{index}": f"! poison {index}" for index in range(3)})
     _, written = run_job(tmp_path, rows)
+    assert [row["id"] for row in written if row["error"]] == [0, 1, 2]
+
+
+def test_a_resumed_job_finishes_though_only_such_rows_are_left(tmp_path, faulty, monkeypatch):
+    rows = reviews(19, **{f"at{index}": f"the last: poison {index}" for index in range(3)})
+    with monkeypatch.context() as patch:
+        patch.setattr(Pool, "forgive", lambda *_: None)  # so that the first run gives up
+        patch.setattr(dispatch, "FATAL_DEATHS", 99)
+        with pytest.raises(rowmill.RowmillError, match="No worker is left"):
+            run_job(tmp_path, rows)
+    report, written = run_job(tmp_path, rows)
+    assert report.resumed_rows == 16
     assert [row["id"] for row in written if row["error"]] == [0, 1, 2]
 
 

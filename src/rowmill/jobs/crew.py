@@ -1,9 +1,11 @@
 """Starts a job's workers: on this machine or on Ray, with a model or with the mock."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+from rowmill.engine.protocol import Stepper
+from rowmill.engine.settings import EngineSettings
 from rowmill.jobs import mock
 from rowmill.jobs.options import Options
 from rowmill.workers.placement import Placement, replicas
@@ -25,7 +27,10 @@ def open_crew(options: Options, codec: RowCodec, labels: Sequence[str]) -> Itera
 
             cluster = open_cluster(options.ray, options.workers, settings, devices)
             placement = stack.enter_context(cluster)
-        load = partial(mock.MockEngine, labels=labels) if options.mock else None
+        load: Callable[[EngineSettings], Stepper] | None
+        load = None if options.ray is None else load_if_it_fits
+        if options.mock:
+            load = partial(mock.MockEngine, labels=labels)
         pool = Pool(
             [WorkerSpec(replica, load, codec) for replica in placement.replicas],
             launch=placement.launch,
@@ -33,6 +38,15 @@ def open_crew(options: Options, codec: RowCodec, labels: Sequence[str]) -> Itera
             load_in_turn=options.ray is None,
         )
         yield stack.enter_context(pool)
+
+
+def load_if_it_fits(settings: EngineSettings) -> Stepper:
+    """For a worker on another machine, whose memory the coordinator cannot see."""
+    from rowmill.engine.loader import load_engine
+    from rowmill.planning.fit import check_fits
+
+    check_fits(settings, [settings.device])
+    return load_engine(settings)
 
 
 def check_crew_fits(pool: Pool, options: Options) -> None:

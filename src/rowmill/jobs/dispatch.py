@@ -67,7 +67,7 @@ class Dispatcher:
     job fails rather than blame its rows.
     """
 
-    def __init__(self, pool: Pool, queue: RowQueue, *, timeout: float) -> None:
+    def __init__(self, pool: Pool, queue: RowQueue, *, timeout: float, passed: Rows) -> None:
         self._pool = pool
         self._queue = queue
         self._timeout = timeout
@@ -75,7 +75,7 @@ class Dispatcher:
         self._hands: dict[Worker, _Hand] = {}
         self._suspects: deque[Rows] = deque()
         self._deaths: Counter[int] = Counter()  # by row, when it was alone
-        self._proof: Rows = {}
+        self._proof = passed  # a resumed job's fills as the queue is read
         self._unproved: set[int] = set()  # slots
         self._first_ready: float | None = None
         self.started: float | None = None  # when the first row was handed out

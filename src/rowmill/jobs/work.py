@@ -12,7 +12,7 @@ from rowmill.jobs.answers import to_json
 from rowmill.jobs.dispatch import Dispatcher, Killer
 from rowmill.jobs.journal import Journal
 from rowmill.jobs.progress import progress_bar
-from rowmill.jobs.queue import WINDOW_ROWS, Payload, RowQueue
+from rowmill.jobs.queue import WINDOW_ROWS, Payload, RowQueue, Rows
 from rowmill.jobs.report import WorkerFigures
 from rowmill.jobs.summary import count
 from rowmill.jobs.tasks import Task
@@ -41,6 +41,7 @@ class Work:
         self._unit = unit
         self._total = total
         self._done = journal.rows
+        self._passed: Rows = {}  # a row that an earlier run answered, once one has been read
 
     def run(
         self,
@@ -53,7 +54,7 @@ class Work:
     ) -> Figures:
         journal, figures, began = self._journal, Figures(), time.perf_counter()
         queue = RowQueue(self._unfinished(rows))
-        dispatcher = Dispatcher(pool, queue, timeout=timeout)
+        dispatcher = Dispatcher(pool, queue, timeout=timeout, passed=self._passed)
         with ExitStack() as stack:
             advance, shown = None, self._done
             for answers in dispatcher.answers():
@@ -90,6 +91,8 @@ class Work:
                     yield index, self._task.payload(row)
                 except PromptError as error:
                     self._fail(index, f"Bad input ({self._unit} {row.line}). {error}")
+            elif not self._passed and not journal.answers(index, 1)[0]["error"]:
+                self._passed[index] = self._task.payload(row)
 
     def _record(self, index: int, answer: object, figures: Figures) -> None:
         if isinstance(answer, Killer):
