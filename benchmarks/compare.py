@@ -23,8 +23,8 @@ from comparison.rounds import FAILED, FAR_BEHIND, LONG_RUN, Rounds
 from comparison.workloads import Workload, read_workloads
 
 from rowmill.backends.cpu import kernels
-from rowmill.engine.devices import usable_cores
 from rowmill.errors import RefusedError, RowmillError
+from rowmill.executors.devices import usable_cores
 
 ROOT = BENCHMARKS.parent
 

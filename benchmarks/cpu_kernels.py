@@ -19,7 +19,7 @@ from rowmill.backends.cpu.backend import CpuBackend
 from rowmill.backends.protocol import PAGE_SIZE, Network
 from rowmill.backends.step import Draw, Step
 from rowmill.backends.weights import Linear
-from rowmill.engine.devices import usable_cores
+from rowmill.executors.devices import usable_cores
 from rowmill.models.architectures import build_network
 from rowmill.models.config import read_config
 from rowmill.models.hub import locate

@@ -21,8 +21,8 @@ from typing import Any
 import psutil
 from random_checkpoint import write_checkpoint
 
-from rowmill.engine.loader import prepare
 from rowmill.engine.settings import EngineSettings
+from rowmill.executors.loader import prepare
 
 MODELS = {
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",

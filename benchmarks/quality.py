@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM
 import rowmill
 from rowmill.backends.protocol import PAGE_SIZE
 from rowmill.backends.step import Probe, Scores, Step
-from rowmill.engine.loader import load_native
 from rowmill.engine.settings import EngineSettings
+from rowmill.executors.loader import load_native
 
 KL_TARGET, AGREEMENT_TARGET = 0.0035, 0.98
 FIRST_CHARACTER, TOKENS = 3000, 640

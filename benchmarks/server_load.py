@@ -21,7 +21,7 @@ from typing import Any
 from live_server import exchange, live_server, parse, post, reviews
 
 import rowmill
-from rowmill.engine.devices import usable_cores
+from rowmill.executors.devices import usable_cores
 
 WORKLOAD = json.loads(Path(__file__).with_name("workloads.json").read_text())["concurrent"]
 WARM_UP = "Warming up"

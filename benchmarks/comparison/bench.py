@@ -16,9 +16,9 @@ from comparison.engines import ENGINES, OURS, REFERENCE
 from comparison.install import BENCHMARKS, Peers, variables
 from comparison.results import Agreement
 from comparison.workloads import Workload, make_job
-from rowmill.engine import loader
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RowmillError
+from rowmill.executors import loader
 from rowmill.models.digest import text_digest
 
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from gpu_suite.report import Measurement
 from gpu_suite.workloads import Case, cases
-from rowmill.engine.devices import choose_devices
 from rowmill.errors import RefusedError
+from rowmill.executors.devices import choose_devices
 
 if TYPE_CHECKING:
     from gpu_suite.engines import Outcome, Run

@@ -76,9 +76,9 @@ def generate(job: Job) -> tuple[list[Tokens], float]:
 
 def generate_with_adapter(job: Job) -> tuple[list[Tokens], float]:
     """As the server runs an adapter. `LLM` would merge it, which costs nothing."""
-    from rowmill.engine.loader import load_engine
     from rowmill.engine.request import Request, Sampling
     from rowmill.engine.settings import EngineSettings
+    from rowmill.executors.loader import load_engine
 
     adapters = {"adapter": job.adapter}
     engine = load_engine(

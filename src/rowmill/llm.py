@@ -8,19 +8,19 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from rowmill.backends.choice import Choice
-from rowmill.engine import picking
 from rowmill.engine.request import FinishReason, Request, Result, Sample, Sampling, check_integer
 from rowmill.engine.settings import DEFAULT_MODEL, EngineSettings
 from rowmill.errors import PromptError, RefusedError, RowmillError
+from rowmill.executors.placement import replicas
+from rowmill.executors.runners import Runner, open_runner
 from rowmill.models.hub import locate
 from rowmill.planning.fit import check_fits
 from rowmill.sizes import parse_size
+from rowmill.tasks import picking
 from rowmill.text.labels import match_label
 from rowmill.text.prompts import Encoded, Prompt, PromptEncoder
 from rowmill.text.schema import parse_output, schema_text
 from rowmill.text.tokenizer import Tokenizer
-from rowmill.workers.placement import replicas
-from rowmill.workers.runners import Runner, open_runner
 
 LABEL_TOKENS = 8  # that label_mode="generate" may write
 

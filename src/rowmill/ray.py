@@ -13,13 +13,13 @@ import xxhash
 from rowmill.engine.protocol import Stepper
 from rowmill.engine.request import Request, Result, check_integer
 from rowmill.errors import PromptError, RefusedError
+from rowmill.executors.mock import MockEngine
+from rowmill.executors.placement import replicas
 from rowmill.extras import require
 from rowmill.jobs.codec import PromptCodec, Unpicked
-from rowmill.jobs.mock import MockEngine
 from rowmill.jobs.options import READING, Options
 from rowmill.jobs.prompting import prompting, remarks
 from rowmill.text.template import field_text
-from rowmill.workers.placement import replicas
 
 __all__ = ["Predictor"]
 
@@ -107,7 +107,7 @@ def _load(options: Options, labels: Sequence[str]) -> Stepper:
         return MockEngine(settings, labels)
     if options.devices and len(options.devices) > 1:
         raise RefusedError("A Predictor runs on one device. Have Ray start one for each.")
-    from rowmill.engine.loader import load_engine
+    from rowmill.executors.loader import load_engine
     from rowmill.planning.fit import check_fits
 
     devices = options.devices

@@ -22,9 +22,9 @@ from support.split import (
 )
 
 from rowmill.cluster import LLMReq, LLMRole
-from rowmill.engine.loader import load_native
 from rowmill.engine.request import Request, Sampling
 from rowmill.engine.settings import EngineSettings
+from rowmill.executors.loader import load_native
 
 NEW_TOKENS = 20
 PROMPTS = [

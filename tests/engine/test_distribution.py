@@ -6,9 +6,9 @@ import torch
 import transformers
 from support.scripted import results_of
 
-from rowmill.engine.loader import load_native
 from rowmill.engine.request import Request, Sampling
 from rowmill.engine.settings import EngineSettings
+from rowmill.executors.loader import load_native
 
 PROMPT = (40, 41, 300, 42, 301)
 DRAWS = 1024

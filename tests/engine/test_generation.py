@@ -7,11 +7,11 @@ import pytest
 from support.checkpoints import write_model
 from support.scripted import chaotic, emitting, events_of, results_of, scripted_engine
 
-from rowmill.engine.loader import load_native
-from rowmill.engine.picking import pick
 from rowmill.engine.request import Request, Sample, Sampling, TokenBias
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import PromptError, RefusedError
+from rowmill.executors.loader import load_native
+from rowmill.tasks.picking import pick
 from rowmill.text.schema import Matcher, parse_output, schema_text
 from rowmill.text.tokenizer import Tokenizer
 

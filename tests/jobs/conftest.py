@@ -1,7 +1,7 @@
 import pytest
 from support import faults
 
-from rowmill.jobs import mock
+from rowmill.executors import mock
 
 
 @pytest.fixture

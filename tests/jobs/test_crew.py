@@ -5,8 +5,8 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import rowmill
-from rowmill.workers.placement import Placement
-from rowmill.workers.process import ProcessLink
+from rowmill.executors.placement import Placement
+from rowmill.executors.process import ProcessLink
 
 
 def test_a_worker_on_a_cluster_checks_its_own_memory(tiny_model, monkeypatch, caplog):
@@ -14,6 +14,6 @@ def test_a_worker_on_a_cluster_checks_its_own_memory(tiny_model, monkeypatch, ca
         return nullcontext(Placement((settings,), ProcessLink))
 
     stand_in = SimpleNamespace(open_cluster=open_cluster)
-    monkeypatch.setitem(sys.modules, "rowmill.workers.ray", stand_in)
+    monkeypatch.setitem(sys.modules, "rowmill.executors.ray", stand_in)
     assert rowmill.run(sample=2, model=tiny_model, ray="auto", cache_memory=10**15).rows == 2
     assert "--cache-memory" in caplog.text

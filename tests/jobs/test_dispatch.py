@@ -7,10 +7,10 @@ import pytest
 from support.jobs import read_rows, reviews, write_rows
 
 import rowmill
+from rowmill.executors.pool import Pool
+from rowmill.executors.process import ProcessLink
+from rowmill.executors.protocol import Progress
 from rowmill.jobs import crew, dispatch
-from rowmill.workers.pool import Pool
-from rowmill.workers.process import ProcessLink
-from rowmill.workers.protocol import Progress
 
 
 def run_job(tmp_path, rows, **settings):

@@ -3,10 +3,10 @@ from contextlib import closing
 import pytest
 from support.checkpoints import TINY_LLAMA
 
-from rowmill.engine.loader import load_native
 from rowmill.engine.request import Request, Sampling
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
+from rowmill.executors.loader import load_native
 from rowmill.models.architectures import build_network
 from rowmill.models.shapes import KNOWN_CONFIGS
 from rowmill.planning.capacity import named_site

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from support.serving import HOST, read_all, running_server
 
 from rowmill.cli import serve
-from rowmill.engine.openai.bodies import ChatBody, CompletionBody
 from rowmill.engine.settings import EngineSettings
+from rowmill.openai.bodies import ChatBody, CompletionBody
 from rowmill.server.options import MAX_BODY_BYTES
 
 CHAT, TEXT, LABEL = "/v1/chat/completions", "/v1/completions", "/v1/classify"

@@ -18,9 +18,9 @@ from support.serving import running_server
 from support.stand_ins import DIVIDER, program, reciting
 
 import rowmill
-from rowmill.engine.loader import load_native
 from rowmill.engine.request import Request, Sampling
 from rowmill.engine.settings import EngineSettings
+from rowmill.executors.loader import load_native
 from rowmill.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

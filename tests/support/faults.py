@@ -8,8 +8,8 @@ import sys
 import time
 from pathlib import Path
 
-from rowmill.jobs import mock
-from rowmill.jobs.mock import MockEngine, words
+from rowmill.executors import mock
+from rowmill.executors.mock import MockEngine, words
 
 FOLDER = "ROWMILL_TEST_FAULTS"  # where the workers note what has already happened
 PAUSE = "ROWMILL_TEST_PAUSE"  # seconds a step

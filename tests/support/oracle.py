@@ -7,9 +7,9 @@ import torch
 from support.checkpoints import write_tokenizer
 from transformers import AutoModelForCausalLM
 
-from rowmill.engine.loader import load_native
 from rowmill.engine.request import Request, Result, Sampling
 from rowmill.engine.settings import EngineSettings
+from rowmill.executors.loader import load_native
 from rowmill.models.shapes import KNOWN_CONFIGS
 from rowmill.models.synthetic import write_random_checkpoint
 

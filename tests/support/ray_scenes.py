@@ -10,8 +10,8 @@ import psutil
 from support.isolation import enter
 
 import rowmill
-from rowmill.workers.pool import Pool
-from rowmill.workers.protocol import Progress, Ready
+from rowmill.executors.pool import Pool
+from rowmill.executors.protocol import Progress, Ready
 
 STORE_BYTES = 100 * 2**20
 

@@ -17,7 +17,7 @@ def program(loader):
 
 def paced(settings):
     """The real engine, slow enough to be caught at work. The prompt FATAL crashes it."""
-    from rowmill.engine.loader import load_native
+    from rowmill.executors.loader import load_native
 
     engine = load_native(settings)
     step, add = engine.step, engine.add

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rowmill.cli.flags import add_generation_flags, add_model_flags, engine_settings, sampling
 from rowmill.cli.main import DONE, ERROR_ROWS
-from rowmill.jobs.documents.ask import ask
-from rowmill.jobs.documents.inquiry import NEW_TOKENS, Inquiry
+from rowmill.documents.ask import ask
+from rowmill.documents.inquiry import NEW_TOKENS, Inquiry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,9 +8,9 @@ from rowmill.cli.flags import add_generation_flags, add_model_flags, sampling
 from rowmill.cli.main import DONE
 from rowmill.cli.plan_input import Found, of_documents, of_rows
 from rowmill.cli.run import add_input_flags, add_prompt_flags, input_path, job_settings
+from rowmill.documents.inquiry import NEW_TOKENS, Inquiry
 from rowmill.engine.request import check_integer
 from rowmill.errors import RefusedError
-from rowmill.jobs.documents.inquiry import NEW_TOKENS, Inquiry
 from rowmill.jobs.options import Options, flag
 from rowmill.planning.hardware import EXAMPLE, GPUS, parse_hardware
 from rowmill.planning.plan import make_plan

@@ -8,14 +8,14 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import cast
 
+from rowmill.documents.inquiry import Inquiry
+from rowmill.documents.prompting import ANSWER_ROOM, PASSAGE_TOKENS, Asked, Prompter
+from rowmill.documents.questions import FIELD, read_questions, typed_question
+from rowmill.documents.reading import Document, read_document
 from rowmill.engine.protocol import Stepper
 from rowmill.engine.request import Request
 from rowmill.errors import PromptError, RefusedError
 from rowmill.formats.source import Source, open_source
-from rowmill.jobs.documents.inquiry import Inquiry
-from rowmill.jobs.documents.prompting import ANSWER_ROOM, PASSAGE_TOKENS, Asked, Prompter
-from rowmill.jobs.documents.questions import FIELD, read_questions, typed_question
-from rowmill.jobs.documents.reading import Document, read_document
 from rowmill.jobs.intake import check_input, rows_of
 from rowmill.jobs.options import Options
 from rowmill.jobs.prompting import prompting

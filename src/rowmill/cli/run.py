@@ -7,13 +7,13 @@ from typing import Any
 
 from rowmill.cli.flags import add_generation_flags, add_model_flags
 from rowmill.cli.main import DONE, ERROR_ROWS
-from rowmill.engine.picking import PICKS
 from rowmill.errors import RefusedError
+from rowmill.executors.pool import DEFAULT_TIMEOUT
 from rowmill.formats.source import FORMATS, format_of
 from rowmill.interpreter import tune_for_rows
 from rowmill.jobs.options import LABEL_MODES, SAMPLE_ROWS, Options, flag
 from rowmill.jobs.run import run
-from rowmill.workers.pool import DEFAULT_TIMEOUT
+from rowmill.tasks.picking import PICKS
 
 _MANY_VALUED = ("devices", "labels", "stop")
 

@@ -80,9 +80,9 @@ def main(args: argparse.Namespace) -> int:
     check_number("--timeout", args.timeout, 0.1, 86400)
     _check_role(args)
 
+    from rowmill.executors.placement import replicas
     from rowmill.planning.fit import check_fits
     from rowmill.server.run import serve
-    from rowmill.workers.placement import replicas
 
     placed = replicas(settings, args.devices)
     check_fits(settings, [replica.device for replica in placed])
@@ -97,8 +97,8 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _service(args: argparse.Namespace, replicas: Sequence[EngineSettings]) -> Service:
+    from rowmill.executors.protocol import WorkerSpec
     from rowmill.server.pooled import PoolService
-    from rowmill.workers.protocol import WorkerSpec
 
     load = None
     if args.role == "decoder":

@@ -15,11 +15,11 @@ from rowmill.cluster.address import Address, parse_address
 from rowmill.cluster.peer import Parcel, Peer
 from rowmill.cluster.prefills import Prefills
 from rowmill.engine.engine import Engine
-from rowmill.engine.loader import load_native
 from rowmill.engine.protocol import Stepper
 from rowmill.engine.request import EngineStats, Event, Request, Result
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import PromptError, RowmillError
+from rowmill.executors.loader import load_native
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from rowmill.engine.engine import Engine
-from rowmill.engine.loader import load_native
 from rowmill.engine.request import EngineStats, Request, Result
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RowmillError
+from rowmill.executors.loader import load_native
 
 log = logging.getLogger(__name__)
 

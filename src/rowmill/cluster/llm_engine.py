@@ -28,10 +28,10 @@ from rowmill.cluster.values import (
     whole_number,
 )
 from rowmill.cluster.wire import Identity, identify, shared_secret
-from rowmill.engine.devices import choose_devices
 from rowmill.engine.request import Sampling
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError, RowmillError
+from rowmill.executors.devices import choose_devices
 from rowmill.planning.fit import check_fits
 
 EXPIRE_SECONDS = 300.0

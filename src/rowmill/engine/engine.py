@@ -10,13 +10,13 @@ from rowmill.backends.protocol import Backend, Shape
 from rowmill.backends.step import Answer, Query
 from rowmill.engine import budget
 from rowmill.engine.batch import lay_out
+from rowmill.engine.group import Branch, SequenceGroup
 from rowmill.engine.holds import Holds
 from rowmill.engine.intake import Intake
 from rowmill.engine.prefix_tree import PrefixTree
 from rowmill.engine.request import EngineStats, Event, Request, Result
 from rowmill.engine.scheduler import Plan, Scheduler
 from rowmill.engine.settings import EngineSettings
-from rowmill.engine.task import Branch, Task
 from rowmill.errors import DeviceMemoryError, PromptError, RefusedError
 from rowmill.text.tokenizer import Tokenizer
 
@@ -71,13 +71,13 @@ class Engine:
         tree = PrefixTree(self._pages, self.backend.page_size)
         self._scheduler: Scheduler[Branch] = Scheduler(tree, self._budget)
         self._holds = Holds(self._scheduler, self.backend)
-        self._tasks: dict[int, Task] = {}
+        self._groups: dict[int, SequenceGroup] = {}
         self._events: list[Event] = []
         self._ahead: Flight | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self._tasks or self._events)
+        return bool(self._groups or self._events)
 
     @property
     def hungry(self) -> bool:
@@ -85,32 +85,32 @@ class Engine:
         return len(self._scheduler.waiting) <= self._scheduler.budget.sequences
 
     def add(self, request: Request) -> None:
-        if request.id in self._tasks or request.id in self._holds:
+        if request.id in self._groups or request.id in self._holds:
             raise ValueError(f"request {request.id} is already in the engine")
         try:
-            task = self._intake.task(request)
+            group = self._intake.group(request)
         except (PromptError, RefusedError) as error:
             self._events.append(Result(request.id, len(request.prompt), error=str(error)))
             return
-        self._tasks[request.id] = task
+        self._groups[request.id] = group
         self._counts["prompt_tokens"] += len(request.prompt)
-        for branch, choice in zip(task.branches, request.started, strict=False):
-            if request.id in self._tasks:
+        for branch, choice in zip(group.branches, request.started, strict=False):
+            if request.id in self._groups:
                 self._accept(branch, choice)
-        if request.id in self._tasks:
-            for branch in task.branches:
+        if request.id in self._groups:
+            for branch in group.branches:
                 if not branch.finished:
                     self._scheduler.add(branch)
 
     def abort(self, request_id: int) -> None:
-        if task := self._tasks.pop(request_id, None):
-            self._withdraw(task)
+        if group := self._groups.pop(request_id, None):
+            self._withdraw(group)
         self._holds.release(request_id)
         self._events = [event for event in self._events if event.id != request_id]
         self._scheduler.tidy()
 
     def step(self) -> list[Event]:
-        if self._tasks:
+        if self._groups:
             self._advance()
         events, self._events = self._events, []
         return events
@@ -123,7 +123,7 @@ class Engine:
         self, request_id: int, prompt: Sequence[int], adapter: str | None, data: bytes
     ) -> None:
         """Hold another engine's pages for `prompt`, until `abort`. Raises PromptError."""
-        if request_id in self._tasks or request_id in self._holds:
+        if request_id in self._groups or request_id in self._holds:
             raise ValueError(f"request {request_id} is already in the engine")
         self._intake.check_prompt(prompt)
         self._holds.adopt(request_id, list(prompt), self._intake.adapter_index(adapter), data)
@@ -181,7 +181,7 @@ class Engine:
         tree = self._scheduler.tree
         for branch in plan.unfit:
             self._fail(
-                branch.task,
+                branch.group,
                 f"The request has reached {len(branch.tokens):,} tokens, and the cache has room "
                 f"for {tree.available_pages * tree.page_size:,}. Raise --cache-memory.",
             )
@@ -209,7 +209,7 @@ class Engine:
         tokens = sum(chunk.stop - chunk.start for chunk in plan.chunks)
         self._scheduler.undo(plan)
         if tokens == 1:
-            self._fail(plan.chunks[0].sequence.task, f"The device is out of memory: {error}")
+            self._fail(plan.chunks[0].sequence.group, f"The device is out of memory: {error}")
             return
         self._scheduler.budget = self._budget = budget.halved(self._budget, tokens)
         log.warning("A step of %d tokens ran out of memory. Going on with half as many.", tokens)
@@ -218,14 +218,14 @@ class Engine:
         """Record the step, and return how many prompt tokens it computed."""
         total = 0
         for chunk in plan.chunks:
-            task = chunk.sequence.task
-            length = len(task.request.prompt)
-            if task.cached_prompt_tokens is None:
-                task.cached_prompt_tokens = min(chunk.start, length)
-                self._counts["cached_prompt_tokens"] += task.cached_prompt_tokens
+            group = chunk.sequence.group
+            length = len(group.request.prompt)
+            if group.cached_prompt_tokens is None:
+                group.cached_prompt_tokens = min(chunk.start, length)
+                self._counts["cached_prompt_tokens"] += group.cached_prompt_tokens
             if chunk.start < length:
                 computed = min(chunk.stop, length) - chunk.start
-                task.computed_prompt_tokens += computed
+                group.computed_prompt_tokens += computed
                 total += computed
         self._counts["computed_prompt_tokens"] += total
         self._counts["steps"] += 1
@@ -233,43 +233,43 @@ class Engine:
         return total
 
     def _accept(self, branch: Branch, answer: Answer) -> None:
-        task = branch.task
-        if task.first_answer_at is None:
-            task.first_answer_at = time.perf_counter()
+        group = branch.group
+        if group.first_answer_at is None:
+            group.first_answer_at = time.perf_counter()
         try:
             delta = branch.accept(answer)
         except PromptError as error:
-            self._fail(task, str(error))
+            self._fail(group, str(error))
             return
-        self._counts["output_tokens"] += not task.request.labels
+        self._counts["output_tokens"] += not group.request.labels
         if delta is not None:
             self._events.append(delta)
         if branch.finished:
-            task.unfinished -= 1
-            if task.request.hold and task.unfinished == 0 and branch.pages:
-                self._holds.keep(task.request.id, branch, len(task.request.prompt))
+            group.unfinished -= 1
+            if group.request.hold and group.unfinished == 0 and branch.pages:
+                self._holds.keep(group.request.id, branch, len(group.request.prompt))
             self._scheduler.remove(branch)
-            if task.unfinished == 0:
-                self._report(task, task.result())
+            if group.unfinished == 0:
+                self._report(group, group.result())
 
-    def _fail(self, task: Task, message: str) -> None:
-        if self._tasks.get(task.request.id) is task:
-            self._report(task, Result(task.request.id, len(task.request.prompt), error=message))
+    def _fail(self, group: SequenceGroup, message: str) -> None:
+        if self._groups.get(group.request.id) is group:
+            self._report(group, Result(group.request.id, len(group.request.prompt), error=message))
 
-    def _report(self, task: Task, result: Result) -> None:
-        del self._tasks[result.id]
-        self._withdraw(task)
+    def _report(self, group: SequenceGroup, result: Result) -> None:
+        del self._groups[result.id]
+        self._withdraw(group)
         now = time.perf_counter()
         self._events.append(
             replace(
                 result,
-                computed_prompt_tokens=task.computed_prompt_tokens,
-                cached_prompt_tokens=task.cached_prompt_tokens or 0,
-                decode_seconds=now - (task.first_answer_at or now),
+                computed_prompt_tokens=group.computed_prompt_tokens,
+                cached_prompt_tokens=group.cached_prompt_tokens or 0,
+                decode_seconds=now - (group.first_answer_at or now),
             )
         )
 
-    def _withdraw(self, task: Task) -> None:
-        for branch in task.branches:
+    def _withdraw(self, group: SequenceGroup) -> None:
+        for branch in group.branches:
             self._scheduler.remove(branch)
-        task.branches.clear()  # breaks the cycle, so that the tokens are freed at once
+        group.branches.clear()  # breaks the cycle, so that the tokens are freed at once

@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 
 from rowmill.backends.step import Answer, Choice, Draw, Edits
+from rowmill.engine.group import Branch, SequenceGroup
 from rowmill.engine.request import Delta, FinishReason, Request, Result, Sample
-from rowmill.engine.task import Branch, Task
 from rowmill.errors import PromptError
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Ending:
     new_tokens: int  # the request's limit, cut to the context
 
 
-class Generation(Task):
+class Generation(SequenceGroup):
     def __init__(self, request: Request, ending: Ending) -> None:
         super().__init__(request)
         self.ending = ending
@@ -48,12 +48,12 @@ class Generation(Task):
 
 class Sampler(Branch):
     def __init__(
-        self, task: Generation, adapter: int, text: "Detokenizer | None", matcher: "Matcher | None"
+        self, group: Generation, adapter: int, text: "Detokenizer | None", matcher: "Matcher | None"
     ) -> None:
-        self._index = len(task.branches)
-        super().__init__(task, adapter)
-        self._generation = task
-        self._sampling = sampling = task.request.sampling
+        self._index = len(group.branches)
+        super().__init__(group, adapter)
+        self._generation = group
+        self._sampling = sampling = group.request.sampling
         self._text = text
         self._matcher = matcher
         # Worked out before a step is planned: a grammar that fails must not spoil the step.
@@ -112,7 +112,7 @@ class Sampler(Branch):
             self._finish(reason)
         elif self._matcher is not None:
             self._allowed = self._matcher.mask()
-        request = self.task.request
+        request = self.group.request
         return Delta(request.id, self._index, text, answer, reason) if request.stream else None
 
     def _finish(self, reason: FinishReason) -> None:
@@ -126,7 +126,7 @@ class Sampler(Branch):
         )
 
     def _draw(self, index: int) -> Draw:
-        s, request = self._sampling, self.task.request
+        s, request = self._sampling, self.group.request
         return Draw(
             s.temperature,
             s.top_k,

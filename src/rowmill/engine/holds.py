@@ -1,9 +1,9 @@
 """Prompts whose pages stay in the cache between requests, as on their way to another engine."""
 
 from rowmill.backends.protocol import Backend
+from rowmill.engine.group import Branch
 from rowmill.engine.scheduler import Scheduler
 from rowmill.engine.sequence import Sequence
-from rowmill.engine.task import Branch
 from rowmill.errors import PromptError
 
 

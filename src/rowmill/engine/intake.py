@@ -1,4 +1,4 @@
-"""Checks a request against the model, and turns it into a task."""
+"""Checks a request against the model, and turns it into a group of sequences."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from rowmill.backends.protocol import Shape
 from rowmill.engine.generation import Ending, Generation, Sampler
+from rowmill.engine.group import SequenceGroup
 from rowmill.engine.request import Request
 from rowmill.engine.scoring import Scoring
-from rowmill.engine.task import Task
 from rowmill.errors import PromptError
 from rowmill.text.detokenizer import Detokenizer
 from rowmill.text.tokenizer import Tokenizer
@@ -30,7 +30,7 @@ class Intake:
         self._tokenizer = tokenizer
         self._adapters = {None: 0} | {name: index + 1 for index, name in enumerate(adapters)}
 
-    def task(self, request: Request) -> Task:
+    def group(self, request: Request) -> SequenceGroup:
         """Raises PromptError if the model cannot answer the request."""
         self.check_prompt(request.prompt)
         adapter = self.adapter_index(request.adapter)
@@ -54,10 +54,10 @@ class Intake:
         if request.started:
             raise PromptError("Labels are scored, so they cannot have first tokens.")
         self._check_tokens("A label", [token for label in request.labels for token in label])
-        task = Scoring(request, adapter, self._end_tokens)
-        longest = max(len(branch.tokens) for branch in task.branches)
+        group = Scoring(request, adapter, self._end_tokens)
+        longest = max(len(branch.tokens) for branch in group.branches)
         self._check_length(len(request.prompt), longest - len(request.prompt))
-        return task
+        return group
 
     def _samples(self, request: Request, adapter: int) -> Generation:
         sampling, tokenizer = request.sampling, self._tokenizer
@@ -69,12 +69,12 @@ class Intake:
         if tokenizer is None and (sampling.stop or sampling.schema):
             raise PromptError("Stop strings and schemas need a tokenizer, and this model has none.")
         room = self._shape.context - len(request.prompt)
-        task = Generation(request, Ending(self._end_tokens, min(sampling.max_new_tokens, room)))
+        group = Generation(request, Ending(self._end_tokens, min(sampling.max_new_tokens, room)))
         for _ in range(sampling.n):
             text = Detokenizer(tokenizer, sampling.stop, request.prompt) if tokenizer else None
             matcher = self._grammars.matcher(sampling.schema) if sampling.schema else None
-            Sampler(task, adapter, text, matcher)
-        return task
+            Sampler(group, adapter, text, matcher)
+        return group
 
     @cached_property
     def _grammars(self) -> "Grammars":

@@ -11,8 +11,8 @@ from functools import lru_cache
 
 from rowmill.backends.step import Answer, Probe, Scores
 from rowmill.engine.generation import NOT_FINITE
+from rowmill.engine.group import Branch, SequenceGroup
 from rowmill.engine.request import Request, Result
-from rowmill.engine.task import Branch, Task
 from rowmill.errors import PromptError
 
 Tokens = tuple[int, ...]
@@ -45,7 +45,7 @@ def junctions(labels: tuple[Tokens, ...], end_tokens: frozenset[int]) -> tuple[J
     )
 
 
-class Scoring(Task):
+class Scoring(SequenceGroup):
     def __init__(self, request: Request, adapter: int, end_tokens: frozenset[int]) -> None:
         super().__init__(request)
         # For each fork, the chance of each next token, and under None that of stopping.
@@ -63,9 +63,9 @@ class Scoring(Task):
 
 
 class Fork(Branch):
-    def __init__(self, task: Scoring, adapter: int, junction: Junction) -> None:
-        super().__init__(task, adapter, junction.path)
-        self._scoring = task
+    def __init__(self, group: Scoring, adapter: int, junction: Junction) -> None:
+        super().__init__(group, adapter, junction.path)
+        self._scoring = group
         self._junction = junction
 
     def query(self) -> Probe:

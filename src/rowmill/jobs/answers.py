@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from rowmill.engine.picking import Pick, pick
 from rowmill.engine.request import Result, Sample
 from rowmill.errors import PromptError
+from rowmill.tasks.picking import Pick, pick
 from rowmill.text.labels import match_label
 
 # ASCII, so that SQLite can hold any string, a lone surrogate included.

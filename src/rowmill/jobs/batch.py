@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rowmill.engine.openai import ApiError, Call, Reply, encode_prompts, parse_call
 from rowmill.engine.protocol import Stepper
 from rowmill.engine.request import Request, Result, check_integer
 from rowmill.errors import PromptError, RefusedError
+from rowmill.executors.protocol import RowCodec
 from rowmill.formats.output import Writer
 from rowmill.formats.row import Row
 from rowmill.formats.values import json_text
@@ -19,7 +19,7 @@ from rowmill.jobs.codec import open_encoder
 from rowmill.jobs.options import SAMPLING, Options, flag
 from rowmill.jobs.queue import Payload
 from rowmill.models.digest import text_digest
-from rowmill.workers.protocol import RowCodec
+from rowmill.openai import ApiError, Call, Reply, encode_prompts, parse_call
 
 CHAT = "/v1/chat/completions"
 COMPLETION = "/v1/completions"

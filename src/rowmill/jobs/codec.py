@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 from rowmill.engine.protocol import Stepper
 from rowmill.engine.request import Request, Result
+from rowmill.executors.mock import MockEncoder, MockEngine
 from rowmill.jobs.answers import Answer, counted
-from rowmill.jobs.mock import MockEncoder, MockEngine
 from rowmill.jobs.prompting import Prompting
 from rowmill.jobs.queue import Payload
 

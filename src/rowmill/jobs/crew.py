@@ -6,12 +6,12 @@ from functools import partial
 
 from rowmill.engine.protocol import Stepper
 from rowmill.engine.settings import EngineSettings
-from rowmill.jobs import mock
+from rowmill.executors import mock
+from rowmill.executors.placement import Placement, replicas
+from rowmill.executors.pool import Pool
+from rowmill.executors.process import ProcessLink
+from rowmill.executors.protocol import RowCodec, WorkerSpec
 from rowmill.jobs.options import Options
-from rowmill.workers.placement import Placement, replicas
-from rowmill.workers.pool import Pool
-from rowmill.workers.process import ProcessLink
-from rowmill.workers.protocol import RowCodec, WorkerSpec
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def open_crew(options: Options, codec: RowCodec, labels: Sequence[str]) -> Itera
         if options.ray is None:
             placement = Placement(replicas(settings, devices), ProcessLink)
         else:
-            from rowmill.workers.ray import open_cluster
+            from rowmill.executors.ray import open_cluster
 
             cluster = open_cluster(options.ray, options.workers, settings, devices)
             placement = stack.enter_context(cluster)
@@ -42,7 +42,7 @@ def open_crew(options: Options, codec: RowCodec, labels: Sequence[str]) -> Itera
 
 def load_if_it_fits(settings: EngineSettings) -> Stepper:
     """For a worker on another machine, whose memory the coordinator cannot see."""
-    from rowmill.engine.loader import load_engine
+    from rowmill.executors.loader import load_engine
     from rowmill.planning.fit import check_fits
 
     check_fits(settings, [settings.device])

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from rowmill.executors.pool import Lost, Notice, Pool, Worker
+from rowmill.executors.protocol import Chunk, Progress, Ready
 from rowmill.jobs.queue import WINDOW_ROWS, RowQueue, Rows, characters
 from rowmill.jobs.report import WorkerFigures
-from rowmill.workers.pool import Lost, Notice, Pool, Worker
-from rowmill.workers.protocol import Chunk, Progress, Ready
 
 GATHER_SECONDS = 1.0  # the first worker waits this long for the others, so that all get rows
 AHEAD_SECONDS = 0.3

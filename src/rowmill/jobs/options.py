@@ -7,12 +7,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from rowmill.engine.picking import Pick, check_pick
 from rowmill.engine.request import check_integer, check_number
 from rowmill.engine.settings import DEFAULT_MODEL, EngineSettings
 from rowmill.errors import RefusedError
+from rowmill.executors.pool import DEFAULT_TIMEOUT
 from rowmill.sizes import parse_size
-from rowmill.workers.pool import DEFAULT_TIMEOUT
+from rowmill.tasks.picking import Pick, check_pick
 
 PathLike = str | os.PathLike[str]
 

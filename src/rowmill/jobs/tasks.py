@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from rowmill.engine.request import Sampling
 from rowmill.errors import PromptError
+from rowmill.executors.protocol import RowCodec
 from rowmill.formats.output import Writer
 from rowmill.formats.row import Row, spellings
 from rowmill.jobs.answers import Answer, counted
@@ -18,7 +19,6 @@ from rowmill.jobs.prompting import Prompting
 from rowmill.jobs.queue import Payload
 from rowmill.jobs.summary import printable
 from rowmill.text.template import field_text
-from rowmill.workers.protocol import RowCodec
 
 
 class Task(Protocol):

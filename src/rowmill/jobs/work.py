@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from rowmill.errors import PromptError
+from rowmill.executors.pool import Pool
 from rowmill.formats.row import Row
 from rowmill.jobs.answers import to_json
 from rowmill.jobs.dispatch import Dispatcher, Killer
@@ -16,7 +17,6 @@ from rowmill.jobs.queue import WINDOW_ROWS, Payload, RowQueue, Rows
 from rowmill.jobs.report import WorkerFigures
 from rowmill.jobs.summary import count
 from rowmill.jobs.tasks import Task
-from rowmill.workers.pool import Pool
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from rowmill.backends.memory import available_bytes
-from rowmill.engine.devices import choose_devices
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
+from rowmill.executors.devices import choose_devices
 from rowmill.models.files import weight_files
 from rowmill.models.hub import on_disk
 

@@ -7,13 +7,13 @@ from typing import Any
 from rowmill.backends.protocol import PAGE_SIZE, Network
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
+from rowmill.executors.placement import replicas
 from rowmill.planning.capacity import Footprint, Site, local_sites, named_site
 from rowmill.planning.cost import CostModel, Phases
 from rowmill.planning.hardware import Hardware, Rates
 from rowmill.planning.measuring import measure_rates
 from rowmill.planning.subject import parameters
 from rowmill.planning.workload import Wave, Workload, pages_for, waves
-from rowmill.workers.placement import replicas
 
 
 @dataclass(frozen=True)

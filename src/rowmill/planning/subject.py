@@ -8,9 +8,9 @@ from typing import Any
 from rowmill.backends.cpu import kernels
 from rowmill.backends.protocol import Network
 from rowmill.backends.weights import Linear, Norm, Table, Weight
-from rowmill.engine.loader import resolve
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
+from rowmill.executors.loader import resolve
 from rowmill.models.architectures import build_network
 from rowmill.models.config import Options, UnsupportedModelError, read_config
 from rowmill.models.hub import locate, on_disk

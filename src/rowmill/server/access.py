@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
-from rowmill.engine.openai import ApiError
+from rowmill.openai import ApiError
 
 
 def is_loopback(host: str) -> bool:

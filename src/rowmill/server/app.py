@@ -13,7 +13,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from rowmill.engine.openai import ApiError, Reply
+from rowmill.openai import ApiError, Reply
 from rowmill.server import openapi
 from rowmill.server.access import refusal
 from rowmill.server.metrics import CONTENT_TYPE, Metrics

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
 
-from rowmill.engine.openai import ApiError
-from rowmill.engine.openai.bodies import Body, Messages, Texts
-from rowmill.engine.openai.calls import Prompt
-from rowmill.engine.openai.replies import usage
 from rowmill.engine.request import Result
+from rowmill.openai import ApiError
+from rowmill.openai.bodies import Body, Messages, Texts
+from rowmill.openai.calls import Prompt
+from rowmill.openai.replies import usage
 
 MAX_LABELS = 256
 

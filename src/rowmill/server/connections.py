@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from rowmill.engine.openai import ApiError
+from rowmill.openai import ApiError
 
 LINGER_SECONDS = 2.0  # closing with unread input would reset the connection, and lose our reply
 EVICTION_SECONDS = 2.0  # at the limit, a client that has kept us waiting this long makes way

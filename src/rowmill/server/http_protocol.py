@@ -8,7 +8,7 @@ from typing import Any
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from rowmill.engine.openai import ApiError
+from rowmill.openai import ApiError
 from rowmill.server.connections import Connection, Connections, send_last
 from rowmill.server.metrics import Metrics
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from rowmill.engine.openai.bodies import Body, ChatBody, CompletionBody
+from rowmill.openai.bodies import Body, ChatBody, CompletionBody
 from rowmill.server.classify import ClassifyBody
 from rowmill.server.options import MAX_N
 

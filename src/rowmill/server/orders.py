@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from rowmill.engine.openai import ApiError
 from rowmill.engine.request import Delta, Request, Result
+from rowmill.openai import ApiError
 from rowmill.server.metrics import Metrics
 from rowmill.server.options import MAX_SEQUENCES
 from rowmill.server.service import Failure, Service

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 from rowmill.engine.request import EngineStats, Event, Request, Result
 from rowmill.errors import RowmillError
+from rowmill.executors.pool import DEFAULT_TIMEOUT, Lost, Notice, Pool, Worker
+from rowmill.executors.protocol import Abort, Progress, Ready, WorkerSpec
 from rowmill.server.routing import Router
 from rowmill.server.service import Failure, Listener, WorkerStatus
-from rowmill.workers.pool import DEFAULT_TIMEOUT, Lost, Notice, Pool, Worker
-from rowmill.workers.protocol import Abort, Progress, Ready, WorkerSpec
 
 log = logging.getLogger(__name__)
 

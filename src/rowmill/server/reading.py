@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import TypeVar
 
-from rowmill.engine.openai import ApiError, Call, encode_prompts, parse_call
-from rowmill.engine.openai.calls import Prompt
 from rowmill.engine.request import Request
 from rowmill.errors import PromptError, RefusedError
 from rowmill.models.config import read_config
 from rowmill.models.hub import locate
+from rowmill.openai import ApiError, Call, encode_prompts, parse_call
+from rowmill.openai.calls import Prompt
 from rowmill.server.classify import ClassifyBody
 from rowmill.server.options import MAX_BODY_BYTES, MAX_N, MAX_SEQUENCES, ServerOptions
 from rowmill.server.service import Service

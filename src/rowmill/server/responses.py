@@ -9,7 +9,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Send
 
-from rowmill.engine.openai import ApiError, Reply
+from rowmill.openai import ApiError, Reply
 from rowmill.server.orders import Order, client_left
 
 # A stream's status waits this long for its first token, so that an early failure gets its own.

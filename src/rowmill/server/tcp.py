@@ -7,7 +7,7 @@ import logging
 import time
 from dataclasses import replace
 
-from rowmill.engine.openai import ApiError
+from rowmill.openai import ApiError
 from rowmill.server.connections import Connection, Connections, reset, send_last
 from rowmill.server.metrics import Metrics
 from rowmill.server.options import MAX_BODY_BYTES, ServerOptions

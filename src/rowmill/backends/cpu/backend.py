@@ -71,7 +71,7 @@ class CpuBackend:
         self._model = kernels.extension().Model(
             self._isa, self.precision == "int8", self._threads, network.shape, len(adapters)
         )
-        self._teach(network)
+        self._load_program(network)
         self._head_row = lru_cache(4 * MAX_EXACT)(partial(_head_row, network.head, source))
 
     @property
@@ -111,7 +111,7 @@ class CpuBackend:
             return [self._head_row(token) for token in query.tokens]
         return []
 
-    def _teach(self, network: Network) -> None:
+    def _load_program(self, network: Network) -> None:
         model, packed, program = self._model, self._weights, Program(network)
         homes = program.homes()
         made = {h: model.add_tensor(h.width, h.outputs_only) for h in dict.fromkeys(homes.values())}

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from rowmill.engine.loader import load_engine
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
+from rowmill.executors.loader import load_engine
+from rowmill.executors.placement import replicas
 from rowmill.planning.capacity import local_sites, named_site
 from rowmill.planning.fit import check_fits
 from rowmill.planning.hardware import GPUS, Hardware
@@ -19,7 +20,6 @@ from rowmill.planning.sweep.remote import RemoteTarget
 from rowmill.planning.sweep.trial import Point, Target, Trial
 from rowmill.planning.sweep.verdict import Roofline
 from rowmill.planning.wording import spell_seconds
-from rowmill.workers.placement import replicas
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,76 @@
+"""The program that a local worker process runs. Its standard input and output are its pipes."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from typing import IO, NoReturn
+
+from rowmill.executors.loop import Inbox, work
+from rowmill.executors.pipe import GREETING, read_value, write_value
+from rowmill.executors.protocol import Message
+from rowmill.interpreter import tune_for_rows
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    _die_with_parent()
+    commands, messages = _take_pipes()
+    lock = threading.Lock()
+
+    def emit(message: Message) -> None:
+        try:
+            with lock:
+                write_value(messages, message)
+        except OSError:
+            os._exit(0)
+
+    try:
+        messages.write(GREETING)
+        messages.flush()
+        spec = read_value(commands)
+    except (EOFError, OSError):
+        os._exit(0)
+    if spec.settings.use == "server":  # a service manager signals every process; the parent drains
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    else:
+        tune_for_rows()
+    inbox = Inbox()
+    threading.Thread(target=_listen, args=(commands, inbox), daemon=True).start()
+    work(spec, inbox, emit)
+    os._exit(0)  # tearing the interpreter down would only keep the parent waiting
+
+
+def _die_with_parent() -> None:
+    """`_listen` sees to this everywhere. Linux also ends a worker that is stopped or stuck in C."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def _take_pipes() -> tuple[IO[bytes], IO[bytes]]:
+    """Move the pipes out of reach of libraries that print, or that read standard input."""
+    commands, messages = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    os.dup2(nothing if sys.stderr is None else 2, 1)
+    return commands, messages
+
+
+def _listen(commands: IO[bytes], inbox: Inbox) -> NoReturn:
+    try:
+        while True:
+            inbox.put(read_value(commands))
+    except (EOFError, OSError):
+        os._exit(0)  # the parent is gone, however it went
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

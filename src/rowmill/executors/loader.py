@@ -1,0 +1,170 @@
+"""From settings to a loaded engine: picks the backend, and says which path runs."""
+
+import importlib.util
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rowmill.backends.cpu import kernels
+from rowmill.backends.protocol import Backend, Network
+from rowmill.engine.engine import Engine
+from rowmill.engine.protocol import Stepper
+from rowmill.engine.settings import EngineSettings
+from rowmill.errors import RefusedError
+from rowmill.executors.devices import usable_cores
+from rowmill.extras import require
+from rowmill.models.adapter import adapter_key, load_adapter
+from rowmill.models.architectures import build_network
+from rowmill.models.checkpoint import Checkpoint
+from rowmill.models.config import UnsupportedModelError, end_tokens, read_config
+from rowmill.models.digest import text_digest
+from rowmill.models.hub import locate
+from rowmill.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+# The first is the backend's default. PyTorch takes every precision.
+_PRECISIONS = {"cpu": ("int8", "float32"), "reference": ("float32",)}
+
+
+@dataclass(frozen=True)
+class _Route:
+    backend: str
+    remark: str | None = None  # why it is not the fast one
+
+
+def resolve(settings: EngineSettings) -> EngineSettings:
+    """Fill in the backend, precision and threads. Needs only the model's config."""
+    backend = _route(settings).backend
+    if backend in _PRECISIONS and settings.device != "cpu":
+        raise RefusedError(f"The {backend} backend cannot run on {settings.device}. Use torch.")
+    if backend == "cpu" and not kernels.available():
+        raise RefusedError(f"The cpu backend cannot run. {kernels.why_missing()}")
+    precision = settings.precision or _default_precision(backend, settings.device)
+    if precision not in _PRECISIONS.get(backend, (precision,)):
+        known = " or ".join(_PRECISIONS[backend])
+        raise RefusedError(f"The {backend} backend runs in {known}, not in {precision}.")
+    threads = settings.threads or (usable_cores() if settings.device == "cpu" else None)
+    return replace(settings, backend=backend, precision=precision, threads=threads)
+
+
+def prepare(settings: EngineSettings) -> None:
+    """Download and pack, so that several workers need not each do it."""
+    settings = resolve(settings)
+    folder = locate(settings.model)
+    for adapter in settings.adapters.values():
+        adapter_key(adapter)
+    if settings.backend == "cpu":
+        from rowmill.backends.cpu.packed import open_packed
+
+        assert settings.precision is not None
+        network = build_network(read_config(folder))
+        open_packed(network, _checkpoint(settings, folder, network), settings.precision)
+
+
+def load_engine(settings: EngineSettings) -> Stepper:
+    route = _route(settings)
+    if route.backend != "transformers":
+        return load_native(settings)
+    if route.remark:
+        log.warning("%s", route.remark)
+    from rowmill.executors.transformers import load
+
+    return load(resolve(settings))
+
+
+def load_native(settings: EngineSettings) -> Engine:
+    """Our own engine, whose pages can be shared and moved."""
+    route, settings = _route(settings), resolve(settings)
+    folder = locate(settings.model, weights=False)
+    if route.backend == "transformers":
+        raise RefusedError(
+            f"{settings.model} would run on the transformers backend, which cannot do this. "
+            "Use a Llama, Qwen2, Qwen3 or GPT-2 model on another backend."
+        )
+    if route.remark:
+        log.warning("%s", route.remark)
+    config = read_config(folder)
+    network = build_network(config)
+    adapters = [load_adapter(path, network) for path in settings.adapters.values()]
+    folder = locate(settings.model)
+    checkpoint = _checkpoint(settings, folder, network)
+    for adapter in adapters:
+        checkpoint.check_adapter(adapter)
+    tokenizer = Tokenizer(folder)
+    backend = _backend(settings)
+    backend.load(network, checkpoint, [{}, *(adapter.terms for adapter in adapters)])
+    named = [f"{name}={a.key}" for name, a in zip(settings.adapters, adapters, strict=True)]
+    ends = [*end_tokens(folder), *([] if tokenizer.end_token is None else [tokenizer.end_token])]
+    return Engine(
+        backend,
+        network.shape,
+        end_tokens=ends,
+        settings=settings,
+        tokenizer=tokenizer,
+        adapters=list(settings.adapters),
+        fingerprint=text_digest(
+            checkpoint.key,
+            repr(sorted(config.items())),
+            str(settings.backend),
+            backend.precision,
+            *sorted(named),
+        ),
+    )
+
+
+def _route(settings: EngineSettings) -> _Route:
+    if settings.backend is not None:
+        return _Route(settings.backend)
+    config = read_config(locate(settings.model, weights=False))
+    try:
+        build_network(config)
+    except UnsupportedModelError as error:
+        if not _installed("transformers"):
+            raise UnsupportedModelError(
+                f'{error} For that backend, run in the rowmill folder: pip install ".[torch]"'
+            ) from error
+        reason = str(error).partition(". Use ")[0]
+        return _Route("transformers", f"{reason}. Running on the slower transformers backend.")
+    if settings.device != "cpu" or settings.precision in ("bfloat16", "float16"):
+        return _Route("torch")
+    if kernels.available():
+        return _Route("cpu")
+    backend = "torch" if _installed("torch") else "reference"
+    return _Route(backend, f"Running on the slow {backend} backend. {kernels.why_missing()}")
+
+
+def _installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def _default_precision(backend: str, device: str) -> str:
+    if backend in _PRECISIONS:
+        return _PRECISIONS[backend][0]
+    if device == "cpu":
+        return "float32"
+    require("torch", extra="torch", purpose=f"The {backend} backend")
+    from rowmill.backends.torch.devices import default_precision
+
+    return default_precision(device)
+
+
+def _checkpoint(settings: EngineSettings, folder: Path, network: Network) -> Checkpoint:
+    merge = load_adapter(settings.adapter, network) if settings.adapter else None
+    return Checkpoint(folder, network, merge)
+
+
+def _backend(settings: EngineSettings) -> Backend:
+    assert settings.precision is not None
+    if settings.backend == "cpu":
+        from rowmill.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(settings.precision, settings.threads or 1)
+    if settings.backend == "torch":
+        require("torch", extra="torch", purpose="The torch backend")
+        from rowmill.backends.torch.backend import TorchBackend
+
+        return TorchBackend(settings.device, settings.precision, settings.threads)
+    from rowmill.backends.reference import ReferenceBackend
+
+    return ReferenceBackend()

@@ -1,0 +1,98 @@
+"""A worker in a fresh local process, with a pair of pipes of its own."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import IO
+
+from rowmill.executors.pipe import GREETING, read_value, write_value
+from rowmill.executors.protocol import Command, Deliver, Ended, WorkerSpec
+
+_THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class ProcessLink:
+    """A Link, and its class is a Launch. A thread serves each pipe, so that nothing waits on one.
+
+    The child runs a module of ours and never the parent's script, so that needs no main guard.
+    """
+
+    def __init__(self, spec: WorkerSpec, deliver: Deliver) -> None:
+        self._outbox: SimpleQueue[WorkerSpec | Sequence[Command] | None] = SimpleQueue()
+        self._outbox.put(spec)
+        self._process: subprocess.Popen[bytes] | None = None
+        started = threading.Event()
+        # Linux signals a child when the thread that started it ends: so the reader starts it.
+        self._reader = threading.Thread(
+            target=self._live, args=(spec, deliver, started), name="rowmill-link", daemon=True
+        )
+        self._reader.start()
+        started.wait()
+
+    def send(self, commands: Sequence[Command]) -> None:
+        if self._reader.is_alive():
+            self._outbox.put(commands)
+
+    def end(self, grace: float) -> None:
+        self._reader.join(grace)
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+
+    def _live(self, spec: WorkerSpec, deliver: Deliver, started: threading.Event) -> None:
+        try:
+            process = self._process = _start(spec)
+        except OSError as error:
+            deliver(Ended(f"its process could not be started ({error})"))
+            return
+        finally:
+            started.set()
+        assert process.stdin is not None and process.stdout is not None
+        threading.Thread(target=self._write, args=(process.stdin,), daemon=True).start()
+        try:
+            with process.stdout as messages:
+                next((line for line in messages if line.endswith(GREETING)), None)
+                while True:
+                    deliver(read_value(messages))
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            process.kill()
+            deliver(Ended(_describe_exit(process.wait())))
+        except Exception as error:
+            deliver(Ended(f"it sent something unreadable ({error!r})"))
+        finally:
+            self._outbox.put(None)
+
+    def _write(self, commands: IO[bytes]) -> None:
+        with suppress(OSError), commands:
+            while (value := self._outbox.get()) is not None:
+                write_value(commands, value)
+
+
+def _start(spec: WorkerSpec) -> subprocess.Popen[bytes]:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    if spec.settings.threads is not None:
+        environment |= dict.fromkeys(_THREAD_SETTINGS, str(spec.settings.threads))
+    # A session or group of its own keeps the terminal's Ctrl-C from it while it starts.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "rowmill.executors.child"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=environment,
+        start_new_session=os.name == "posix",
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    )
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"it exited with status {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    hint = ", as happens when memory runs out" if name == "SIGKILL" else ""
+    return f"it was ended by {name}{hint}"

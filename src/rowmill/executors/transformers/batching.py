@@ -1,0 +1,46 @@
+"""Which waiting sequences to run together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rowmill.engine.group import Branch
+
+_MOST_PADDING = 0.25  # of the tokens that a row will have
+
+
+@dataclass(frozen=True)
+class Limits:
+    rows: int
+    prompt_tokens: int  # of a batch's first pass, padding included
+    cached_tokens: int | None  # of a batch at its longest
+    pads: bool
+
+
+def tokens_to_come(branch: Branch) -> int:
+    """At most. A label's fork counts its one pass."""
+    request = branch.group.request
+    if request.labels:
+        return 1
+    return request.sampling.max_new_tokens - (len(branch.tokens) - len(request.prompt))
+
+
+def next_batch(waiting: Sequence[Branch], limits: Limits) -> list[Branch]:
+    """The first in line, so that none starves, and those that are nearest to it in length."""
+    first = waiting[0]
+    alike = [branch for branch in waiting[1:] if branch.adapter == first.adapter]
+    alike.sort(key=lambda branch: abs(len(branch.tokens) - len(first.tokens)))
+    batch, steps = [first], tokens_to_come(first)
+    shortest = longest = len(first.tokens)
+    for branch in alike[: limits.rows - 1]:
+        shortest, longest = min(shortest, len(branch.tokens)), max(longest, len(branch.tokens))
+        rows, steps = len(batch) + 1, max(steps, tokens_to_come(branch))
+        if (
+            longest - shortest > (_MOST_PADDING * (longest + steps) if limits.pads else 0)
+            or rows * longest > limits.prompt_tokens
+            or (
+                limits.cached_tokens is not None and rows * (longest + steps) > limits.cached_tokens
+            )
+        ):
+            break
+        batch.append(branch)
+    return batch

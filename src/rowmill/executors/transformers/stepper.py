@@ -1,0 +1,224 @@
+"""A Stepper over a model of Transformers'. A step is one pass of one batch."""
+
+import logging
+import time
+from collections import Counter
+from dataclasses import replace
+
+import torch
+
+from rowmill.backends.protocol import PAGE_SIZE
+from rowmill.backends.step import Answer, Draw, Probe, Scores
+from rowmill.backends.torch.devices import Device, is_out_of_memory
+from rowmill.backends.torch.plain import PlainKernels
+from rowmill.backends.torch.queries import choose
+from rowmill.engine.group import Branch, SequenceGroup
+from rowmill.engine.intake import Intake
+from rowmill.engine.request import EngineStats, Event, Request, Result
+from rowmill.engine.settings import EngineSettings
+from rowmill.errors import PromptError, RefusedError
+from rowmill.executors.transformers.adapters import select
+from rowmill.executors.transformers.batching import Limits, next_batch, tokens_to_come
+from rowmill.executors.transformers.decoding import PAD, Decoding
+from rowmill.executors.transformers.loading import Loaded
+from rowmill.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+CPU = Limits(rows=32, prompt_tokens=2048, cached_tokens=None, pads=True)
+GPU = Limits(rows=128, prompt_tokens=32_768, cached_tokens=None, pads=True)
+_SORTED_BATCHES = 8  # the more rows wait, the nearer in length those of a batch are
+_LEAST_TURN = 32  # steps before a batch may be broken up, which costs its rows a new first pass
+
+
+class TransformersStepper:
+    def __init__(self, loaded: Loaded, tokenizer: Tokenizer, settings: EngineSettings) -> None:
+        shape = loaded.shape
+        self.tokenizer = tokenizer
+        self.shape = shape
+        self.description = f"transformers ({loaded.model.config.model_type}, {loaded.precision})"
+        self.context = shape.context
+        self._model = loaded.model
+        self._settings = settings
+        self._device, self._kernels = Device(settings.device), PlainKernels(shape, PAGE_SIZE)
+        ends = [*loaded.end_tokens, *([] if tokenizer.end_token is None else [tokenizer.end_token])]
+        self._intake = Intake(shape, ends, tokenizer, list(settings.adapters))
+        base = CPU if settings.device == "cpu" else GPU
+        values = 2 * shape.layers * shape.kv_heads * shape.head_size
+        token_bytes = values * loaded.model.dtype.itemsize
+        self._limits = replace(
+            base,
+            rows=settings.batch_size or base.rows,
+            cached_tokens=settings.cache_memory and settings.cache_memory // token_bytes,
+            pads=loaded.pads,
+        )
+        self._counts: Counter[str] = Counter()
+        self._seconds = {"prefill_seconds": 0.0, "decode_seconds": 0.0}
+        self._decoding: Decoding | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        self._groups: dict[int, SequenceGroup] = {}
+        self._events: list[Event] = []
+        self._waiting: list[Branch] = []
+        self._batch: list[Branch] = []  # rows that are done stay in it, as dead weight
+        self._end_batch()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._groups or self._events)
+
+    @property
+    def hungry(self) -> bool:
+        return len(self._waiting) < _SORTED_BATCHES * self._limits.rows
+
+    def add(self, request: Request) -> None:
+        if request.id in self._groups:
+            raise ValueError(f"request {request.id} is already in the engine")
+        try:
+            if request.hold or request.started:
+                raise PromptError("The transformers backend cannot split prefill from decode.")
+            group = self._intake.group(request)
+        except (PromptError, RefusedError) as error:
+            self._events.append(Result(request.id, len(request.prompt), error=str(error)))
+            return
+        self._groups[request.id] = group
+        self._counts["prompt_tokens"] += len(request.prompt)
+        self._waiting += group.branches
+
+    def abort(self, request_id: int) -> None:
+        if group := self._groups.get(request_id):
+            self._withdraw(group)
+        self._events = [event for event in self._events if event.id != request_id]
+        if not self._running():
+            self._end_batch()
+
+    def step(self) -> list[Event]:
+        if self._groups:
+            self._advance()
+        events, self._events = self._events, []
+        return events
+
+    def stats(self) -> EngineStats:
+        return EngineStats(
+            waiting=len(self._waiting),
+            running=len(self._running()),
+            prefill_seconds=self._seconds["prefill_seconds"],
+            decode_seconds=self._seconds["decode_seconds"],
+            **self._counts,
+        )
+
+    def close(self) -> None:
+        self.reset()
+        self._model = None
+        torch.cuda.empty_cache()
+
+    def _advance(self) -> None:
+        started, first_pass = time.perf_counter(), self._decoding is None
+        decoding = self._decoding or self._begin_batch()
+        try:
+            answers = self._answers(decoding)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._shrink(str(error).partition("\n")[0])
+            return
+        self._counts["steps"] += 1
+        self._counts["last_batch"] = len(answers)
+        for row, answer in answers.items():
+            if not (branch := self._batch[row]).done:
+                if first_pass:
+                    branch.group.computed_prompt_tokens += len(branch.group.request.prompt)
+                    self._counts["computed_prompt_tokens"] += len(branch.group.request.prompt)
+                self._accept(branch, answer)
+        if self._should_end(decoding):
+            self._end_batch()
+        phase = "prefill_seconds" if first_pass else "decode_seconds"
+        self._seconds[phase] += time.perf_counter() - started
+
+    def _begin_batch(self) -> Decoding:
+        self._batch = batch = next_batch(self._waiting, self._limits)
+        taken = set(batch)
+        self._waiting = [branch for branch in self._waiting if branch not in taken]
+        if self._settings.adapters:
+            select(self._model, batch[0].adapter)
+        # Even a row that is done moves on a position a step, and none may leave the context.
+        room = self.context - max(len(branch.tokens) for branch in batch)
+        steps = max(1, min(room, max(map(tokens_to_come, batch))))
+        self._decoding = Decoding(self._model, [branch.tokens for branch in batch], steps)
+        return self._decoding
+
+    def _answers(self, decoding: Decoding) -> dict[int, Answer]:
+        logits = decoding.logits([PAD if b.done else b.tokens[-1] for b in self._batch])
+        queries = {row: branch.query() for row, branch in enumerate(self._batch) if not branch.done}
+        answers: dict[int, Answer] = {}
+        with self._device.active():
+            if draws := {row: q for row, q in queries.items() if isinstance(q, Draw)}:
+                _, wait = choose(
+                    self._kernels, self._device, logits[list(draws)], [*draws.values()]
+                )
+                answers.update(zip(draws, wait(), strict=True))
+            for row, query in queries.items():
+                if isinstance(query, Probe):
+                    answers[row] = Scores(tuple(logits[row, list(query.tokens)].tolist()))
+        return answers
+
+    def _should_end(self, decoding: Decoding) -> bool:
+        running = len(self._running())
+        if not running or decoding.taken == decoding.steps:
+            return True
+        if decoding.taken < max(_LEAST_TURN, decoding.width // 8):
+            return False
+        serving = self._settings.use == "server" and bool(self._waiting)
+        return serving or 4 * running <= len(self._batch)
+
+    def _end_batch(self) -> None:
+        """Unfinished rows wait again. In a server they go to the back, so that all take turns."""
+        running, decoding = self._running(), self._decoding
+        at = len(self._waiting) if self._settings.use == "server" else 0
+        self._waiting[at:at] = running
+        self._batch, self._decoding = [], None
+        if decoding:
+            decoding.close()
+
+    def _shrink(self, reason: str) -> None:
+        batch = self._batch
+        if len(batch) == 1:
+            self._fail(batch[0].group, f"The device is out of memory: {reason}")
+        else:
+            self._limits = replace(self._limits, rows=len(batch) // 2)
+            log.warning("A batch of %d ran out of memory. Going on with half as many.", len(batch))
+        self._end_batch()
+
+    def _running(self) -> list[Branch]:
+        return [branch for branch in self._batch if not branch.done]
+
+    def _accept(self, branch: Branch, answer: Answer) -> None:
+        group = branch.group
+        group.first_answer_at = group.first_answer_at or time.perf_counter()
+        try:
+            if delta := branch.accept(answer):
+                self._events.append(delta)
+        except PromptError as error:
+            self._fail(group, str(error))
+            return
+        self._counts["output_tokens"] += not group.request.labels
+        branch.done = branch.finished
+        group.unfinished -= branch.finished
+        if not group.unfinished:
+            self._withdraw(group)
+            result = replace(group.result(), computed_prompt_tokens=group.computed_prompt_tokens)
+            seconds = time.perf_counter() - group.first_answer_at
+            self._events.append(replace(result, decode_seconds=seconds))
+
+    def _fail(self, group: SequenceGroup, message: str) -> None:
+        self._withdraw(group)
+        self._events.append(Result(group.request.id, len(group.request.prompt), error=message))
+
+    def _withdraw(self, group: SequenceGroup) -> None:
+        del self._groups[group.request.id]
+        for branch in group.branches:
+            branch.done = True
+        group.branches.clear()  # breaks the cycle, so that the tokens are freed at once
+        if group.unfinished:
+            self._waiting = [branch for branch in self._waiting if not branch.done]

@@ -1,0 +1,53 @@
+import time
+
+import psutil
+import pytest
+
+from rowmill.engine.request import Request
+from rowmill.engine.settings import EngineSettings
+from rowmill.errors import RowmillError
+from rowmill.executors import placement
+from rowmill.executors.mock import MockEngine
+from rowmill.executors.pool import Lost, Pool
+from rowmill.executors.protocol import Call, Progress, Ready, Returned, WorkerSpec
+
+MOCK = WorkerSpec(EngineSettings(), MockEngine)
+
+
+def next_notice(pool, kind):
+    deadline = time.monotonic() + 120
+    while time.monotonic() < deadline:
+        if (notice := pool.poll()) and isinstance(notice.message, kind):
+            return notice
+    raise AssertionError(f"no {kind.__name__} came")
+
+
+def test_workers_load_in_turn_and_end_with_the_pool():
+    with Pool([MOCK, MOCK]) as pool:
+        first = next_notice(pool, Ready)
+        assert [worker.state for worker in pool.workers] == ["ready", "waiting"]
+        pids = [first.message.pid, next_notice(pool, Ready).message.pid]
+        assert len(set(pids)) == 2
+    assert not any(map(psutil.pid_exists, pids))
+
+
+def test_what_a_worker_prints_cannot_reach_its_pipe():
+    with Pool([MOCK]) as pool:
+        worker = next_notice(pool, Ready).worker
+        worker.send([Call(1, print), Request(7, (1, 2))])
+        assert next_notice(pool, Returned).message == Returned(1)
+        assert [event.id for event in next_notice(pool, Progress).message.events] == [7]
+
+
+def test_restarts_are_bounded():
+    with Pool([MOCK], max_restarts=1) as pool:
+        for restarting in (True, False):
+            psutil.Process(next_notice(pool, Ready).message.pid).kill()
+            assert next_notice(pool, Lost).message.restarting is restarting
+        with pytest.raises(RowmillError, match="No worker is left"):
+            pool.poll()
+
+
+def test_cpu_workers_divide_the_cores(monkeypatch):
+    monkeypatch.setattr(placement, "usable_cores", lambda: 8)
+    assert [each.threads for each in placement.replicas(EngineSettings(), ["cpu"] * 3)] == [3, 3, 2]
