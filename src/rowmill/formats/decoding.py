@@ -2,8 +2,10 @@
 
 import codecs
 import io
+import os
 import re
 from collections.abc import Iterator
+from contextlib import closing
 from typing import TextIO
 
 from rowmill.errors import RefusedError
@@ -138,6 +140,21 @@ class Text:
             "If its accents come out wrong, name its encoding with --encoding."
         )
         return "cp1252"
+
+
+def read_text(path: str | os.PathLike[str], *, what: str, most_bytes: int) -> str:
+    """A small file, such as a prompt, with LF line ends. `what` names it in a refusal."""
+    try:
+        with closing(Content(path)) as content, content.open() as stream:
+            if len(stream.read(most_bytes + 1)) > most_bytes:
+                raise RefusedError(f"{content.name} is over the limit of {most_bytes:,} bytes.")
+            with Text(content, None, Notes("")).open() as decoded:
+                text = decoded.read()
+            if SURROGATE.search(text) or "\0" in text:
+                raise RefusedError(f"{content.name} is not readable text. Save it as UTF-8.")
+    except (RefusedError, OSError) as error:
+        raise RefusedError(f"{what}: {error}") from error
+    return re.sub("\r\r\n|\r\n?", "\n", text)
 
 
 def _wide(start: bytes) -> str | None:
