@@ -56,7 +56,7 @@ def test_a_cache_limit_is_kept_and_one_beyond_the_memory_is_reported(caplog):
 def test_a_model_that_leaves_no_room_is_refused_with_a_way_out(monkeypatch):
     with pytest.raises(RefusedError, match=r"no room for a cache.*--precision int8"):
         pages(PretendGpu(free=PAGE_BYTES, scratch=PAGE_BYTES))
-    monkeypatch.setattr(module, "Parameters", lambda *args, **options: torch.empty(2**55))
+    monkeypatch.setattr(module, "DeviceWeights", lambda *args, **options: torch.empty(2**55))
     with pytest.raises(RefusedError, match=r"weights do not fit.*--precision int8"):
         pages(PretendGpu())
 

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rowmill.backends.torch.fused.tiles import plan_tiles
-from rowmill.backends.torch.layout import Readers
+from rowmill.backends.torch.layout import QueryRuns
 
 PAGE = 32
 
 
-def readers_of(paths, counts):
+def query_runs(paths, counts):
     """A path names its sequence's full pages: paths that begin alike share those pages."""
     pages = defaultdict(lambda: len(pages) + 1)
     tables = np.zeros((len(paths), 64), np.int32)
@@ -19,7 +19,7 @@ def readers_of(paths, counts):
         tables[run, : len(own)] = [pages[tuple(own[: i + 1])] for i in range(len(own))]
     count = np.array(counts, np.int32)
     position = np.array([len(path) * PAGE + run % PAGE for run, path in enumerate(paths)], np.int32)
-    return Readers(count.cumsum() - count, count, position, tables)
+    return QueryRuns(count.cumsum() - count, count, position, tables)
 
 
 def slots(table, start, stop):
@@ -27,22 +27,22 @@ def slots(table, start, stop):
     return (table[keys // PAGE] * PAGE + keys % PAGE).tolist()
 
 
-def check_cover(readers, plan, tile_tokens):
+def check_cover(queries, plan, tile_tokens):
     """Each token reads each of its keys once, and its partial results are merged."""
-    owners = np.arange(len(readers.count)).repeat(readers.count)
-    positions = readers.position[owners] + np.arange(len(owners)) - readers.first[owners]
+    owners = np.arange(len(queries.count)).repeat(queries.count)
+    positions = queries.position[owners] + np.arange(len(owners)) - queries.first[owners]
     read, parts = defaultdict(list), defaultdict(list)
     for first, count, row, start, stop in plan["tiles"]:
         assert count <= tile_tokens
         for token, partial in plan["entries"][first : first + count]:
-            read[token] += slots(readers.tables[row], start, min(stop, positions[token] + 1))
+            read[token] += slots(queries.tables[row], start, min(stop, positions[token] + 1))
             parts[token].append(partial)
     merged = {t: list(range(first, first + count)) for t, first, count in plan["merges"] if count}
     rows = [row for own in merged.values() for row in own]
     assert len(set(rows)) == len(rows)
     assert max(rows, default=0) < len(plan["entries"])
     for token, run in enumerate(owners):
-        assert sorted(read[token]) == sorted(slots(readers.tables[run], 0, positions[token] + 1))
+        assert sorted(read[token]) == sorted(slots(queries.tables[run], 0, positions[token] + 1))
         assert sorted(parts[token]) == merged.get(token, [-1])
 
 
@@ -53,28 +53,28 @@ sizes = st.tuples(st.sampled_from([1, 2, 9, 64]), st.sampled_from([1, 7, 66]))
 
 @given(st.lists(st.tuples(paths, st.sampled_from([1, 1, 3, 70])), min_size=1, max_size=8), sizes)
 def test_tiles_cover_every_key_of_every_token_once(runs, size):
-    readers = readers_of(*zip(*runs, strict=True))
-    check_cover(readers, plan_tiles(readers, PAGE, *size, padded=False), size[0])
+    queries = query_runs(*zip(*runs, strict=True))
+    check_cover(queries, plan_tiles(queries, PAGE, *size, padded=False), size[0])
 
 
 @given(st.lists(paths, min_size=1, max_size=12), st.integers(1, 4), sizes)
 def test_a_padded_plan_has_one_form_whatever_is_shared(paths, copies, size):
-    readers = readers_of(paths * copies, [1] * len(paths) * copies)
-    plan = plan_tiles(readers, PAGE, *size, padded=True)
-    check_cover(readers, plan, size[0])
+    queries = query_runs(paths * copies, [1] * len(paths) * copies)
+    plan = plan_tiles(queries, PAGE, *size, padded=True)
+    check_cover(queries, plan, size[0])
     bare = plan_tiles(
-        readers_of([[]] * len(readers.count), readers.count), PAGE, *size, padded=True
+        query_runs([[]] * len(queries.count), queries.count), PAGE, *size, padded=True
     )
     assert [array.shape for array in plan.values()] == [array.shape for array in bare.values()]
 
 
 def test_each_level_of_a_shared_prefix_is_read_once():
     document = ["text"] * 20
-    readers = readers_of([document + [question] * 5 for question in "abababab"], [1] * 8)
-    tiles = plan_tiles(readers, PAGE, 9, 1, padded=False)["tiles"]
+    queries = query_runs([document + [question] * 5 for question in "abababab"], [1] * 8)
+    tiles = plan_tiles(queries, PAGE, 9, 1, padded=False)["tiles"]
     assert (tiles[:, 4] - tiles[:, 3]).sum() == (20 + 2 * 5) * PAGE + sum(range(1, 9))
 
 
 def test_one_long_sequence_is_split_to_fill_the_gpu():
-    tiles = plan_tiles(readers_of([["text"] * 56], [1]), PAGE, 9, 66, padded=False)["tiles"]
+    tiles = plan_tiles(query_runs([["text"] * 56], [1]), PAGE, 9, 66, padded=False)["tiles"]
     assert len(tiles) == 15

@@ -11,23 +11,23 @@ from torch import Tensor
 from rowmill.backends.memory import default_cache_bytes
 from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network, Shape
 from rowmill.backends.step import Answer, Step
-from rowmill.backends.torch.cache import Cache
+from rowmill.backends.torch.cache import KVCache
 from rowmill.backends.torch.devices import Device, activation_type, is_out_of_memory, open_device
 from rowmill.backends.torch.fused import why_no_triton
 from rowmill.backends.torch.graphs import Graphs, carry
 from rowmill.backends.torch.layout import lay_out, only_decodes
 from rowmill.backends.torch.ops import TorchOps
-from rowmill.backends.torch.parameters import Parameters
-from rowmill.backends.torch.parcel import Tensors
+from rowmill.backends.torch.parameters import DeviceWeights
 from rowmill.backends.torch.plain import PlainKernels
-from rowmill.backends.torch.queries import ask
+from rowmill.backends.torch.queries import answer_queries
+from rowmill.backends.torch.staging import Tensors
 from rowmill.backends.torch.warmup import worst_steps
 from rowmill.backends.weights import WeightSource
 from rowmill.errors import DeviceMemoryError, RefusedError
 
 log = logging.getLogger(__name__)
 
-# Of the memory that the warm-up leaves. The rest is for graphs to come, and for fragmentation.
+# The KV cache's share of the memory left after warm-up. The rest is for graphs and fragmentation.
 CACHE_SHARE = 0.9
 
 
@@ -61,12 +61,12 @@ class TorchBackend:
         place, int8 = self._device.place, self.precision == "int8"
         self._network, self._adapters = network, len(adapters)
         try:
-            with self._working():
+            with self._on_device():
                 self._kernels = self._choose_kernels(network.shape)
-                self._parameters = Parameters(
+                self._parameters = DeviceWeights(
                     network, source, adapters, place, self._dtype, int8=int8
                 )
-                self._cache = Cache(network.shape, self.page_size, place, self._dtype)
+                self._cache = KVCache(network.shape, self.page_size, place, self._dtype)
         except DeviceMemoryError as error:
             raise self._too_large("The model's weights do not fit") from error
         graphs = "CUDA graphs" if self._device.queued else "no graphs"
@@ -80,7 +80,7 @@ class TorchBackend:
         if not self._device.queued:
             return (limit_bytes or default_cache_bytes()) // self.page_bytes
         scratch = self._warm_up(step_tokens, sequences)
-        with self._working():
+        with self._on_device():
             room = int(CACHE_SHARE * (self._device.free_bytes() - scratch))
         if limit_bytes and 0 < room < limit_bytes:
             name = self._device.name
@@ -91,7 +91,7 @@ class TorchBackend:
             return 0
         while pages > 0:
             try:
-                with self._working():
+                with self._on_device():
                     self._cache.resize(pages)
                 return pages
             except DeviceMemoryError:  # another process took the memory first
@@ -101,30 +101,30 @@ class TorchBackend:
     def run(self, step: Step) -> Callable[[], list[Answer]]:
         device, padded = self._device, self._device.queued and only_decodes(step)
         chosen = None if step.carried is None else self._chosen
-        parcel = lay_out(step, self.page_size, self._kernels, padded=padded)
-        with self._working():
+        staged = lay_out(step, self.page_size, self._kernels, padded=padded)
+        with self._on_device():
             if not device.queued:
-                self._reach(int(step.page_tables.max()))
+                self._grow_cache(int(step.page_tables.max()))
             if padded:
-                hidden = self._graphs.run(self._forward, parcel, chosen)[: len(step.queries)]
+                hidden = self._graphs.run(self._forward, staged, chosen)[: len(step.queries)]
             else:
-                sent = parcel.send(device)
+                sent = staged.send(device)
                 carry(sent["rows"]["tokens"], chosen)
                 hidden = self._forward(sent)
             adapters = step.adapters[step.starts.searchsorted(step.outputs, "right") - 1]
             head = self._parameters.matrices[self._network.head]
-            asked = ask(self._kernels, device, head, hidden, step.queries, adapters)
-        self._chosen = asked.tokens
-        return asked.wait
+            pending = answer_queries(self._kernels, device, head, hidden, step.queries, adapters)
+        self._chosen = pending.tokens
+        return pending.wait
 
     def read_pages(self, pages: Sequence[int], tokens: int) -> bytes:
-        with self._working():
+        with self._on_device():
             return self._cache.read(pages, tokens)
 
     def write_pages(self, pages: Sequence[int], data: bytes) -> None:
-        with self._working():
+        with self._on_device():
             if not self._device.queued:
-                self._reach(max(pages))
+                self._grow_cache(max(pages))
             self._cache.write(pages, data)
 
     def close(self) -> None:
@@ -155,7 +155,7 @@ class TorchBackend:
         """The memory that the largest step takes, or the largest that fits at all."""
 
         def run_all(steps: list[Step]) -> None:
-            with self._working():
+            with self._on_device():
                 self._cache.resize(1)
                 self._cache.memory.zero_()
             for step in steps:
@@ -173,12 +173,12 @@ class TorchBackend:
                 self._graphs.clear()
         raise self._too_large("The model leaves no room for a step")
 
-    def _reach(self, page: int) -> None:
+    def _grow_cache(self, page: int) -> None:
         if page >= self._cache.pages:
             self._cache.resize(2 * (page + 1))
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
+    def _on_device(self) -> Iterator[None]:
         with self._device.active():
             try:
                 yield

@@ -1,4 +1,4 @@
-"""The memory of the keys and values."""
+"""The KV cache on a device."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from rowmill.backends.protocol import Shape
 SPARE_PAGES = 1
 
 
-class Cache:
+class KVCache:
     """Slots that nothing has written hold anything, NaN included: readers must mask them."""
 
     def __init__(
@@ -28,7 +28,7 @@ class Cache:
         return self.memory.shape[2] // self._page_size - SPARE_PAGES
 
     def resize(self, pages: int) -> None:
-        """Keeps the contents, and moves them: no graph may outlive this."""
+        """Copies the contents to new memory, so graphs captured before it must be dropped."""
         old, slots = self.memory, (pages + SPARE_PAGES) * self._page_size
         new = old.new_empty(*old.shape[:2], slots, *old.shape[3:])
         new[:, :, : old.shape[2]] = old[:, :, :slots]

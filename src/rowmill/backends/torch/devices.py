@@ -45,7 +45,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Device:
     """A device that the host waits for, such as the CPU. Memory is taken as it is needed."""
 
-    queued = False  # work runs behind the host, in graphs where it can, within a fixed memory
+    queued = False  # True: work is asynchronous, decoding uses graphs, and the cache is fixed
     processors = 1
 
     def __init__(self, name: str = "cpu") -> None:

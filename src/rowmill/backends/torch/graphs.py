@@ -1,4 +1,4 @@
-"""Runs decode steps as graphs: one for each form of step, captured when the form first occurs."""
+"""Runs decode steps as CUDA graphs: one for each padded size, captured when it first occurs."""
 
 import logging
 from collections.abc import Callable, Hashable, Mapping
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rowmill.backends.torch.devices import Device, Replay, is_out_of_memory
-from rowmill.backends.torch.parcel import Parcel, Tensors
+from rowmill.backends.torch.staging import StagingBuffer, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ Forward = Callable[[Mapping[str, Tensors]], Tensor]
 
 @dataclass(frozen=True)
 class _Graph:
-    words: Tensor  # all that the graph reads of a step
+    words: Tensor  # the step's staging buffer on the device, which is the graph's only input
     tokens: Tensor  # a view of the words
     replay: Replay
 
@@ -27,17 +27,17 @@ class Graphs:
         self._graphs: dict[Hashable, _Graph] = {}
         self._may_capture = True
 
-    def run(self, forward: Forward, parcel: Parcel, chosen: Tensor | None) -> Tensor:
+    def run(self, forward: Forward, staged: StagingBuffer, chosen: Tensor | None) -> Tensor:
         """The result must be used before the next call. `chosen` is as for `carry`."""
-        if graph := self._graphs.get(form := parcel.form):
-            self._device.upload(parcel.words, into=graph.words)
+        if graph := self._graphs.get(form := staged.form):
+            self._device.upload(staged.words, into=graph.words)
             carry(graph.tokens, chosen)
             return graph.replay()
-        words = self._device.upload(parcel.words)
-        step = parcel.views(words)
+        words = self._device.upload(staged.words)
+        step = staged.views(words)
         tokens = step["rows"]["tokens"]
         carry(tokens, chosen)
-        # This run gives the answer. It also compiles and loads what a capture may not.
+        # This run gives the answer. It also compiles the kernels, which cannot happen in a capture.
         result = forward(step)
         if self._may_capture:
             try:

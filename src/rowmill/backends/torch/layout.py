@@ -1,4 +1,4 @@
-"""A step as the arrays that the device reads, padded to a recurring form if a graph will run it."""
+"""A step as the arrays that the device reads, padded to fixed sizes if a CUDA graph will run it."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -7,24 +7,24 @@ import numpy as np
 
 from rowmill.backends.step import Ints, Step
 from rowmill.backends.torch.cache import SPARE_PAGES
-from rowmill.backends.torch.parcel import Arrays, Parcel
+from rowmill.backends.torch.staging import Arrays, StagingBuffer
 
 
 @dataclass(frozen=True)
-class Readers:
-    """The tokens that attend: a run from each of some sequences."""
+class QueryRuns:
+    """Attention's queries. A run is consecutive tokens of one sequence."""
 
-    first: Ints  # [runs] tokens of the step
+    first: Ints  # [runs], as indices into the step's tokens
     count: Ints  # [runs]
     position: Ints  # [runs], of each run's first token
     tables: Ints  # [runs, pages]
 
 
-class Planner(Protocol):
-    least_table: int  # pages in the narrowest page table of a padded step
+class AttentionPlanner(Protocol):
+    min_table_width: int  # pages in the narrowest page table of a padded step
 
-    def plan(self, readers: Readers, *, padded: bool) -> Arrays:
-        """If `padded`, the arrays' shapes follow from the shape of `readers.tables` alone."""
+    def plan(self, queries: QueryRuns, *, padded: bool) -> Arrays:
+        """If `padded`, the arrays' shapes follow from the shape of `queries.tables` alone."""
 
 
 def only_decodes(step: Step) -> bool:
@@ -43,7 +43,9 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def lay_out(step: Step, page_size: int, planner: Planner, *, padded: bool) -> Parcel:
+def lay_out(
+    step: Step, page_size: int, planner: AttentionPlanner, *, padded: bool
+) -> StagingBuffer:
     """Groups: `rows`, an `attention` plan, and a `final` one if fewer tokens need logits.
 
     A row of padding is token 0 at position 0 of a sequence that lives in the spare page.
@@ -52,7 +54,7 @@ def lay_out(step: Step, page_size: int, planner: Planner, *, padded: bool) -> Pa
     extra = 0
     if padded:
         extra = padded_rows(sequences) - sequences
-        width = max(planner.least_table, power_of_two(width))
+        width = max(planner.min_table_width, power_of_two(width))
     tables = np.zeros((sequences + extra, width), np.int32)
     tables[:sequences, : step.page_tables.shape[1]] = step.page_tables + SPARE_PAGES
 
@@ -72,11 +74,11 @@ def lay_out(step: Step, page_size: int, planner: Planner, *, padded: bool) -> Pa
     if len(step.copy_to):
         rows["copy_from"] = step.copy_from + SPARE_PAGES * page_size
         rows["copy_to"] = step.copy_to + SPARE_PAGES * page_size
-    attention = planner.plan(Readers(first, count, positions[first], tables), padded=padded)
+    attention = planner.plan(QueryRuns(first, count, positions[first], tables), padded=padded)
     final: Arrays = {}
     if len(step.outputs) < len(step.tokens):
         rows["outputs"] = last = step.outputs
         if len(last):
-            readers = Readers(last, np.ones_like(last), positions[last], tables[owners[last]])
-            final = planner.plan(readers, padded=False)
-    return Parcel(rows=rows, attention=attention, final=final)
+            queries = QueryRuns(last, np.ones_like(last), positions[last], tables[owners[last]])
+            final = planner.plan(queries, padded=False)
+    return StagingBuffer(rows=rows, attention=attention, final=final)

@@ -5,19 +5,19 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from rowmill.backends.torch.parameters import Parameters
-from rowmill.backends.torch.parcel import Tensors
-from rowmill.backends.torch.plain import PlainKernels, Turns
+from rowmill.backends.torch.parameters import DeviceWeights
+from rowmill.backends.torch.plain import PlainKernels, QKTransform
+from rowmill.backends.torch.staging import Tensors
 from rowmill.backends.weights import Attention, Linear, Norm, Table
 
 
 class TorchOps:
-    """The host sees only the arrays' shapes, so that a graph of these calls fits any like step."""
+    """The host sees only shapes, so a captured graph fits any step of those shapes."""
 
     def __init__(
         self,
         kernels: PlainKernels,
-        parameters: Parameters,
+        parameters: DeviceWeights,
         cache: Tensor,
         step: Mapping[str, Tensors],
     ) -> None:
@@ -54,16 +54,16 @@ class TorchOps:
             y, add = add.addmm_(x, matrix.values.T), None
         else:
             y = kernels.product(x, matrix, x.dtype)
-        if matrix.low_ranks and (adapters := self._rows.get("adapters")) is not None:
+        if matrix.lora and (adapters := self._rows.get("adapters")) is not None:
             own = adapters if len(adapters) == len(x) else self.outputs(adapters)
-            kernels.adapt(x, matrix.low_ranks, own, y)
+            kernels.adapt(x, matrix.lora, own, y)
         if weight.activation != "none":
             y = kernels.activate(y, weight.activation)
         return y if add is None else add.add_(y)
 
     def attend(self, qkv: Tensor, attention: Attention, *, outputs_only: bool = False) -> Tensor:
         rows, cache = self._rows, self._cache[attention.layer]
-        q = self._kernels.store(qkv, self._turns(attention), rows["slots"], cache)
+        q = self._kernels.store(qkv, self._qk_transform(attention), rows["slots"], cache)
         if "copy_to" in rows:
             cache[:, rows["copy_to"]] = cache[:, rows["copy_from"]]
         fewer = outputs_only and "outputs" in rows
@@ -73,10 +73,10 @@ class TorchOps:
         out = self._kernels.attend(q, attention, cache, rows["positions"], plan)
         return self.outputs(out) if fewer else out
 
-    def _turns(self, attention: Attention) -> Turns:
+    def _qk_transform(self, attention: Attention) -> QKTransform:
         if self._cos_sin is None and (rope := self._parameters.frequencies(attention)) is not None:
             angles = self._rows["positions"][:, None] * rope
             self._cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
         norms = attention.q_norm, attention.k_norm
         q_gain, k_gain = (self._parameters.gains[norm] if norm else None for norm in norms)
-        return Turns(q_gain, k_gain, self._cos_sin)
+        return QKTransform(q_gain, k_gain, self._cos_sin)

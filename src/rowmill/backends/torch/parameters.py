@@ -14,14 +14,14 @@ _RANK_STEP = 16  # the least that a tensor core multiplies
 
 
 @dataclass(frozen=True)
-class Gain:
+class DeviceNorm:
     norm: Norm
     gain: Tensor  # [size], float32
     bias: Tensor | None
 
 
 @dataclass(frozen=True)
-class LowRanks:
+class LoraWeights:
     """Every adapter's terms for one matrix, padded with zeros. Entry 0 is adapter 1."""
 
     down: Tensor  # [adapters, rank, inputs]
@@ -29,19 +29,19 @@ class LowRanks:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class DeviceMatrix:
     values: Tensor  # [outputs, inputs]
     scales: Tensor | None  # [outputs], if the values are int8
     bias: Tensor | None
-    low_ranks: LowRanks | None
+    lora: LoraWeights | None
 
-    def rows(self, chosen: Tensor) -> "Matrix":
+    def rows(self, chosen: Tensor) -> "DeviceMatrix":
         """Some of the outputs, in float32."""
         values = self.values[chosen].float()
         if self.scales is not None:
             values *= self.scales[chosen, None]
-        terms = self.low_ranks
-        return Matrix(
+        terms = self.lora
+        return DeviceMatrix(
             values,
             None,
             None if self.bias is None else self.bias[chosen].float(),
@@ -49,7 +49,7 @@ class Matrix:
         )
 
 
-class Parameters:
+class DeviceWeights:
     def __init__(
         self,
         network: Network,
@@ -62,23 +62,23 @@ class Parameters:
     ) -> None:
         self._place, self._dtype = place, dtype
         self.tables: dict[Table, Tensor] = {}
-        self.gains: dict[Norm, Gain] = {}
-        self.matrices: dict[Linear, Matrix] = {}
+        self.gains: dict[Norm, DeviceNorm] = {}
+        self.matrices: dict[Linear, DeviceMatrix] = {}
         self._frequencies: Tensor | None = None
         for weight in network.weights:
             if isinstance(weight, Table):
                 self.tables[weight], _ = self._read(source, weight, int8=False)
             elif isinstance(weight, Norm):
                 bias = self._put(source.bias(weight)) if weight.centred else None
-                self.gains[weight] = Gain(weight, self._put(source.gain(weight)), bias)
+                self.gains[weight] = DeviceNorm(weight, self._put(source.gain(weight)), bias)
             else:
-                if weight.tied and source.shares(weight):  # it costs nothing as it is
+                if weight.tied and source.shares(weight):  # one copy serves both
                     values, scales = self.tables[weight.tied], None
                 else:
                     values, scales = self._read(source, weight, int8=int8)
                 bias = self._put(source.bias(weight)).to(dtype) if weight.bias else None
-                terms = self._low_ranks(weight, adapters[1:])
-                self.matrices[weight] = Matrix(values, scales, bias, terms)
+                terms = self._lora(weight, adapters[1:])
+                self.matrices[weight] = DeviceMatrix(values, scales, bias, terms)
 
     def frequencies(self, attention: Attention) -> Tensor | None:
         """RoPE's, which all layers share. The first step fetches them, before any capture."""
@@ -112,7 +112,7 @@ class Parameters:
             values[start:stop] = block
         return values, scales
 
-    def _low_ranks(self, weight: Linear, adapters: Sequence[Adapter]) -> LowRanks | None:
+    def _lora(self, weight: Linear, adapters: Sequence[Adapter]) -> LoraWeights | None:
         """The parts' terms lie side by side along the rank, so `up` is block-diagonal."""
         ranks = [sum(len(a[p.name].down) for p in weight.parts if p.name in a) for a in adapters]
         if not any(ranks):
@@ -130,4 +130,4 @@ class Parameters:
                     up[row : row + part.outputs, index, span] = self._put(term.up)
                     used = span.stop
                 row += part.outputs
-        return LowRanks(down, up)
+        return LoraWeights(down, up)

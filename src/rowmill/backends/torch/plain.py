@@ -1,4 +1,4 @@
-"""The kernels as plain PyTorch operations: right on any device, and never waiting for it."""
+"""The kernels as plain PyTorch operations: they run on any device, with no host sync."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -9,43 +9,41 @@ from torch import Tensor
 from torch.nn import functional
 
 from rowmill.backends.protocol import Shape
-from rowmill.backends.torch.layout import Readers, power_of_two
-from rowmill.backends.torch.parameters import Gain, LowRanks, Matrix
-from rowmill.backends.torch.parcel import Arrays, Tensors
+from rowmill.backends.torch.layout import QueryRuns, power_of_two
+from rowmill.backends.torch.parameters import DeviceMatrix, DeviceNorm, LoraWeights
+from rowmill.backends.torch.staging import Arrays, Tensors
 from rowmill.backends.weights import Activation, Attention
 
 SCRATCH_VALUES = 2**25  # in any one temporary of attention, or of a widened int8 matrix
-_RUN_TOKENS = (
-    256  # a longer run is cut up, so that little of the causal mask's far side is computed
-)
+_RUN_TOKENS = 256  # a longer run is cut up, so that few masked scores are computed
 _DRAW_ROWS = 32  # sorted at a time
 
 
 @dataclass(frozen=True)
-class Turns:
-    """What is done to each head's query and key before the key is cached."""
+class QKTransform:
+    """The QK norm and the RoPE that each head gets before its key is cached."""
 
-    q_gain: Gain | None
-    k_gain: Gain | None
+    q_gain: DeviceNorm | None
+    k_gain: DeviceNorm | None
     cos_sin: Tensor | None  # [tokens, head_size] in float32: the cosines, then the sines
 
 
 @dataclass(frozen=True)
-class Drawn:
+class SampledTokens:
     tokens: Tensor  # [rows], int32
     logprobs: Tensor  # [rows]
-    log_totals: Tensor  # [rows]: what turns a logit into a log-probability
+    log_totals: Tensor  # [rows]: the logsumexp of each row's logits
 
 
 class PlainKernels:
     name = "plain"
-    least_table = 8
+    min_table_width = 8
 
     def __init__(self, shape: Shape, page_size: int) -> None:
         self.shape = shape
         self.page_size = page_size
 
-    def norm(self, x: Tensor, gain: Gain) -> Tensor:
+    def norm(self, x: Tensor, gain: DeviceNorm) -> Tensor:
         size, eps = (gain.norm.size,), gain.norm.eps
         if gain.norm.centred:
             return functional.layer_norm(x.float(), size, gain.gain, gain.bias, eps).to(x.dtype)
@@ -57,7 +55,7 @@ class PlainKernels:
             return functional.silu(gate).mul_(up)
         return functional.gelu(y, approximate="tanh")
 
-    def product(self, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    def product(self, x: Tensor, matrix: DeviceMatrix, dtype: torch.dtype) -> Tensor:
         """x @ matrix.T + bias, as `dtype`: that of x, or float32."""
         if matrix.scales is None:
             return _product(x, matrix.values, matrix.bias, dtype)
@@ -69,33 +67,33 @@ class PlainKernels:
             y[:, rows] = _product(x, widened, None, dtype)
         return y if matrix.bias is None else y.add_(matrix.bias)
 
-    def adapt(self, x: Tensor, terms: LowRanks, adapters: Tensor, y: Tensor) -> None:
+    def adapt(self, x: Tensor, terms: LoraWeights, adapters: Tensor, y: Tensor) -> None:
         """Add to each row of y the term of its own adapter."""
         narrow = (x @ terms.down.flatten(0, 1).T).view(len(x), *terms.down.shape[:2])
         others = adapters[:, None] != torch.arange(1, len(terms.down) + 1, device=x.device)
         y += narrow.masked_fill_(others[:, :, None], 0).flatten(1) @ terms.up.flatten(1).T
 
-    def store(self, qkv: Tensor, turns: Turns, slots: Tensor, cache: Tensor) -> Tensor:
+    def store(self, qkv: Tensor, transform: QKTransform, slots: Tensor, cache: Tensor) -> Tensor:
         """Cache the keys and values. Returns the queries: [tokens, heads, head_size]."""
         shape = self.shape
         by_head = qkv.view(len(qkv), -1, shape.head_size)
         q, k, v = by_head.tensor_split([shape.heads, shape.heads + shape.kv_heads], dim=1)
-        cache[0][slots] = self._turn(k, turns.k_gain, turns.cos_sin)
+        cache[0][slots] = self._norm_and_rope(k, transform.k_gain, transform.cos_sin)
         cache[1][slots] = v
-        return self._turn(q, turns.q_gain, turns.cos_sin)
+        return self._norm_and_rope(q, transform.q_gain, transform.cos_sin)
 
-    def plan(self, readers: Readers, *, padded: bool) -> Arrays:
+    def plan(self, queries: QueryRuns, *, padded: bool) -> Arrays:
         """Runs of like size make a block: its tokens [runs, length] and its pages [runs, width]."""
-        first, count, tables = readers.first, readers.count, readers.tables
-        alike: defaultdict[tuple[int, int], list[_Piece]] = defaultdict(list)
-        for run, position in enumerate(readers.position.tolist()):
+        first, count, tables = queries.first, queries.count, queries.tables
+        alike: defaultdict[tuple[int, int], list[_QueryBlock]] = defaultdict(list)
+        for run, position in enumerate(queries.position.tolist()):
             total = int(count[run])
             most = SCRATCH_VALUES // (self.shape.heads * (position + total))
             stride = max(1, min(_RUN_TOKENS, most))
             for start in range(0, total, stride):
                 length = min(stride, total - start)
                 width = -(-(position + start + length) // self.page_size)
-                piece = _Piece(
+                piece = _QueryBlock(
                     run, first[run] + start, length, tables.shape[1] if padded else width
                 )
                 alike[power_of_two(length), power_of_two(piece.width)].append(piece)
@@ -135,7 +133,7 @@ class PlainKernels:
             out[tokens] = mixed.transpose(1, 2).flatten(2).to(q.dtype)
         return out
 
-    def draw(self, logits: Tensor, scores: Tensor, draws: Tensors) -> Drawn:
+    def draw(self, logits: Tensor, scores: Tensor, draws: Tensors) -> SampledTokens:
         """`scores` are the edited logits. `draws` lacks the settings that no row uses."""
         best, tokens = scores.max(dim=1)
         if "temperature" in draws:
@@ -148,9 +146,11 @@ class PlainKernels:
         logprobs = logits.gather(1, tokens[:, None])[:, 0] - log_totals
         logprobs.masked_fill_(best == -torch.inf, -torch.inf)
         logprobs.masked_fill_(~logits.isfinite().all(dim=1), torch.nan)
-        return Drawn(tokens.masked_fill_(~logprobs.isfinite(), 0).int(), logprobs, log_totals)
+        return SampledTokens(
+            tokens.masked_fill_(~logprobs.isfinite(), 0).int(), logprobs, log_totals
+        )
 
-    def _turn(self, x: Tensor, gain: Gain | None, cos_sin: Tensor | None) -> Tensor:
+    def _norm_and_rope(self, x: Tensor, gain: DeviceNorm | None, cos_sin: Tensor | None) -> Tensor:
         if gain is not None:
             x = PlainKernels.norm(self, x, gain)
         if cos_sin is None:
@@ -161,7 +161,7 @@ class PlainKernels:
 
 
 @dataclass(frozen=True, slots=True)
-class _Piece:
+class _QueryBlock:
     run: int
     first: int
     length: int
@@ -184,7 +184,7 @@ def _sample(below_best: Tensor, draws: Tensors) -> Tensor:
         reached = _first(running >= draws["top_p"] * running[:, -1:])
         floor = floor.where(draws["top_p"] >= 1, floor.maximum(ranked.gather(1, reached[:, None])))
         mass.masked_fill_(mass < floor, 0)
-    # A parallel sum need not rise steadily, so only tokens with mass are let to set or pass a mark.
+    # A parallel cumsum need not be monotonic, so tokens without mass are kept from being chosen.
     running = mass.cumsum(dim=1).masked_fill_(mass == 0, 0)
     total = running.amax(dim=1, keepdim=True)
     return _first((running > draws["uniform"] * total) | (running == total))

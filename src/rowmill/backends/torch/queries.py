@@ -10,36 +10,36 @@ from torch import Tensor
 
 from rowmill.backends.step import Answer, Candidate, Choice, Draw, Ints, Probe, Query, Scores
 from rowmill.backends.torch.devices import Device
-from rowmill.backends.torch.parameters import Matrix
-from rowmill.backends.torch.parcel import Arrays, Parcel, Tensors
+from rowmill.backends.torch.parameters import DeviceMatrix
 from rowmill.backends.torch.plain import PlainKernels
+from rowmill.backends.torch.staging import Arrays, StagingBuffer, Tensors
 
 _LEAST_TEMPERATURE = 1e-30  # well inside float32
 _BLOCK_ROWS = 32  # of masks and of alternatives, whose temporaries are several times the logits
 
 
 @dataclass(frozen=True)
-class Asked:
+class PendingAnswers:
     wait: Callable[[], list[Answer]]
     tokens: Tensor | None  # [queries], on the device: what each Draw chose
 
 
-def ask(
+def answer_queries(
     kernels: PlainKernels,
     device: Device,
-    head: Matrix,
+    head: DeviceMatrix,
     hidden: Tensor,
     queries: Sequence[Query],
     adapters: Ints,
-) -> Asked:
+) -> PendingAnswers:
     """`hidden` is normalised. It and `adapters` have a row for each query."""
 
-    def logits(matrix: Matrix, rows: list[int]) -> Tensor:
+    def logits(matrix: DeviceMatrix, rows: list[int]) -> Tensor:
         x = hidden if len(rows) == len(queries) else hidden[device.upload(np.array(rows))]
         exact = matrix.values.dtype == torch.float32
         y = kernels.product(x.float() if exact else x, matrix, torch.float32)
-        if matrix.low_ranks and adapters[rows].any():
-            kernels.adapt(x, matrix.low_ranks, device.upload(adapters[rows]), y)
+        if matrix.lora and adapters[rows].any():
+            kernels.adapt(x, matrix.lora, device.upload(adapters[rows]), y)
         return y
 
     draws = {row: query for row, query in enumerate(queries) if isinstance(query, Draw)}
@@ -63,7 +63,7 @@ def ask(
                 answers[row] = Scores(tuple(values[column[token]] for token in probe.tokens))
         return [answers[row] for row in range(len(queries))]
 
-    return Asked(wait, tokens)
+    return PendingAnswers(wait, tokens)
 
 
 def choose(
@@ -71,32 +71,32 @@ def choose(
 ) -> tuple[Tensor, Callable[[], list[Choice]]]:
     """The chosen tokens on the device, and a call that waits for the choices."""
     vocabulary = logits.shape[1]
-    curious = [row for row, draw in enumerate(draws) if draw.alternatives]
-    sent = Parcel(
+    ranked = [row for row, draw in enumerate(draws) if draw.alternatives]
+    sent = StagingBuffer(
         draws=_settings(draws, vocabulary),
         edits=_edits(draws, vocabulary),
-        curious={"rows": np.array(curious, np.int32)},
+        ranked={"rows": np.array(ranked, np.int32)},
     ).send(device)
     scores = _edited(logits, sent["edits"]) if sent["edits"] else logits
-    drawn = kernels.draw(logits, scores, sent["draws"])
-    results = [drawn.tokens, drawn.logprobs]
-    if curious:
+    picked = kernels.draw(logits, scores, sent["draws"])
+    results = [picked.tokens, picked.logprobs]
+    if ranked:
         count = min(vocabulary, max(draw.alternatives for draw in draws))
-        rows = sent["curious"]["rows"]
+        rows = sent["ranked"]["rows"]
         best = torch.cat([_likeliest(logits[r], count) for r in rows.tensor_split(_cuts(rows))])
-        results += [best, logits[rows[:, None], best] - drawn.log_totals[rows, None]]
+        results += [best, logits[rows[:, None], best] - picked.log_totals[rows, None]]
     fetched = device.download(results)
 
     def wait() -> list[Choice]:
         tokens, logprobs, *others = (array.tolist() for array in fetched())
         choices = list(map(Choice, tokens, logprobs))
-        for row, ids, values in zip(curious, *others, strict=True):
+        for row, ids, values in zip(ranked, *others, strict=True):
             if math.isfinite(logprobs[row]):
                 alternatives = tuple(map(Candidate, ids[: draws[row].alternatives], values))
                 choices[row] = Choice(tokens[row], logprobs[row], alternatives)
         return choices
 
-    return drawn.tokens, wait
+    return picked.tokens, wait
 
 
 def _settings(draws: Sequence[Draw], vocabulary: int) -> Arrays:

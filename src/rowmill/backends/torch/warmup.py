@@ -6,7 +6,7 @@ from rowmill.backends.protocol import Shape
 from rowmill.backends.step import Draw, Edits, Step
 
 _ALTERNATIVES = 100
-_LONGEST = 32_768  # tokens. Room for the scratch of a longer sequence would be room for no cache.
+_LONGEST = 32_768  # tokens. Reserving scratch for a longer sequence would leave no KV cache.
 
 
 def worst_steps(

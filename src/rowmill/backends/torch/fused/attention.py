@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rowmill.backends.torch.layout import power_of_two
-from rowmill.backends.torch.parcel import Tensors
+from rowmill.backends.torch.staging import Tensors
 from rowmill.backends.weights import Attention
 
 # A tile's rows are its tokens times the heads that share a key. 64 is the height of Hopper's

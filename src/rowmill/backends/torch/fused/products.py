@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rowmill.backends.torch.layout import power_of_two
-from rowmill.backends.torch.parameters import LowRanks, Matrix
+from rowmill.backends.torch.parameters import DeviceMatrix, LoraWeights
 
 _ADAPTER_ROWS = 16  # few, since a tile is multiplied once for each adapter among its rows
 
@@ -48,7 +48,7 @@ def _int8_product(
     tl.store(out + at, y.to(out.dtype.element_ty), mask=live[:, None] & inside[None, :])
 
 
-def int8_product(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+def int8_product(x: Tensor, matrix: DeviceMatrix, dtype: torch.dtype) -> Tensor:
     """For few rows, where reading the weights is the cost: narrow tiles, so that there are many."""
     outputs, inputs = matrix.values.shape
     out = x.new_empty(len(x), outputs, dtype=dtype)
@@ -84,7 +84,7 @@ def _adapter_product(
     tl.store(out + at, y.to(out.dtype.element_ty), mask=own)
 
 
-def adapt(x: Tensor, terms: LowRanks, adapters: Tensor, y: Tensor) -> None:
+def adapt(x: Tensor, terms: LoraWeights, adapters: Tensor, y: Tensor) -> None:
     narrow = x.new_empty(len(x), terms.down.shape[1])
     _by_adapter(x, terms.down, adapters, narrow, columns=16, add=False)
     _by_adapter(narrow, terms.up.transpose(0, 1), adapters, y, columns=128, add=True)

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rowmill.backends.torch.layout import power_of_two
-from rowmill.backends.torch.parameters import Gain
-from rowmill.backends.torch.plain import Turns
+from rowmill.backends.torch.parameters import DeviceNorm
+from rowmill.backends.torch.plain import QKTransform
 from rowmill.backends.weights import Activation
 
 _ACTIVATION_BLOCK = 1024  # 128 threads that each load 16 bytes
@@ -28,7 +28,7 @@ def _norm(x, gain, bias, out, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(out + at, values.to(out.dtype.element_ty), mask=inside)
 
 
-def norm(x: Tensor, gain: Gain) -> Tensor:
+def norm(x: Tensor, gain: DeviceNorm) -> Tensor:
     out, size = torch.empty_like(x), gain.norm.size
     block = power_of_two(size)
     warps = min(16, max(1, block // 256))
@@ -64,7 +64,7 @@ def _move_heads(
     source, target, gain, eps, cos_sin, token,
     COUNT: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Copy one token's COUNT heads, normalised if there is a gain, turned if there are angles."""
+    """Copy one token's COUNT heads, with a norm given a gain, and RoPE given angles."""
     half: tl.constexpr = (SIZE + 1) // 2  # only a head without RoPE can be odd
     heads, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     at = heads * SIZE + columns
@@ -95,19 +95,19 @@ def _store(
     k = q + HEADS * SIZE
     v = k + KV_HEADS * SIZE
     cached = tl.load(slots + token).to(tl.int64) * (KV_HEADS * SIZE)
-    turned = queries + token * (HEADS * SIZE)
-    _move_heads(q, turned, q_gain, q_eps, cos_sin, token, HEADS, SIZE, Q_ROWS, COLUMNS)
+    target = queries + token * (HEADS * SIZE)
+    _move_heads(q, target, q_gain, q_eps, cos_sin, token, HEADS, SIZE, Q_ROWS, COLUMNS)
     _move_heads(k, keys + cached, k_gain, k_eps, cos_sin, token, KV_HEADS, SIZE, KV_ROWS, COLUMNS)
     _move_heads(v, values + cached, None, 0.0, None, token, KV_HEADS, SIZE, KV_ROWS, COLUMNS)
 
 
-def store(qkv: Tensor, turns: Turns, slots: Tensor, cache: Tensor) -> Tensor:
+def store(qkv: Tensor, transform: QKTransform, slots: Tensor, cache: Tensor) -> Tensor:
     kv_heads, size = cache.shape[2:]
     heads = qkv.shape[1] // size - 2 * kv_heads
     queries = qkv.new_empty(len(qkv), heads, size)
-    q, k = turns.q_gain, turns.k_gain
+    q, k = transform.q_gain, transform.k_gain
     _store[(len(qkv),)](
-        qkv, queries, cache[0], cache[1], slots, turns.cos_sin,
+        qkv, queries, cache[0], cache[1], slots, transform.cos_sin,
         q and q.gain, k and k.gain, q.norm.eps if q else 0.0, k.norm.eps if k else 0.0,
         heads, kv_heads, size,
         power_of_two(heads), power_of_two(kv_heads), power_of_two((size + 1) // 2),

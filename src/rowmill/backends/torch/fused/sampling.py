@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rowmill.backends.torch.layout import power_of_two
-from rowmill.backends.torch.parcel import Tensors
-from rowmill.backends.torch.plain import Drawn
+from rowmill.backends.torch.plain import SampledTokens
+from rowmill.backends.torch.staging import Tensors
 
 BLOCK = 8192  # 16 warps, with 16 logits to a thread
 _ONE = tl.constexpr(0x3F800000)  # the bits of 1.0
@@ -138,14 +138,14 @@ def _draw(
     tl.store(log_totals + index, log_total)
 
 
-def draw(logits: Tensor, scores: Tensor, draws: Tensors) -> Drawn:
+def draw(logits: Tensor, scores: Tensor, draws: Tensors) -> SampledTokens:
     rows, vocabulary = logits.shape
     tokens = logits.new_empty(rows, dtype=torch.int32)
-    drawn = Drawn(tokens, logits.new_empty(rows), logits.new_empty(rows))
+    picked = SampledTokens(tokens, logits.new_empty(rows), logits.new_empty(rows))
     block = min(BLOCK, power_of_two(vocabulary))
     settings = (draws.get(name) for name in ("temperature", "uniform", "top_k", "top_p"))
     _draw[(rows,)](
-        logits, scores, *settings, drawn.tokens, drawn.logprobs, drawn.log_totals,
+        logits, scores, *settings, picked.tokens, picked.logprobs, picked.log_totals,
         vocabulary, block, num_warps=max(1, block // 512),
     )  # fmt: skip
-    return drawn
+    return picked

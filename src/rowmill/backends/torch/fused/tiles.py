@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rowmill.backends.torch.layout import Readers
-from rowmill.backends.torch.parcel import Arrays
+from rowmill.backends.torch.layout import QueryRuns
+from rowmill.backends.torch.staging import Arrays
 
 Indices = NDArray[Any]
 
 LEVELS = 2  # of sharing, such as a document and then a question with many samples
 LEAST_SHARED = 128  # keys; fewer cost less to read again than to merge
 LEAST_SPLIT = 128  # keys; a multiple of the kernel's block
-LONGEST_SHARER = 64  # tokens; a longer run fills its own tiles
+LONGEST_SHARING_RUN = 64  # tokens; a longer run fills its own tiles
 
 
 def plan_tiles(
-    readers: Readers, page_size: int, tile_tokens: int, wanted: int, *, padded: bool
+    queries: QueryRuns, page_size: int, tile_tokens: int, wanted: int, *, padded: bool
 ) -> Arrays:
     """`wanted` tiles would fill the GPU. The result has:
 
@@ -34,11 +34,11 @@ def plan_tiles(
 
     Padding is zeros, which is no work.
     """
-    members, sizes, rows, starts, stops = _segments(readers, page_size)
-    counts = readers.count[members]
+    members, sizes, rows, starts, stops = _segments(queries, page_size)
+    counts = queries.count[members]
     run, offset = _spread(counts)
-    tokens = readers.first[members][run] + offset
-    positions = readers.position[members][run] + offset
+    tokens = queries.first[members][run] + offset
+    positions = queries.position[members][run] + offset
     lengths = np.add.reduceat(counts, sizes.cumsum() - sizes)  # each segment's tokens
 
     segment, index = _spread(-(-lengths // tile_tokens))
@@ -56,33 +56,33 @@ def plan_tiles(
     tile, offset = _spread(count)
     entries, merges = _partials(tokens[first[tile] + offset])
     tiles = np.stack([count.cumsum() - count, count, row, start, stop], axis=1)
-    tiles = tiles[np.argsort(start - stop, kind="stable")]  # the longest must not start last
+    tiles = tiles[np.argsort(start - stop, kind="stable")]  # longest first, to balance the GPU
     if padded:
         # A shared segment has two runs or more, and splitting adds at most `wanted` tiles.
-        runs = len(readers.count)
+        runs = len(queries.count)
         shared_tiles = LEVELS * (runs // 2 if tile_tokens > 1 else runs)
         tiles = _padded(tiles, runs + shared_tiles + wanted)
         entries = _padded(entries, runs * (1 + LEVELS) + wanted * min(runs, tile_tokens))
         merges = _padded(merges, runs)
-    return {"tables": readers.tables, "tiles": tiles, "entries": entries, "merges": merges}
+    return {"tables": queries.tables, "tiles": tiles, "entries": entries, "merges": merges}
 
 
-def _segments(readers: Readers, page_size: int) -> list[Indices]:
+def _segments(queries: QueryRuns, page_size: int) -> list[Indices]:
     """Ranges of keys, each read by some runs.
 
     Returns the runs of all segments end to end, then each segment's number of runs, row of the
     tables, first key and end of the keys.
     """
-    runs, least = np.arange(len(readers.count)), -(-LEAST_SHARED // page_size)
-    past = np.where(readers.count <= LONGEST_SHARER, readers.position // page_size, 0)
+    runs, least = np.arange(len(queries.count)), -(-LEAST_SHARED // page_size)
+    past = np.where(queries.count <= LONGEST_SHARING_RUN, queries.position // page_size, 0)
     depth = np.zeros_like(runs)  # each run's pages that are in a shared segment
     found = []
     for _ in range(LEVELS):
         order = np.flatnonzero(past >= depth + least)
         if len(order) < 2:
             break
-        order = order[np.argsort(readers.tables[order, depth[order] + least - 1], kind="stable")]
-        tables, above, below = readers.tables[order], order[:-1], order[1:]
+        order = order[np.argsort(queries.tables[order, depth[order] + least - 1], kind="stable")]
+        tables, above, below = queries.tables[order], order[:-1], order[1:]
         differs = tables[:-1] != tables[1:]
         differs[:, -1] = True  # the last page is never wholly past
         common = np.minimum(differs.argmax(axis=1), np.minimum(past[above], past[below]))
@@ -97,7 +97,7 @@ def _segments(readers: Readers, page_size: int) -> list[Indices]:
         members, sizes = order[shared.repeat(sizes)], sizes[shared]
         found.append((members, sizes, rows, depth[rows] * page_size, ends * page_size))
         depth[members] = ends.repeat(sizes)
-    own = (runs, np.ones_like(runs), runs, depth * page_size, readers.position + readers.count)
+    own = (runs, np.ones_like(runs), runs, depth * page_size, queries.position + queries.count)
     return [np.concatenate(column) for column in zip(*found, own, strict=True)]
 
 

@@ -16,7 +16,7 @@ Tensors = dict[str, Tensor]
 _ALIGNMENT = 4  # words. Triton compiles a kernel again for a pointer that is not on 16 bytes.
 
 
-class Parcel:
+class StagingBuffer:
     """Named groups of named arrays. Integers travel as int32, and the others as float32."""
 
     def __init__(self, **groups: Mapping[str, NDArray[Any]]) -> None:
@@ -35,7 +35,7 @@ class Parcel:
 
     @property
     def form(self) -> Hashable:
-        """Parcels of one form have their arrays at the same places."""
+        """Buffers of one form have their arrays at the same places."""
         return tuple((group, name, self._groups[group][name].shape) for group, name in self._starts)
 
     def views(self, words: Tensor) -> dict[str, Tensors]:
