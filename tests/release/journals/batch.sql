@@ -1,0 +1,12 @@
+PRAGMA application_id = 1383036749;
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE answers (row INTEGER PRIMARY KEY, fields TEXT NOT NULL);
+INSERT INTO "answers" VALUES(0,'{"response":{"status_code":200,"request_id":"req_6a157f00be5def5e05428763","body":{"id":"chatcmpl-6a157f00be5def5e05428763","created":1798243200,"model":"mock","object":"chat.completion","choices":[{"index":0,"message":{"role":"assistant","content":"positive","refusal":null},"logprobs":null,"finish_reason":"stop"}],"usage":{"prompt_tokens":5,"completion_tokens":1,"total_tokens":6,"prompt_tokens_details":{"cached_tokens":0}}}},"error":null}');
+INSERT INTO "answers" VALUES(2,'{"response":{"status_code":200,"request_id":"req_23fbaf1fdd3fada9af0f955e","body":{"id":"chatcmpl-23fbaf1fdd3fada9af0f955e","created":1798243200,"model":"mock","object":"chat.completion","choices":[{"index":0,"message":{"role":"assistant","content":"positive","refusal":null},"logprobs":null,"finish_reason":"stop"}],"usage":{"prompt_tokens":7,"completion_tokens":1,"total_tokens":8,"prompt_tokens_details":{"cached_tokens":0}}}},"error":null}');
+INSERT INTO "answers" VALUES(4,'{"response":null,"error":{"code":"invalid_request","message":"Bad input (line 5). Its url is ''/v1/images''. Use /v1/chat/completions or /v1/completions."}}');
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+INSERT INTO "meta" VALUES('date','"2026-12-26"');
+INSERT INTO "meta" VALUES('settings','{"input": "85b15e3e6bc57ebee4a79fe861caaace", "format": "jsonl", "encoding": "utf-8", "mock": true, "seed": 5}');
+INSERT INTO "meta" VALUES('backend','"mock (keywords, no model)"');
+COMMIT;

@@ -1,0 +1,12 @@
+PRAGMA application_id = 1383036749;
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE answers (row INTEGER PRIMARY KEY, fields TEXT NOT NULL);
+INSERT INTO "answers" VALUES(0,'{"llm_output":"positive","predicted_label":"positive","label_probs":{"positive":0.8333333333333334,"negative":0.16666666666666666},"finish_reason":"stop","error":null}');
+INSERT INTO "answers" VALUES(2,'{"llm_output":"positive","predicted_label":"positive","label_probs":{"positive":0.75,"negative":0.25},"finish_reason":"stop","error":null}');
+INSERT INTO "answers" VALUES(4,'{"llm_output":"positive","predicted_label":"positive","label_probs":{"positive":0.8333333333333334,"negative":0.16666666666666666},"finish_reason":"stop","error":null}');
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+INSERT INTO "meta" VALUES('date','"2026-12-26"');
+INSERT INTO "meta" VALUES('settings','{"input": "ac75e99180164d1f44a093771c820f8f", "format": "csv", "encoding": "cp1252", "delimiter": ";", "header_row": 1, "mock": true, "text_field": "review", "system": "You classify product reviews. Reply with exactly one word: positive or negative.", "labels": ["positive", "negative"]}');
+INSERT INTO "meta" VALUES('backend','"mock (keywords, no model)"');
+COMMIT;

@@ -1,0 +1,12 @@
+PRAGMA application_id = 1383036749;
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE answers (row INTEGER PRIMARY KEY, fields TEXT NOT NULL);
+INSERT INTO "answers" VALUES(0,'{"llm_output":"yes","predicted_label":"yes","label_probs":{"yes":0.8333333333333334,"no":0.16666666666666666},"finish_reason":"stop","truncated":false,"error":null}');
+INSERT INTO "answers" VALUES(2,'{"llm_output":"yes","predicted_label":"yes","label_probs":{"yes":0.75,"no":0.25},"finish_reason":"stop","truncated":false,"error":null}');
+INSERT INTO "answers" VALUES(4,'{"llm_output":"yes","predicted_label":"yes","label_probs":{"yes":0.8333333333333334,"no":0.16666666666666666},"finish_reason":"stop","truncated":false,"error":null}');
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+INSERT INTO "meta" VALUES('date','"2026-12-26"');
+INSERT INTO "meta" VALUES('settings','{"input": "69366565b2130c0803c3af04e2961479", "format": "json", "encoding": "utf-8", "mock": true, "prompt": "Is it good? {review}", "system": "Be brief.", "labels": ["yes", "no"], "max_input_tokens": 99, "output_prefix": "ai_"}');
+INSERT INTO "meta" VALUES('backend','"mock (keywords, no model)"');
+COMMIT;

@@ -1,0 +1,12 @@
+PRAGMA application_id = 1383036749;
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE answers (row INTEGER PRIMARY KEY, fields TEXT NOT NULL);
+INSERT INTO "answers" VALUES(0,'{"llm_output":"\ufffd!\ufffd\ufffd","finish_reason":"length","error":null}');
+INSERT INTO "answers" VALUES(2,'{"llm_output":"\r-\ufffd\ufffd","finish_reason":"length","error":null}');
+INSERT INTO "answers" VALUES(4,'{"llm_output":"\ufffd\ufffd\u06f8","finish_reason":"length","error":null}');
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+INSERT INTO "meta" VALUES('date','"2026-12-26"');
+INSERT INTO "meta" VALUES('settings','{"input": "064b11b9c84240a66dfdb5d7a4eb8237", "format": "jsonl", "encoding": "utf-8", "model": "model", "model_files": "f1755670e3a83fca968d5511a35935e8", "prompt": "Sum up: {review}", "raw": true, "max_new_tokens": 4, "min_new_tokens": 2}');
+INSERT INTO "meta" VALUES('backend','"cpu (avx2, int8)"');
+COMMIT;

@@ -1,0 +1,12 @@
+PRAGMA application_id = 1383036749;
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE answers (row INTEGER PRIMARY KEY, fields TEXT NOT NULL);
+INSERT INTO "answers" VALUES(0,'{"llm_output":"negative","predicted_label":"negative","label_probs":{"positive":0.1417150140394557,"negative":0.8582849859605444},"finish_reason":"stop","error":null}');
+INSERT INTO "answers" VALUES(2,'{"llm_output":"negative","predicted_label":"negative","label_probs":{"positive":0.009794615654555736,"negative":0.9902053843454444},"finish_reason":"stop","error":null}');
+INSERT INTO "answers" VALUES(4,'{"llm_output":"negative","predicted_label":"negative","label_probs":{"positive":0.03535310829044806,"negative":0.964646891709552},"finish_reason":"stop","error":null}');
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+INSERT INTO "meta" VALUES('date','"2026-12-26"');
+INSERT INTO "meta" VALUES('settings','{"input": "064b11b9c84240a66dfdb5d7a4eb8237", "format": "jsonl", "encoding": "utf-8", "model": "model", "precision": "int8", "backend": "cpu", "model_files": "f1755670e3a83fca968d5511a35935e8", "adapter": "70830f877114cb5cd345c33e24d74044", "text_field": "review", "system": "You classify product reviews. Reply with exactly one word: positive or negative.", "labels": ["positive", "negative"]}');
+INSERT INTO "meta" VALUES('backend','"cpu (avx2, int8)"');
+COMMIT;

@@ -1,0 +1,12 @@
+PRAGMA application_id = 1383036749;
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE answers (row INTEGER PRIMARY KEY, fields TEXT NOT NULL);
+INSERT INTO "answers" VALUES(0,'{"llm_output":"negative","predicted_label":"negative","label_probs":{"positive":0.16666666666666666,"negative":0.8333333333333334},"finish_reason":"stop","error":null}');
+INSERT INTO "answers" VALUES(2,'{"llm_output":"negative","predicted_label":"negative","label_probs":{"positive":0.16666666666666666,"negative":0.8333333333333334},"finish_reason":"stop","error":null}');
+INSERT INTO "answers" VALUES(4,'{"llm_output":"negative","predicted_label":"negative","label_probs":{"positive":0.16666666666666666,"negative":0.8333333333333334},"finish_reason":"stop","error":null}');
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+INSERT INTO "meta" VALUES('date','"2026-12-26"');
+INSERT INTO "meta" VALUES('settings','{"input": "23f2891bd76d869492ccf4d654ea1974", "format": "jsonl", "encoding": "utf-8", "mock": true, "text_field": "review", "system": "You classify product reviews. Reply with exactly one word: positive or negative.", "labels": ["positive", "negative"]}');
+INSERT INTO "meta" VALUES('backend','"mock (keywords, no model)"');
+COMMIT;

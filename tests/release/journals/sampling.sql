@@ -1,0 +1,12 @@
+PRAGMA application_id = 1383036749;
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE answers (row INTEGER PRIMARY KEY, fields TEXT NOT NULL);
+INSERT INTO "answers" VALUES(0,'{"llm_output":"{\"happy\": false}","parsed":{"happy":false},"samples":[{"text":"{\"happy\": false}","logprob":0.0,"finish_reason":"stop"},{"text":"{\"happy\": false}","logprob":0.0,"finish_reason":"stop"},{"text":"{\"happy\": false}","logprob":0.0,"finish_reason":"stop"}],"finish_reason":"stop","error":null}');
+INSERT INTO "answers" VALUES(2,'{"llm_output":"{\"happy\": false}","parsed":{"happy":false},"samples":[{"text":"{\"happy\": false}","logprob":0.0,"finish_reason":"stop"},{"text":"{\"happy\": false}","logprob":0.0,"finish_reason":"stop"},{"text":"{\"happy\": false}","logprob":0.0,"finish_reason":"stop"}],"finish_reason":"stop","error":null}');
+INSERT INTO "answers" VALUES(4,'{"llm_output":null,"parsed":null,"samples":null,"finish_reason":"error","error":"Bad input (line 5). Its field \"review\" is empty."}');
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+INSERT INTO "meta" VALUES('date','"2026-12-26"');
+INSERT INTO "meta" VALUES('settings','{"input": "2eff81bca0fd2b9b0a75404ce50afee3", "format": "jsonl", "encoding": "utf-8", "mock": true, "prompt": "As JSON: {review}", "pick": "vote", "max_new_tokens": 40, "temperature": 0.8, "top_p": 0.9, "top_k": 40, "repetition_penalty": 1.1, "stop": ["END", "FIN"], "seed": 7, "n": 3, "schema": "{\"type\":\"object\",\"properties\":{\"happy\":{\"type\":\"boolean\"}},\"required\":[\"happy\"],\"additionalProperties\":false}"}');
+INSERT INTO "meta" VALUES('backend','"mock (keywords, no model)"');
+COMMIT;

@@ -1,0 +1,11 @@
+PRAGMA application_id = 1383036749;
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE answers (row INTEGER PRIMARY KEY, fields TEXT NOT NULL);
+INSERT INTO "answers" VALUES(0,'{"llm_output":"positive","predicted_label":"positive","label_probs":{"positive":0.8333333333333334,"negative":0.16666666666666666},"finish_reason":"stop","error":null}');
+INSERT INTO "answers" VALUES(2,'{"llm_output":"positive","predicted_label":"positive","label_probs":{"positive":0.75,"negative":0.25},"finish_reason":"stop","error":null}');
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+INSERT INTO "meta" VALUES('date','"2026-12-26"');
+INSERT INTO "meta" VALUES('settings','{"input": "822a6003250c5af3f3effef1f706d253", "format": "csv", "encoding": "utf-8", "delimiter": ",", "header_row": 2, "mock": true, "text_field": "review_text", "system": "You classify product reviews. Reply with exactly one word: positive or negative.", "labels": ["positive", "negative"], "limit": 4}');
+INSERT INTO "meta" VALUES('backend','"mock (keywords, no model)"');
+COMMIT;

@@ -1,0 +1,12 @@
+PRAGMA application_id = 1383036749;
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE answers (row INTEGER PRIMARY KEY, fields TEXT NOT NULL);
+INSERT INTO "answers" VALUES(0,'{"llm_output":"positive","predicted_label":"positive","finish_reason":"stop","error":null}');
+INSERT INTO "answers" VALUES(2,'{"llm_output":"positive","predicted_label":"positive","finish_reason":"stop","error":null}');
+INSERT INTO "answers" VALUES(4,'{"llm_output":"positive","predicted_label":"positive","finish_reason":"stop","error":null}');
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+INSERT INTO "meta" VALUES('date','"2026-12-26"');
+INSERT INTO "meta" VALUES('settings','{"input": "327007f57428c3dcd15b05ee76e3e709", "format": "csv", "encoding": "utf-16-le", "delimiter": "\t", "header_row": 1, "mock": true, "text_field": "review", "system": "You classify product reviews. Reply with exactly one word: positive or negative.", "labels": ["positive", "negative"], "label_mode": "generate"}');
+INSERT INTO "meta" VALUES('backend','"mock (keywords, no model)"');
+COMMIT;
