@@ -1,31 +1,29 @@
 """A callable class for Ray Data's `map_batches`: a file job's work, with no coordinator."""
 
-import datetime
-import itertools
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import xxhash
 
-from rowmill.engine.protocol import Stepper
-from rowmill.engine.request import Request, Result, check_integer
+from rowmill.engine.request import check_integer
 from rowmill.errors import PromptError, RefusedError
-from rowmill.executors.mock import MockEngine
-from rowmill.executors.placement import replicas
+from rowmill.executors.answering import answer_list
+from rowmill.executors.devices import choose_devices
 from rowmill.extras import require
-from rowmill.jobs.codec import PromptCodec, Unpicked
-from rowmill.jobs.options import READING, Options
-from rowmill.jobs.prompting import prompting, remarks
-from rowmill.text.template import field_text
+from rowmill.jobs.choosing import choose_task, warn_of_idle_options
+from rowmill.options import Options, group
+from rowmill.planning.launch import open_loaded
+from rowmill.tasks.task import Fields
 
 __all__ = ["Predictor"]
 
 log = logging.getLogger(__name__)
 
-_FOR_FILES = (*READING, "sample", "limit", "strict", "label_field", "timeout", "restart", "report")
+_FOR_FILES = (*group("input", "reading"), "strict", "label_field", "timeout", "restart", "report")
 
 
 class Predictor:
@@ -41,84 +39,69 @@ class Predictor:
                 raise RefusedError(
                     f"Predictor takes no {name}: Ray Data reads and places the rows."
                 )
-        options = Options.from_keywords(settings)
-        self._job = prompting(options)
-        for remark in remarks(options, self._job):
-            log.warning("%s", remark)
+        self._task, options = choose_task(Options.of(settings))
+        warn_of_idle_options(options, self._task)
         self._index_field = index_field
-        self._prefix = options.output_prefix or ""
-        self._engine = _load(options, self._job.answers.labels)
-        self._codec = PromptCodec(self._job, datetime.date.today(), picks=False)
-        self._codec.open(self._engine)
+        self._prefix = options.output_prefix
+        options = _on_one_device(options)
+        settings_ = options.engine_settings("library")  # the next batch shares prefixes
+        self._resources = ExitStack()
+        loaded = open_loaded(options, settings_, labels=self._task.labels)
+        self._executor = self._resources.enter_context(loaded)
 
     def __call__(self, batch: Any) -> Any:
         """`batch` is an Arrow table, a pandas frame, or a dict of NumPy arrays."""
         table = _as_arrow(batch)
-        self._check_columns(table.column_names)
-        columns = [table[name].to_pylist() for name in self._job.template.fields]
-        indexes = table[self._index_field].to_pylist() if self._index_field else None
-        rows = [[column[place] for column in columns] for place in range(table.num_rows)]
-        answers = self._answer(rows, indexes)
-        for name in self._job.answers.fields:
-            values = _column(name, answers, self._job.answers.labels)
+        used = list(dict.fromkeys(filter(None, (*self._task.needs, self._index_field))))
+        self._check_columns(table.column_names, used)
+        columns = {name: table[name].to_pylist() for name in used}
+        rows = [{name: columns[name][at] for name in used} for at in range(table.num_rows)]
+        answers = self._answer(rows)
+        for name in self._task.fields:
+            values = _column(name, answers, self._task.labels)
             table = table.append_column(self._prefix + name, values)
         return table
 
-    def _check_columns(self, names: Sequence[str]) -> None:
-        for name in filter(None, (*self._job.template.fields, self._index_field)):
+    def _check_columns(self, names: Sequence[str], used: Sequence[str]) -> None:
+        for name in used:
             if name not in names:
                 raise RefusedError(f'The data has no column "{name}". It has: {", ".join(names)}.')
-        for name in self._job.answers.fields:
+        for name in self._task.fields:
             if self._prefix + name in names:
                 raise RefusedError(
                     f'The data already has a column "{self._prefix + name}". Give output_prefix.'
                 )
 
-    def _answer(self, rows: list[list[object]], indexes: list[Any] | None) -> list[dict[str, Any]]:
-        results, requests = {}, []
+    def _answer(self, rows: list[Fields]) -> list[Fields]:
+        task, answers, items = self._task, {}, {}
         for place, row in enumerate(rows):
             try:
-                requests.append(self._request(place, row, indexes))
+                items[place] = task.item(row, task.needs)
             except PromptError as error:
-                results[place] = Result(place, 0, error=str(error))
-        try:
-            for request in sorted(requests, key=lambda request: request.prompt):
-                self._engine.add(request)
-            while self._engine.busy:
-                results |= {e.id: e for e in self._engine.step() if isinstance(e, Result)}
-        except BaseException:  # Ray may try the batch again
-            self._engine.reset()
-            raise
-        answers = [self._codec.answer(place, [results[place]]) for place in range(len(rows))]
-        return [self._job.answers.of(*a) for a in answers if isinstance(a, Unpicked)]
+                answers[place] = task.failure(f"Bad input. {error}")
+        streams = [self._stream(rows[place], item) for place, item in items.items()]
+        found = answer_list(self._executor, task, list(items.values()), streams)
+        answers.update(zip(items, found, strict=True))
+        return [answers[place] for place in range(len(rows))]
 
-    def _request(self, place: int, row: list[object], indexes: list[Any] | None) -> Request:
-        texts = tuple(map(field_text, row))
-        stream = indexes[place] if indexes else xxhash.xxh3_64_intdigest(ascii(texts).encode())
-        check_integer(f"A value of {self._index_field}", stream, 0)
-        [request] = self._codec.requests(place, texts, itertools.count(place))
-        return replace(request, row=stream)
+    def _stream(self, row: Fields, item: object) -> int:
+        if self._index_field is None:
+            return xxhash.xxh3_64_intdigest(ascii(item).encode())
+        check_integer(f"A value of {self._index_field}", row[self._index_field], 0)
+        return int(row[self._index_field])
 
 
-def _load(options: Options, labels: Sequence[str]) -> Stepper:
-    settings = replace(options.engine_settings(), use="library")  # the next batch shares prefixes
+def _on_one_device(options: Options) -> Options:
     if options.mock:
         log.warning("mock answers by keywords. No model is loaded, so the results are not real.")
-        return MockEngine(settings, labels)
-    if options.devices and len(options.devices) > 1:
+        return options
+    devices, threads = options.devices, options.threads
+    if devices and len(devices) > 1:
         raise RefusedError("A Predictor runs on one device. Have Ray start one for each.")
-    from rowmill.executors.loader import load_engine
-    from rowmill.planning.fit import check_fits
-
-    devices = options.devices
     if (reserved := _reserved()) is not None:  # other actors have the rest of the node
-        devices = devices or ["cuda:0" if reserved.get("GPU") else "cpu"]
-        settings = replace(
-            settings, threads=settings.threads or max(1, int(reserved.get("CPU", 1)))
-        )
-    settings = replicas(settings, devices)[0]
-    check_fits(settings, [settings.device])
-    return load_engine(settings)
+        devices = devices or ("cuda:0" if reserved.get("GPU") else "cpu",)
+        threads = threads or max(1, int(reserved.get("CPU", 1)))
+    return replace(options, devices=choose_devices(devices)[:1], threads=threads)
 
 
 def _reserved() -> dict[str, float] | None:

@@ -97,7 +97,7 @@ def test_a_large_input_is_sampled_but_its_longest_row_counts(
     texts[130] = "moss " * 200
     job = (write_rows(tmp_path / "rows.jsonl", texts), "--model", tiny_model)
     exact = planned(*job)
-    monkeypatch.setattr(plan_input, "WINDOW_ROWS", 256)
+    monkeypatch.setattr(plan_input, "WINDOW_ITEMS", 256)
     sampled = planned(*job)
     assert sampled["notes"] == ["The counts are scaled up from 256 of the 1,024 rows."]
     assert (sampled["prompts"], sampled["context"]) == (1024, exact["context"])

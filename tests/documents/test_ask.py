@@ -1,6 +1,7 @@
 import csv
 import json
 import random
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -9,10 +10,10 @@ from support.scripted import scripted_engine
 
 import rowmill
 from rowmill.cli.main import main
-from rowmill.documents import display
 from rowmill.documents.reading import read_document
 from rowmill.engine.engine import Engine
-from rowmill.executors import runners
+from rowmill.executors.local import LocalExecutor
+from rowmill.jobs.progress import ProgressBar
 from rowmill.text.tokenizer import Tokenizer
 
 WORDS = "the kettle is great and it works well but lid was late that not what they said"
@@ -81,7 +82,10 @@ def scripted(tiny_model, monkeypatch):
         return scripted_engine(logits, vocabulary=384, tokenizer=tokenizer, **options)
 
     model.text, model.prompts = "It is great", []
-    monkeypatch.setattr(runners, "load_engine", model)
+    monkeypatch.setattr(
+        "rowmill.documents.ask.open_pool",
+        lambda _, settings: closing(LocalExecutor(model(settings), "cpu")),
+    )
     return model
 
 
@@ -116,14 +120,17 @@ def test_the_document_is_computed_once(ask, short, scripted, flags):
     assert ask.report["computed_prompt_tokens"] < 1.5 * alone
 
 
-def test_progress_counts_the_tokens_chunk_by_chunk(ask, short, monkeypatch):
-    bars, bar = [], display.progress_bar
-    steps, step = [], display.Progress.step
-    monkeypatch.setattr(display, "progress_bar", lambda *a, **k: bars.append(a[0]) or bar(*a, **k))
-    monkeypatch.setattr(display.Progress, "step", lambda s, n: steps.append(n) or step(s, n))
+def test_progress_counts_the_tokens_chunk_by_chunk(ask, short, scripted, monkeypatch):
+    steps, advance = {}, ProgressBar.advance
+
+    def noting(bar, count, **options):
+        steps.setdefault(bar.total, []).append(count)
+        advance(bar, count, **options)
+
+    monkeypatch.setattr(ProgressBar, "advance", noting)
     ask(short, questions=QUESTIONS)
-    assert bars == [ask.report["computed_prompt_tokens"], len(QUESTIONS)]
-    assert sum(steps) == bars[0] > max(steps)
+    tokens = steps[ask.report["computed_prompt_tokens"]]
+    assert sum(tokens) == ask.report["computed_prompt_tokens"] > max(tokens)
 
 
 def test_a_false_claim_comes_with_its_correction(ask, short, scripted):
@@ -212,7 +219,7 @@ def test_the_transformers_backend_gives_the_same_verdicts(ask, short):
         assert a["label_probs"] == pytest.approx(b["label_probs"], abs=1e-3)
 
 
-def test_finished_answers_are_printed_if_the_run_is_interrupted(
+def test_an_interrupted_run_keeps_its_answers_for_the_same_questions(
     ask, short, scripted, tmp_path, monkeypatch
 ):
     add = Engine.add
@@ -222,10 +229,15 @@ def test_finished_answers_are_printed_if_the_run_is_interrupted(
             raise KeyboardInterrupt
         add(engine, request)
 
-    monkeypatch.setattr(Engine, "add", interrupt_corrections)
-    ask(short, "--check", questions=["great", "late"], output=tmp_path / "a.csv", status=130)
-    assert ask.out == "1. great\n   Yes (95%)\n\n"
-    assert not (tmp_path / "a.csv").exists()
+    output, words = tmp_path / "a.csv", (short, "--check", "--batch-size", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "add", interrupt_corrections)
+        ask(*words, questions=["great", "late"], output=output, status=130)
+    assert not output.exists()
+    ask(*words, questions=["great", "later"], output=output, status=2)
+    assert "the questions changed" in ask.err
+    ask(*words, questions=["great", "late"], output=output)
+    assert (ask.report["rows"], ask.report["resumed_rows"]) == (2, 1)
 
 
 @pytest.mark.parametrize(
@@ -243,7 +255,6 @@ def test_finished_answers_are_printed_if_the_run_is_interrupted(
 )
 def test_what_cannot_work_is_refused_before_a_model_loads(ask, short, monkeypatch, flags, message):
     monkeypatch.chdir(short.parent)
-    monkeypatch.setattr(runners, "load_engine", None)
-    monkeypatch.setattr(runners, "prepare", None)
+    monkeypatch.setattr("rowmill.documents.ask.open_pool", None)
     ask(short, *flags, status=2)
     assert message in ask.err

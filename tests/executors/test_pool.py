@@ -2,6 +2,7 @@ import time
 
 import psutil
 import pytest
+from support.stand_ins import talkative
 
 from rowmill.engine.request import Request
 from rowmill.engine.settings import EngineSettings
@@ -9,7 +10,7 @@ from rowmill.errors import RowmillError
 from rowmill.executors import placement
 from rowmill.executors.mock import MockEngine
 from rowmill.executors.pool import Lost, Pool
-from rowmill.executors.protocol import Call, Progress, Ready, Returned, WorkerSpec
+from rowmill.executors.protocol import Progress, Ready, Submit, WorkerSpec
 
 MOCK = WorkerSpec(EngineSettings(), MockEngine)
 
@@ -23,7 +24,7 @@ def next_notice(pool, kind):
 
 
 def test_workers_load_in_turn_and_end_with_the_pool():
-    with Pool([MOCK, MOCK]) as pool:
+    with Pool([MOCK, MOCK], timeout=60) as pool:
         first = next_notice(pool, Ready)
         assert [worker.state for worker in pool.workers] == ["ready", "waiting"]
         pids = [first.message.pid, next_notice(pool, Ready).message.pid]
@@ -32,15 +33,13 @@ def test_workers_load_in_turn_and_end_with_the_pool():
 
 
 def test_what_a_worker_prints_cannot_reach_its_pipe():
-    with Pool([MOCK]) as pool:
-        worker = next_notice(pool, Ready).worker
-        worker.send([Call(1, print), Request(7, (1, 2))])
-        assert next_notice(pool, Returned).message == Returned(1)
-        assert [event.id for event in next_notice(pool, Progress).message.events] == [7]
+    with Pool([WorkerSpec(EngineSettings(), talkative)], timeout=60) as pool:
+        next_notice(pool, Ready).worker.send([Submit({7: Request(7, (1, 2))})])
+        assert [key for key, _ in next_notice(pool, Progress).message.events.answers] == [7]
 
 
 def test_restarts_are_bounded():
-    with Pool([MOCK], max_restarts=1) as pool:
+    with Pool([MOCK], timeout=60, max_restarts=1) as pool:
         for restarting in (True, False):
             psutil.Process(next_notice(pool, Ready).message.pid).kill()
             assert next_notice(pool, Lost).message.restarting is restarting

@@ -1,8 +1,10 @@
 """Jobs that are stopped from outside, and the same command run again."""
 
+import json
 import os
 import random
 import signal
+import subprocess
 import sys
 import time
 
@@ -11,11 +13,13 @@ import pytest
 from support import faults
 from support.checkpoints import write_adapter, write_model
 from support.jobs import read_rows, reviews, start, wait_until, write_rows
+from support.stand_ins import paced, program
 
 import rowmill
+from rowmill.cli.main import main
 from rowmill.errors import RefusedError
-from rowmill.jobs.delivery import Delivery
-from rowmill.jobs.queue import RowQueue
+from rowmill.executors.supervisor import Supervisor
+from rowmill.jobs.sink import Sink
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
 
@@ -52,7 +56,7 @@ def stop_before_writing(source, output, **settings):
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Delivery, "finish", interrupt)
+        patch.setattr(Sink, "finish", interrupt)
         rowmill.run(source, output, **settings)
 
 
@@ -145,16 +149,16 @@ def test_restart_drops_the_progress_unless_it_is_refused(files):
 
 def test_rows_of_an_input_edited_during_the_job_never_reach_the_journal(files, monkeypatch):
     source, output = files
-    expected, original, hand_out = unbroken(source), source.read_bytes(), RowQueue.take
+    expected, original, hand_out = unbroken(source), source.read_bytes(), Supervisor.submit
 
-    def edit_once_begun(queue, *args):
+    def edit_once_begun(executor, *args):
         if source.read_bytes() == original:
             source.write_bytes(original.replace(b"great", b"awful"))
-        return hand_out(queue, *args)
+        return hand_out(executor, *args)
 
     with monkeypatch.context() as patch, pytest.raises(rowmill.RowmillError, match="changed"):
-        patch.setattr("rowmill.jobs.queue.WINDOW_ROWS", 10)
-        patch.setattr(RowQueue, "take", edit_once_begun)
+        patch.setattr("rowmill.executors.answering.WINDOW_ITEMS", 10)
+        patch.setattr(Supervisor, "submit", edit_once_begun)
         rowmill.run(source, output, mock=True)
     source.write_bytes(original)
     rowmill.run(source, output, mock=True)
@@ -179,3 +183,22 @@ def test_a_stopped_worker_does_not_outlive_its_parent(files, faulty, monkeypatch
         worker.suspend()
         job.kill()
     wait_until(lambda: not alive(worker))
+
+
+def test_ask_resumes_after_a_kill(tmp_path, tiny_model):
+    (document := tmp_path / "notes.txt").write_text("The kettle is great. " * 20)
+    (questions := tmp_path / "questions.txt").write_text("".join(f"Why {n}?\n" for n in range(40)))
+    output, report = tmp_path / "out.jsonl", tmp_path / "report.json"
+    words = ["ask", document, "--questions", questions, "--model", tiny_model, "--threads", 1]
+    words = [*map(str, words), "--min-new-tokens", "10", "--max-new-tokens", "10"]
+    slowly = [sys.executable, *program(paced), *words, "--batch-size", "1", "-o", output]
+    with subprocess.Popen(slowly, stderr=subprocess.PIPE, text=True) as job:
+        assert any(line.startswith("Running on") for line in job.stderr)
+        journal = tmp_path / "out.jsonl.journal"
+        wait_until(lambda: b"llm_output" in journal.read_bytes())
+        time.sleep(0.3)  # for that commit to end
+        job.kill()
+    assert main([*words, "-o", str(output), "--report", str(report)]) == 0
+    assert 0 < json.loads(report.read_text())["resumed_rows"] < 40
+    assert main([*words, "-o", str(tmp_path / "unbroken.jsonl")]) == 0
+    assert output.read_bytes() == (tmp_path / "unbroken.jsonl").read_bytes()

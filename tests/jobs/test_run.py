@@ -12,7 +12,7 @@ from support.jobs import EXAMPLE, read_rows, reviews, write_rows
 
 import rowmill
 from rowmill.errors import RefusedError
-from rowmill.jobs import queue
+from rowmill.executors import answering
 
 REPORT_KEYS = """rows failed_rows resumed_rows load_seconds inference_seconds rows_per_second
 prompt_tokens computed_prompt_tokens output_tokens output_tokens_per_second accuracy backend
@@ -137,7 +137,7 @@ def test_the_mock_fills_a_schema(output):
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path, output, monkeypatch):
-    monkeypatch.setattr(queue, "WINDOW_CHARACTERS", 100_000)
+    monkeypatch.setattr(answering, "WINDOW_CHARACTERS", 100_000)
 
     def peak(count):
         rows = ({"review": f"{index} {'x' * 1000}"} for index in range(count))

@@ -43,7 +43,7 @@ def with_a_node_killed(folder, job, address, node):
         notice = real_poll(pool, *args)
         if notice and isinstance(notice.message, Ready):
             pids.append(notice.message.pid)
-        if notice and isinstance(notice.message, Progress) and notice.message.answers:
+        if notice and isinstance(notice.message, Progress) and notice.message.events.answers:
             answering.add(notice.worker)
         if alive and len(answering) == 2:
             alive, doomed = False, [raylet, *raylet.children(recursive=True)]

@@ -1,8 +1,8 @@
 """`rowmill serve` over an engine that a test can follow: python stand_ins.py LOADER serve ..."""
 
+import os
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 STEP_SECONDS = 0.01
@@ -13,6 +13,36 @@ FATAL = (7, 7, 7)
 def program(loader):
     """For `running_server`."""
     return (__file__, loader.__name__)
+
+
+def loading_with(loader):
+    """In place of `planning.launch.WorkerSpec`, so that every worker uses `loader`."""
+    from rowmill.executors.protocol import WorkerSpec
+
+    return lambda settings, _: WorkerSpec(settings, loader)
+
+
+def poisonable(settings):
+    """The real engine, whose process dies of a prompt that says "poison"."""
+    from rowmill.executors.loader import load_native
+
+    engine = load_native(settings)
+    add = engine.add
+
+    def fragile_add(request):
+        if "poison" in engine.tokenizer.decode(request.prompt):
+            os._exit(70)
+        add(request)
+
+    engine.add = fragile_add
+    return engine
+
+
+def talkative(settings):
+    from rowmill.executors.mock import MockEngine
+
+    print("Loading...", flush=True)
+    return MockEngine(settings)
 
 
 def paced(settings):
@@ -58,11 +88,7 @@ if __name__ == "__main__":
     from support import stand_ins
 
     from rowmill.cli.main import main
-    from rowmill.server import pooled
+    from rowmill.planning import launch
 
-    def pool(specs, real=pooled.Pool, **options):
-        load = getattr(stand_ins, sys.argv[1])
-        return real([replace(spec, load=load) for spec in specs], **options)
-
-    pooled.Pool = pool
+    launch.WorkerSpec = loading_with(getattr(stand_ins, sys.argv[1]))
     sys.exit(main(sys.argv[2:]))

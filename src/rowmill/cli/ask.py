@@ -1,12 +1,12 @@
 """`rowmill ask`: many questions over the same documents."""
 
 import argparse
-from pathlib import Path
 
-from rowmill.cli.flags import add_generation_flags, add_model_flags, engine_settings, sampling
+from rowmill.cli.flags import add_flags, keywords
 from rowmill.cli.main import DONE, ERROR_ROWS
 from rowmill.documents.ask import ask
-from rowmill.documents.inquiry import NEW_TOKENS, Inquiry
+from rowmill.documents.prompting import Inquiry
+from rowmill.options import Options, group
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,37 +14,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("documents", nargs="+", metavar="DOC", help="PDF, text or Markdown; - is standard input")
     add("-q", "--question", action="append", default=[], help="repeat it for more questions")
     add("--questions", metavar="F", help='a question a line, or rows with a "question" field')
-    add(
-        "--check", action="store_true", help="each question is a claim: yes, or no and a correction"
-    )
+    add("--check", action="store_true", help="each question is a claim: yes, or a correction")
     add("--whole", action="store_true", help="refuse a document that is too long to be read whole")
-    add(
-        "--max-input-tokens",
-        type=int,
-        metavar="N",
-        help="longest prompt; past it, passages are chosen (default: the model's context)",
-    )
-    add("--encoding", metavar="E", help="of text documents, such as cp1251 (default: detected)")
     add = parser.add_argument_group("output").add_argument
     add("-o", "--output", metavar="OUT", help="its extension gives the format; - is JSON Lines")
-    add("--report", type=Path, metavar="F", help="write the run's figures to F, as JSON")
-    add_generation_flags(parser, max_new_tokens=NEW_TOKENS)
-    add_model_flags(parser)
+    add_flags(parser, ["report", "restart", "max_input_tokens", "encoding"])
+    add_flags(parser, [*group("generation", "model"), "timeout"])
 
 
 def main(args: argparse.Namespace) -> int:
+    options = Options.of(keywords(args))
     inquiry = Inquiry(
-        documents=args.documents,
-        questions=args.question,
-        questions_file=args.questions,
-        check=args.check,
-        whole=args.whole,
-        max_input_tokens=args.max_input_tokens,
-        encoding=args.encoding,
-        output=args.output,
-        report=args.report and args.report.expanduser(),
-        settings=engine_settings(args),
-        devices=args.devices,
-        sampling=sampling(args),
+        options, args.documents, args.question, args.questions, args.check, args.whole
     )
-    return ERROR_ROWS if ask(inquiry).failed_rows else DONE
+    return ERROR_ROWS if ask(inquiry, args.output).failed_rows else DONE

@@ -4,14 +4,15 @@ import argparse
 import json
 from dataclasses import replace
 
-from rowmill.cli.flags import add_generation_flags, add_model_flags, sampling
+from rowmill.cli.flags import add_flags, keywords
 from rowmill.cli.main import DONE
 from rowmill.cli.plan_input import Found, of_documents, of_rows
-from rowmill.cli.run import add_input_flags, add_prompt_flags, input_path, job_settings
-from rowmill.documents.inquiry import NEW_TOKENS, Inquiry
+from rowmill.cli.run import add_input, input_path
+from rowmill.declarations import flag
+from rowmill.documents.prompting import Inquiry
 from rowmill.engine.request import check_integer
 from rowmill.errors import RefusedError
-from rowmill.jobs.options import Options, flag
+from rowmill.options import Options, group
 from rowmill.planning.hardware import EXAMPLE, GPUS, parse_hardware
 from rowmill.planning.plan import make_plan
 from rowmill.planning.plan_text import describe
@@ -31,18 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--context", type=int, metavar="N", help=f"one prompt of N tokens (default: {CONTEXT})")
     add("--json", action="store_true", help="print JSON in place of the text")
-    add_input_flags(parser)
-    add_prompt_flags(parser)
-    group = parser.add_argument_group("questions, which make INPUT a document for `rowmill ask`")
-    group.add_argument("-q", "--question", action="append", default=[], help="repeat it for more")
-    group.add_argument("--questions", metavar="F", help="a file of them")
-    add_generation_flags(parser)
-    add_model_flags(parser)
-    add("--batch-size", type=int, metavar="N", help="most sequences in flight on a worker")
+    add_input(parser)
+    add = parser.add_argument_group("questions, which make INPUT a document for `ask`").add_argument
+    add("-q", "--question", action="append", default=[], help="repeat it for more")
+    add("--questions", metavar="F", help="a file of them")
+    add_flags(parser, group("input", "reading", "task", "generation", "model"))
 
 
 def main(args: argparse.Namespace) -> int:
-    path, options = input_path(args), Options.from_keywords(job_settings(args))
+    path, options = input_path(args), Options.of(keywords(args))
     hardware = None if args.hardware is None else parse_hardware(args.hardware)
     settings = options.engine_settings()
     network = find_network(settings.model)
@@ -57,7 +55,7 @@ def main(args: argparse.Namespace) -> int:
     if args.question or args.questions or (path or "").lower().endswith(DOCUMENTS):
         found = of_documents(_inquiry(args, path, options), context)
     elif path is None and options.sample is None:
-        found = _one_prompt(args, context)
+        found = _one_prompt(args, options, context)
     else:
         found = of_rows(path, options, context)
     workload = replace(found.workload, longest=max(found.workload.longest, args.context or 0))
@@ -67,10 +65,10 @@ def main(args: argparse.Namespace) -> int:
     return DONE
 
 
-def _one_prompt(args: argparse.Namespace, context: int) -> Found:
+def _one_prompt(args: argparse.Namespace, options: Options, context: int) -> Found:
     if args.prompt is not None or args.prompt_file is not None:
         raise RefusedError("A prompt needs an input to fill it. Name one, or use --context alone.")
-    asked = sampling(args, n=1 if args.n is None else args.n)
+    asked = replace(options, schema=None).sampling()
     tokens = args.context or min(CONTEXT, max(context // 2, context - asked.max_new_tokens))
     span = Span(min(tokens, context - 1), 0 if args.labels else asked.max_new_tokens, asked.n)
     return Found(Workload([span]), [])
@@ -81,13 +79,4 @@ def _inquiry(args: argparse.Namespace, path: str | None, options: Options) -> In
         raise RefusedError("Questions need a document. Name it first: rowmill plan DOC -q ...")
     for name in options.given("prompt", "prompt_file", "labels", "schema", "n", "sample"):
         raise RefusedError(f"{flag(name)} is for a file of rows, and {path} is read as a document.")
-    args.default_new_tokens = NEW_TOKENS
-    return Inquiry(
-        documents=[path],
-        questions=args.question,
-        questions_file=args.questions,
-        max_input_tokens=options.max_input_tokens,
-        encoding=options.encoding,
-        settings=options.engine_settings(),
-        sampling=sampling(args),
-    )
+    return Inquiry(options, [path], args.question, args.questions)

@@ -4,27 +4,27 @@ import datetime
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import cast
+from typing import Any
 
-from rowmill.documents.inquiry import Inquiry
-from rowmill.documents.prompting import ANSWER_ROOM, PASSAGE_TOKENS, Asked, Prompter
-from rowmill.documents.questions import FIELD, read_questions, typed_question
-from rowmill.documents.reading import Document, read_document
-from rowmill.engine.protocol import Stepper
+from rowmill.documents.ask import make_prompts, open_questions
+from rowmill.documents.prompting import ANSWER_ROOM, PASSAGE_TOKENS, Inquiry
+from rowmill.documents.questions import question_text
+from rowmill.documents.reading import read_document
+from rowmill.documents.task import DocumentTask
 from rowmill.engine.request import Request
 from rowmill.errors import PromptError, RefusedError
-from rowmill.formats.source import Source, open_source
-from rowmill.jobs.intake import check_input, rows_of
-from rowmill.jobs.options import Options
-from rowmill.jobs.prompting import prompting
-from rowmill.jobs.queue import CHUNK_CHARACTERS, WINDOW_CHARACTERS, WINDOW_ROWS, Payload
-from rowmill.jobs.run import open_input
-from rowmill.jobs.tasks import PromptTask, Task
+from rowmill.executors.answering import WINDOW_CHARACTERS, WINDOW_ITEMS
+from rowmill.executors.supervisor import CHUNK_CHARACTERS
+from rowmill.jobs.job import Job
+from rowmill.jobs.run import open_job
+from rowmill.jobs.survey import check_input
 from rowmill.models.hub import locate
+from rowmill.options import Options
 from rowmill.planning.workload import Workload, spans_of
-from rowmill.text.prompts import PromptEncoder
+from rowmill.tasks.prompt import TemplateTask
+from rowmill.tasks.task import ModelView
 from rowmill.text.tokenizer import Tokenizer
 
 CHARACTERS_A_TOKEN = 4  # of English, where the model's tokenizer cannot be had
@@ -37,29 +37,21 @@ class Found:
     notes: list[str]
 
 
-@dataclass(frozen=True)
-class _Unloaded:
-    """All that a job's codec asks of an engine."""
-
-    tokenizer: Tokenizer
-    context: int
-
-
 def of_rows(path: str | None, options: Options, context: int) -> Found:
     """A job shares prefixes within a window of rows, so a sample of that size stands for it."""
     notes: list[str] = []
-    with open_input(path, options) as (source, task):
-        check_input(source, task, options)
-        encode = _encoder(task, options, context, notes)
+    with open_job(path, options) as (job, source):
+        check_input(job, source)
+        encode, size = _encoder(job, context, notes), job.task.size
         rows = characters = 0
-        longest: Payload = ()
-        for payload in _payloads(source, task, options):
-            rows, characters = rows + 1, characters + _size(payload)
-            longest = max(longest, payload, key=_size)
-        stride = math.ceil(max(1, rows / WINDOW_ROWS, characters / WINDOW_CHARACTERS))
+        longest: Any = ()
+        for item in _items(job):
+            rows, characters = rows + 1, characters + size(item)
+            longest = max(longest, item, key=size)
+        stride = math.ceil(max(1, rows / WINDOW_ITEMS, characters / WINDOW_CHARACTERS))
         run = max(1, min(_RUN_ROWS, CHUNK_CHARACTERS * rows // max(1, characters)))
-        payloads = enumerate(_payloads(source, task, options))
-        sample = [encode(payload) for index, payload in payloads if index // run % stride == 0]
+        items = enumerate(_items(job))
+        sample = [encode(item) for index, item in items if index // run % stride == 0]
     spans = spans_of(itertools.chain.from_iterable(sample))
     if not spans:
         raise RefusedError(
@@ -80,26 +72,24 @@ def of_rows(path: str | None, options: Options, context: int) -> Found:
 
 def of_documents(inquiry: Inquiry, context: int) -> Found:
     notes: list[str] = []
-    documents = [read_document(path, inquiry.encoding) for path in inquiry.documents]
-    questions = [typed_question(text) for text in inquiry.questions]
-    if inquiry.questions_file is not None:
-        with open_source(inquiry.questions_file, (FIELD,)) as source:
-            questions += read_questions(source)
-    texts = [question.text for question in questions if question.problem is None]
+    options = inquiry.options
+    documents = [read_document(path, options.encoding) for path in inquiry.documents]
+    with ExitStack() as stack:
+        texts = list(filter(None, map(question_text, open_questions(inquiry, stack)[0])))
     if not texts:
         notes.append("This is for one short question. Give yours with -q.")
         texts = ["What does it say?"]
-    tokenizer = _find_tokenizer(inquiry.settings.model, notes)
-    if tokenizer is None:
+    if _find_tokenizer(options.model, notes) is None:
         whole = _guess_ids("\n\n".join(document.text for document in documents))
-        limit = min(context - ANSWER_ROOM, inquiry.max_input_tokens or context)
+        limit = min(context - ANSWER_ROOM, options.max_input_tokens or context)
         if passages := len(whole) > limit:
-            most = min(limit, inquiry.max_input_tokens or PASSAGE_TOKENS)
+            most = min(limit, options.max_input_tokens or PASSAGE_TOKENS)
             prompts = [(index, *whole[: most - 1]) for index in range(len(texts))]
         else:
             prompts = [whole + _guess_ids(text) for text in texts]
     else:
-        asked = _asked(inquiry, documents, texts, PromptEncoder(tokenizer), context)
+        made = make_prompts(inquiry, documents, texts, datetime.date.today())
+        asked = DocumentTask(inquiry, made).asked
         passages = any(each.passages is not None for each in asked)
         prompts = [each.prompts[-1].ids for each in asked]
     if passages:
@@ -107,55 +97,28 @@ def of_documents(inquiry: Inquiry, context: int) -> Found:
     return Found(Workload(spans_of(Request(0, ids, inquiry.sampling) for ids in prompts)), notes)
 
 
-def _asked(
-    inquiry: Inquiry,
-    documents: Sequence[Document],
-    questions: Sequence[str],
-    encoder: PromptEncoder,
-    context: int,
-) -> list[Asked]:
-    with closing(Prompter(inquiry, documents, encoder, context)) as prompter:
-        try:
-            return [prompter.ask(question) for question in questions]
-        except PromptError as error:
-            raise RefusedError(str(error)) from error
+def _items(job: Job) -> Iterator[Any]:
+    for row in job.rows():
+        with suppress(PromptError):  # the check of the input has listed it
+            yield job.item(row)
 
 
-def _size(payload: Payload) -> int:
-    return sum(map(len, payload))
-
-
-def _payloads(source: Source, task: Task, options: Options) -> Iterator[Payload]:
-    for row in rows_of(source, options.limit):
-        try:
-            yield task.payload(row)
-        except PromptError:  # the check of the input has listed it
-            continue
-
-
-def _encoder(
-    task: Task, options: Options, context: int, notes: list[str]
-) -> Callable[[Payload], Sequence[Request]]:
+def _encoder(job: Job, context: int, notes: list[str]) -> Callable[[Any], Sequence[Request]]:
     """A row that would fail gives no request."""
-    codec = task.codec(datetime.date.today())
-    tokenizer = _find_tokenizer(options.engine_settings().model, notes)
-    if tokenizer is not None:
-        codec.open(cast(Stepper, _Unloaded(tokenizer, context)))
-    job = prompting(options)
+    task, options = job.task, job.options
+    if (tokenizer := _find_tokenizer(options.model, notes)) is not None:
+        task.open(ModelView(tokenizer, context), datetime.date.today())
 
-    def guess(payload: Payload) -> Sequence[Request]:
-        text = "".join(payload)
-        if isinstance(task, PromptTask):
-            values = dict(zip(task.needs, payload, strict=True))
-            text = (job.system or "") + job.template.fill(values, job.template.literals)
-        labels = ((0,),) if isinstance(task, PromptTask) and job.answers.scored else ()
-        return [Request(0, _guess_ids(text)[: job.max_input_tokens], job.sampling, labels)]
+    def guess(item: Sequence[str]) -> Sequence[Request]:
+        if not isinstance(task, TemplateTask):
+            return [Request(0, _guess_ids("".join(item)))]
+        text = task.template.render(dict(zip(task.needs, item, strict=True)))
+        ids = _guess_ids((options.system or "") + text)[: options.max_input_tokens]
+        return [Request(0, ids, task.sampling, ((0,),) if task.answers.scored else ())]
 
-    def encode(payload: Payload) -> Sequence[Request]:
+    def encode(item: Any) -> Sequence[Request]:
         try:
-            requests = (
-                codec.requests(0, payload, itertools.count()) if tokenizer else guess(payload)
-            )
+            requests = task.encode(item, 0).requests if tokenizer else guess(item)
         except PromptError:
             return []
         return [r for r in requests if 0 < len(r.prompt) <= context - (not r.labels)]

@@ -1,42 +1,36 @@
-"""rowmill serve"""
+"""`rowmill serve`: the OpenAI API over HTTP, and plain text over TCP."""
 
 import argparse
 import logging
 import os
-from collections.abc import Sequence
+import re
+from dataclasses import replace
 
-from rowmill.cli import flags
+from rowmill.cli.flags import add_flags, keywords
 from rowmill.cli.main import DONE
-from rowmill.engine.request import check_number
+from rowmill.declarations import declared, flag
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
-from rowmill.server.options import LOOPBACK, ServerOptions
-from rowmill.server.service import Service
+from rowmill.options import Options, group
+from rowmill.server.options import ServerOptions
 
 log = logging.getLogger(__name__)
 
-WORKER_TIMEOUT = 120.0
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    usual = ServerOptions("")
-    add = parser.add_argument_group("HTTP").add_argument
-    add("--host", default=LOOPBACK, help="default: %(default)s, this machine alone")
-    add("--port", type=int, default=usual.port, help="default: %(default)s; 0 takes a free one")
-    add("--api-key", metavar="KEY", help="require this bearer token (default: $ROWMILL_API_KEY)")
-
-    about = "Text in, text out, with no authentication. The generation flags apply to it alone."
-    add = parser.add_argument_group("TCP", about).add_argument
-    add("--tcp-port", type=int, metavar="PORT", help="default: no TCP")
-    add("--tcp-host", metavar="HOST", help=f"default: {LOOPBACK}, whatever --host is")
-    add(
-        "--tcp-idle-ms",
-        type=float,
-        default=usual.tcp_idle_ms,
-        metavar="MS",
-        help="the silence that ends a request (default: %(default)s)",
+    parser.add_argument_group("HTTP")
+    parser.add_argument_group("TCP", "Text in, text out, with no authentication.")
+    parser.add_argument_group("generation", "For TCP alone: an HTTP request brings its own.")
+    add_flags(parser, declared(ServerOptions), ServerOptions)
+    parser.add_argument_group("model").add_argument(
+        "--adapter",
+        dest="adapters",
+        action="append",
+        default=[],
+        metavar="NAME=PATH",
+        help="a LoRA adapter that a request selects by giving NAME as its model; repeatable",
     )
-
+    add_flags(parser, [name for name in group("generation", "model") if name != "adapter"])
     add = parser.add_argument_group("prefill split from decode").add_argument
     add(
         "--role",
@@ -56,56 +50,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="shared by linked engines, and needed beyond loopback (default: $ROWMILL_LINK_SECRET)",
     )
 
-    flags.add_model_flags(parser, named_adapters=True)
-    flags.add_generation_flags(parser)
-
-    add = parser.add_argument_group("limits").add_argument
-    add("--batch-size", type=int, metavar="N", help="most sequences in a worker's step")
-    for flag, unit, default, meaning in (
-        ("--max-queue", "N", usual.max_queue, "most sequences running or waiting"),
-        ("--max-connections", "N", usual.max_connections, "for each of HTTP and TCP"),
-        ("--client-timeout", "S", usual.client_timeout, "to send a request, or to read on"),
-        ("--drain-timeout", "S", usual.drain_timeout, "to finish the requests after SIGTERM"),
-        ("--timeout", "S", WORKER_TIMEOUT, "for a worker's step, before it is restarted"),
-    ):
-        kind = int if unit == "N" else float
-        add(
-            flag, type=kind, default=default, metavar=unit, help=f"{meaning} (default: {default:g})"
-        )
-
 
 def main(args: argparse.Namespace) -> int:
-    settings = flags.engine_settings(args, use="server")
-    options = _options(args, settings)
-    check_number("--timeout", args.timeout, 0.1, 86400)
+    options = Options.of(keywords(args, group("generation", "model")))
+    settings = replace(options.engine_settings("server"), adapters=_adapters(args.adapters))
+    server = _server_options(args, options, settings)
     _check_role(args)
 
     from rowmill.executors.placement import replicas
     from rowmill.planning.fit import check_fits
-    from rowmill.server.run import serve
 
-    placed = replicas(settings, args.devices)
-    check_fits(settings, [replica.device for replica in placed])
+    placed = replicas(settings, options.devices)
+    options = replace(options, devices=tuple(r.device for r in placed), timeout=server.timeout)
+    check_fits(settings, options.devices)
     if args.role == "prompt":
         from rowmill.cluster.address import Address
         from rowmill.cluster.prompt import serve_prompts
 
-        serve_prompts(placed, Address(options.host, options.port), args.link_secret, args.timeout)
-    else:
-        serve(_service(args, placed), options)
-    return DONE
+        serve_prompts(placed, Address(server.host, server.port), args.link_secret, server.timeout)
+        return DONE
 
-
-def _service(args: argparse.Namespace, replicas: Sequence[EngineSettings]) -> Service:
-    from rowmill.executors.protocol import WorkerSpec
-    from rowmill.server.pooled import PoolService
+    from rowmill.planning.launch import open_pool
+    from rowmill.server.run import serve
+    from rowmill.server.service import Service
 
     load = None
     if args.role == "decoder":
         from rowmill.cluster.decoder import decoder_loader
 
         load = decoder_loader(args.link, args.link_secret)
-    return PoolService([WorkerSpec(replica, load) for replica in replicas], timeout=args.timeout)
+    serve(Service(open_pool(options, settings, load=load)), server)
+    return DONE
+
+
+def _adapters(pairs: list[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for pair in pairs:
+        if not re.fullmatch("[^=]+=.+", pair):
+            raise RefusedError(f"--adapter takes NAME=PATH here, as in --adapter mine={pair}")
+        name, _, path = pair.partition("=")
+        if name in adapters:
+            raise RefusedError(f"Two adapters are named {name!r}. Give each its own name.")
+        adapters[name] = path
+    return adapters
 
 
 def _check_role(args: argparse.Namespace) -> None:
@@ -122,28 +109,22 @@ def _check_role(args: argparse.Namespace) -> None:
         )
 
 
-def _options(args: argparse.Namespace, settings: EngineSettings) -> ServerOptions:
+def _server_options(
+    args: argparse.Namespace, options: Options, settings: EngineSettings
+) -> ServerOptions:
     if args.tcp_port is None and args.tcp_host is not None:
         raise RefusedError("--tcp-host needs --tcp-port, which turns TCP on.")
-    given = [name for name in flags.GENERATION if getattr(args, name) is not None]
-    if args.tcp_port is None and given:
+    if args.tcp_port is None and (idle := options.given(*group("generation"))):
         log.warning(
-            "--%s has no effect without --tcp-port: an HTTP request brings its own settings.",
-            given[0].replace("_", "-"),
+            "%s has no effect without --tcp-port: an HTTP request brings its own settings.",
+            flag(next(iter(idle))),
         )
+    given = keywords(args, declared(ServerOptions))
+    given.setdefault("api_key", os.environ.get("ROWMILL_API_KEY"))
     return ServerOptions(
         model=settings.model,
         adapters=tuple(settings.adapters),
-        host=args.host,
-        port=args.port,
-        api_key=os.environ.get("ROWMILL_API_KEY") if args.api_key is None else args.api_key,
-        tcp_host=LOOPBACK if args.tcp_host is None else args.tcp_host,
-        tcp_port=args.tcp_port,
-        tcp_idle_ms=args.tcp_idle_ms,
-        tcp_sampling=flags.sampling(args),
-        tcp_repeatable=args.seed is not None,
-        max_connections=args.max_connections,
-        max_queue=args.max_queue,
-        client_timeout=args.client_timeout,
-        drain_timeout=args.drain_timeout,
+        tcp_sampling=options.sampling(),
+        tcp_repeatable="seed" in options.named,
+        **given,
     )

@@ -6,10 +6,11 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from rowmill.cli.flags import add_model_flags, engine_settings
+from rowmill.cli.flags import add_flags, keywords
 from rowmill.cli.main import DONE
-from rowmill.engine.settings import DEFAULT_MODEL
+from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
+from rowmill.options import Options, group
 from rowmill.planning.hardware import EXAMPLE, GPUS, Hardware, parse_hardware
 from rowmill.planning.subject import find_network
 from rowmill.planning.sweep.outcome import Outcome
@@ -38,16 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--plot", type=Path, metavar="F", help="draw the points and the roofline: png, svg or pdf")
     add("--json", action="store_true", help="print JSON in place of the table")
-    add = parser.add_argument_group("a server, in place of a local model").add_argument
+    add = parser.add_argument_group(
+        "a server, whose first model is the default --model"
+    ).add_argument
     add("--url", metavar="U", help="an OpenAI-compatible server, as in http://localhost:8000/v1")
     add("--api-key", metavar="KEY", help="its bearer token (default: $ROWMILL_API_KEY)")
     add("--served-model", metavar="NAME", help="its name for the model, if that is not --model")
-    add_model_flags(parser)
-    parser.add_argument("--batch-size", type=int, metavar="N", help="most sequences in flight")
-    parser.set_defaults(model=None)
-    for action in parser._actions:
-        if action.dest == "model":
-            action.help = f"default: {DEFAULT_MODEL}, or the first that --url lists"
+    add_flags(parser, group("model"))
 
 
 def main(args: argparse.Namespace) -> int:
@@ -66,6 +64,10 @@ def main(args: argparse.Namespace) -> int:
     return DONE
 
 
+def _settings(args: argparse.Namespace) -> EngineSettings:
+    return Options.of(keywords(args, group("model"))).engine_settings()
+
+
 def _trial(args: argparse.Namespace, context: int | None) -> Trial:
     tokens = args.prompt_tokens
     if tokens is None:
@@ -75,7 +77,7 @@ def _trial(args: argparse.Namespace, context: int | None) -> Trial:
 
 
 def _here(args: argparse.Namespace, counts: list[int], hardware: Hardware | None) -> Outcome:
-    settings = replace(engine_settings(args), model=args.model or DEFAULT_MODEL)
+    settings = _settings(args)
     trial = _trial(args, find_network(settings.model).shape.context)
     return sweep_here(settings, args.devices, trial, counts, hardware)
 
@@ -86,6 +88,4 @@ def _on_server(args: argparse.Namespace, counts: list[int], hardware: Hardware |
     target = RemoteTarget(args.url, args.served_model or args.model, key)
     trial = _trial(args, target.context)
     model = args.model if args.served_model and args.model else target.base_model
-    return sweep_server(
-        target, replace(engine_settings(args), model=model), trial, counts, hardware
-    )
+    return sweep_server(target, replace(_settings(args), model=model), trial, counts, hardware)

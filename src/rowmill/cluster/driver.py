@@ -1,6 +1,5 @@
-"""An engine on a thread of its own, for callers on any thread. Their requests share its steps."""
+"""A local executor on a thread of its own, for callers on any thread. They share its steps."""
 
-import itertools
 import logging
 import threading
 import time
@@ -12,10 +11,11 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from rowmill.engine.engine import Engine
-from rowmill.engine.request import EngineStats, Request, Result
+from rowmill.engine.request import EngineStats, Request, Result, new_id
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RowmillError
 from rowmill.executors.loader import load_native
+from rowmill.executors.local import LocalExecutor
 
 log = logging.getLogger(__name__)
 
@@ -34,21 +34,14 @@ class Ticket:
     result: Future[Result]
 
 
-@dataclass(frozen=True)
-class _Errand:
-    function: Callable[[Engine], Any]
-    done: Future[Any]
-
-
 class Driver:
-    """Making one loads the model. Errands run between steps, in the order in which they came."""
+    """Making one loads the model. Calls run between steps, in the order in which they came."""
 
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
-        self.stats = EngineStats()  # as of the latest step or errand
-        self._errands: SimpleQueue[_Errand | None] = SimpleQueue()
+        self.stats = EngineStats()  # as of the latest step or call
+        self._calls: SimpleQueue[tuple[Callable[[Engine], Any], Future[Any]] | None] = SimpleQueue()
         self._pending: dict[int, Future[Result]] = {}
-        self._ids = itertools.count()
         self._lock = threading.Lock()
         self._closed = False
         self._step_began: float | None = None
@@ -71,16 +64,16 @@ class Driver:
             if self._closed:
                 done.set_exception(RowmillError(CLOSED))
             else:
-                self._errands.put(_Errand(function, done))
+                self._calls.put((function, done))
         return done
 
     def start(self, requests: Sequence[Request]) -> list[Ticket]:
         """Give each an id, and queue them all before the same step. A result never raises."""
-        tickets = [Ticket(next(self._ids), Future()) for _ in requests]
+        tickets = [Ticket(new_id(), Future()) for _ in requests]
 
         def add(engine: Engine) -> None:
             for ticket, request in zip(tickets, requests, strict=True):
-                engine.add(replace(request, id=ticket.id))
+                self._executor.submit({ticket.id: replace(request, id=ticket.id)})
                 self._pending[ticket.id] = ticket.result
 
         def settle(added: Future[None]) -> None:
@@ -93,15 +86,15 @@ class Driver:
 
     def adopt(self, prompt: Sequence[int], adapter: str | None, pages: bytes) -> int:
         """Hold another engine's pages, and return the hold's id. Raises PromptError."""
-        hold = next(self._ids)
+        hold = new_id()
         self.call(lambda engine: engine.adopt(hold, prompt, adapter, pages)).result()
         return hold
 
     def release(self, request_id: int) -> None:
-        """Free a request or a hold, before any later errand runs."""
+        """Free a request or a hold, before any later call runs."""
 
         def abort(engine: Engine) -> None:
-            engine.abort(request_id)
+            self._executor.cancel([request_id])
             self._fail(request_id, "The request was completed while it ran.")
 
         self.call(abort)
@@ -109,7 +102,7 @@ class Driver:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self._errands.put(None)
+            self._calls.put(None)
         self._thread.join(CLOSE_SECONDS)
 
     def _live(self, loaded: Future[Engine]) -> None:
@@ -119,9 +112,10 @@ class Driver:
             loaded.set_exception(error)
             return
         self.stats = engine.stats()
+        self._executor = LocalExecutor(engine, self.settings.device)
         loaded.set_result(engine)
         expected = 0
-        while self._run_errands(engine, expected):
+        while self._run_calls(engine, expected):
             expected = len(self._pending)
             self._step_began = time.monotonic()
             self._step(engine)
@@ -130,7 +124,7 @@ class Driver:
             self._fail(request_id, CLOSED)
         engine.close()
 
-    def _run_errands(self, engine: Engine, expected: int) -> bool:
+    def _run_calls(self, engine: Engine, expected: int) -> bool:
         """Returns when it is time to step, or False when it is time to stop."""
         with suppress(Empty):
             deadline = None
@@ -139,26 +133,26 @@ class Driver:
                 if engine.busy:
                     deadline = deadline or time.monotonic() + GATHER_SECONDS
                     wait = max(0, deadline - time.monotonic()) * (len(self._pending) < expected)
-                if (errand := self._errands.get(timeout=wait)) is None:
+                if (call := self._calls.get(timeout=wait)) is None:
                     return False
+                function, done = call
                 try:
-                    errand.done.set_result(errand.function(engine))
+                    done.set_result(function(engine))
                 except Exception as error:
-                    errand.done.set_exception(error)
+                    done.set_exception(error)
                 self.stats = engine.stats()
         return True
 
     def _step(self, engine: Engine) -> None:
         try:
-            events = engine.step()
+            answers = self._executor.events().answers
         except Exception as error:
             log.exception("A step failed. The engine drops its requests and pages, and goes on.")
-            engine.reset()
-            events = [Result(id_, 0, error=f"A step failed: {error!r}") for id_ in self._pending]
+            self._executor.cancel()
+            answers = [(i, Result(i, 0, error=f"A step failed: {error!r}")) for i in self._pending]
         self.stats = engine.stats()
-        for event in events:
-            if isinstance(event, Result):
-                self._pending.pop(event.id).set_result(event)
+        for request_id, result in answers:
+            self._pending.pop(request_id).set_result(result)
 
     def _fail(self, request_id: int, reason: str) -> None:
         if result := self._pending.pop(request_id, None):

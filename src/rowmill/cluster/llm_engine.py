@@ -28,6 +28,7 @@ from rowmill.cluster.values import (
     whole_number,
 )
 from rowmill.cluster.wire import Identity, identify, shared_secret
+from rowmill.declarations import from_strings
 from rowmill.engine.request import Sampling
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError, RowmillError
@@ -110,9 +111,7 @@ class LLMEngine:
         with self._lock, _failing("The model cannot be added."):
             if self._loaded is not None:
                 raise RefusedError("This engine has one already. Make an engine for each model.")
-            values = choices.read_options(
-                options, {**choices.MODEL, **choices.SAMPLING, **choices.LINK}
-            )
+            values = from_strings(options, {**choices.MODEL, **choices.SAMPLING, **choices.LINK})
             sampling = choices.sampling_from(
                 postprocess_model_path, choices.among(values, choices.SAMPLING)
             )
@@ -132,7 +131,7 @@ class LLMEngine:
                 raise RefusedError("It has no model. Call add_model first.")
             if self._running is not None:
                 raise RefusedError("It is running already.")
-            values = loaded.link_options | choices.read_options(options or {}, choices.LINK)
+            values = loaded.link_options | from_strings(options or {}, choices.LINK)
             secret = shared_secret(values.get("link_secret"))
             shelf = Shelf([loaded.driver], values.get("expire_seconds", EXPIRE_SECONDS))
             opened.callback(shelf.close)

@@ -8,15 +8,14 @@ from typing import Any
 
 from rowmill.cluster.address import parse_address
 from rowmill.cluster.values import check_type
+from rowmill.declarations import Option, declared
 from rowmill.engine.request import Sampling, check_number
 from rowmill.errors import RefusedError
 from rowmill.models.config import read_json
 from rowmill.models.files import weight_files
-from rowmill.sizes import parse_size
+from rowmill.options import Options, group
 
 log = logging.getLogger(__name__)
-
-Readers = Mapping[str, Callable[[str], Any]]
 
 
 def _seconds(text: str) -> float:
@@ -24,28 +23,22 @@ def _seconds(text: str) -> float:
     return seconds
 
 
-MODEL: Readers = {
-    "devices": lambda text: text.replace(",", " ").split(),
-    "threads": int,
-    "cache_memory": parse_size,
-    "precision": str,
-    "backend": str,
-    "adapter": str,
-    "batch_size": int,
+def _link(read: Callable[[str], Any], help: str) -> Option:
+    return Option(None, read, None, help, "link")
+
+
+MODEL = {name: declared(Options)[name] for name in group("model") if name != "model"}
+# The caller draws each token, and so decides when to stop.
+SAMPLING = {
+    name: declared(Options)[name]
+    for name in group("generation")
+    if name not in ("max_new_tokens", "stop")
 }
-SAMPLING: Readers = {
-    "min_new_tokens": int,
-    "temperature": float,
-    "top_p": float,
-    "top_k": int,
-    "repetition_penalty": float,
-    "seed": int,
-}
-LINK: Readers = {
-    "listen": parse_address,
-    "link_secret": str,
-    "link_timeout": _seconds,
-    "expire_seconds": _seconds,
+LINK = {
+    "listen": _link(parse_address, "the address at which other engines can link to this one"),
+    "link_secret": _link(str, "shared by linked engines"),
+    "link_timeout": _link(_seconds, "the longest wait for a linked engine's next byte"),
+    "expire_seconds": _link(_seconds, "how long a prompt waits to be pulled"),
 }
 
 # Settings of a generation_config.json that would change the tokens, with the values that do not.
@@ -77,23 +70,6 @@ def check_options(options: object) -> None:
     for name, value in options.items():
         check_type("An option's name", name, str, "a str")
         check_type(f"The option {name!r}", value, str, "a str")
-
-
-def read_options(options: Mapping[str, str], readers: Readers) -> dict[str, Any]:
-    """A name may be spelled as its flag is, with dashes."""
-    values = {}
-    for spelled, text in options.items():
-        name = spelled.removeprefix("--").replace("-", "_")
-        if name not in readers:
-            raise RefusedError(f"There is no option {spelled!r} here. Use: {', '.join(readers)}.")
-        try:
-            values[name] = readers[name](text)
-        except ValueError:
-            wanted = "a whole number" if readers[name] is int else "a number"
-            raise RefusedError(
-                f"The option {spelled} must be {wanted}, not {text!r:.80}."
-            ) from None
-    return values
 
 
 def among(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:

@@ -1,48 +1,47 @@
 """What a person sees while the questions run: progress, and each answer as it comes."""
 
+import json
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from typing import Any
 
-from rowmill.jobs.progress import progress_bar
+from rowmill.executors.answering import Outcomes
+from rowmill.executors.executor import Executor
+from rowmill.jobs.progress import ProgressBar
 
 
-class Progress:
-    """Counts prompt tokens until they are all computed, and then answers."""
+class Display:
+    """Counts prompt tokens until they are all computed, and then answers.
 
-    def __init__(self, tokens: int, answers: int) -> None:
-        self._tokens_left = self._tokens = tokens
-        self._answers_left = self._answers = answers
-        self._stack = ExitStack()
-        self._advance: Callable[[int], None] | None = None
+    With `questions`, it prints each one's answer. `named` adds the name of each place's document.
+    """
 
-    def step(self, tokens: int) -> None:
-        tokens = min(tokens, self._tokens_left)
-        self._shown()(tokens)
-        self._tokens_left -= tokens
-        if tokens and not self._tokens_left:
-            self.close()
+    def __init__(
+        self,
+        executor: Executor,
+        tokens: ProgressBar,
+        answers: ProgressBar,
+        questions: Sequence[str] | None,
+        named: bool,
+    ) -> None:
+        self._executor = executor
+        self._tokens = tokens
+        self._answers = answers
+        self._questions = questions
+        self._named = named
 
-    def answered(self) -> None:
-        if self._advance is not None and not self._tokens_left:
-            self._advance(1)
-        self._answers_left -= 1
-
-    def close(self) -> None:
-        """Takes the bar off the terminal, until the next step."""
-        self._advance = None
-        self._stack.close()
-
-    def _shown(self) -> Callable[[int], None]:
-        if self._advance is None:
-            if self._tokens_left:
-                bar = progress_bar(self._tokens, self._tokens - self._tokens_left, unit="tokens")
-            else:
-                done = self._answers - self._answers_left
-                bar = progress_bar(self._answers, done, unit="answers")
-            self._advance = self._stack.enter_context(bar)
-        return self._advance
+    def __call__(self, outcomes: Outcomes) -> None:
+        if outcomes and self._questions is not None:
+            self._tokens.hide()
+            self._answers.hide()
+            for index, outcome in outcomes:
+                fields = json.loads(outcome.fields)
+                print_answer(index + 1, self._questions[index], fields, name_documents=self._named)
+        tokens, started = self._tokens, self._executor.started is not None
+        computed = sum(worker.stats.computed_prompt_tokens for worker in self._executor.workers)
+        finished = self._answers.done + len(outcomes) == self._answers.total
+        tokens.advance(max(0, computed - tokens.done), show=started and not finished)
+        self._answers.advance(len(outcomes), show=started and tokens.done >= tokens.total)
 
 
 def print_answer(

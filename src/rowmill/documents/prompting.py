@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from rowmill.documents.inquiry import Inquiry
 from rowmill.documents.passages import Index, Passage, split
 from rowmill.documents.reading import Document
 from rowmill.engine.prefix_tree import common_length
+from rowmill.engine.request import Sampling
 from rowmill.errors import PromptError, RefusedError
+from rowmill.options import Options
 from rowmill.text.prompts import PromptEncoder
 
 # The question comes last, so that all prompts share the document.
@@ -29,11 +30,29 @@ PASSAGE_TOKENS = 2048  # of a prompt of passages, unless --max-input-tokens says
 PASSAGE_CHARACTERS = 600
 ANSWER_ROOM = 64  # a prompt that leaves the answer fewer tokens does not fit
 
+NEW_TOKENS = 1024
+
 Ids = tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Inquiry:
+    """The flags of `rowmill ask`."""
+
+    options: Options
+    documents: Sequence[str]
+    questions: Sequence[str] = ()
+    questions_file: str | None = None
+    check: bool = False
+    whole: bool = False
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.options.sampling(NEW_TOKENS)
+
+
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class SharedPrompt:
     """Prompts over the whole documents have the same `head`, which is in memory once."""
 
     head: Ids
@@ -49,7 +68,7 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True)
 class Asked:
-    prompts: tuple[Prompt, ...]  # the question's; or the claim's, then its correction's
+    prompts: tuple[SharedPrompt, ...]  # the question's; or the claim's, then its correction's
     passages: tuple[Passage, ...] | None = None  # best first; None if it sees everything
     matched: bool = True  # False if nothing bore on it, so that it sees the opening
 
@@ -60,7 +79,8 @@ class Prompter:
     def __init__(
         self, inquiry: Inquiry, documents: Sequence[Document], encoder: PromptEncoder, context: int
     ) -> None:
-        new_tokens, max_input_tokens = inquiry.sampling.max_new_tokens, inquiry.max_input_tokens
+        new_tokens = inquiry.sampling.max_new_tokens
+        max_input_tokens = inquiry.options.max_input_tokens
         self._documents = documents
         self._encoder = encoder
         self._templates = (CLAIM, CORRECTION) if inquiry.check else (QUESTION,)
@@ -160,7 +180,7 @@ class Prompter:
         )
 
 
-def _sharing(head: Ids, ids: Ids) -> Prompt:
+def _sharing(head: Ids, ids: Ids) -> SharedPrompt:
     if ids[: len(head)] != head:  # the question's first characters merged with those before
         head = head[: common_length(head, ids)]
-    return Prompt(head, array("i", ids[len(head) :]))
+    return SharedPrompt(head, array("i", ids[len(head) :]))

@@ -1,7 +1,6 @@
 """The questions, from the command line and from a file."""
 
 import logging
-from dataclasses import dataclass
 from itertools import islice
 
 from rowmill.errors import RefusedError
@@ -15,20 +14,19 @@ FIELD = "question"
 MAX_QUESTIONS = 10_000
 
 
-@dataclass(frozen=True)
-class Question:
-    row: Row  # goes to the output unchanged
-    text: str
-    problem: str | None = None
-
-
-def typed_question(text: str) -> Question:
+def typed_question(text: str, number: int) -> Row:
     if not text.strip():
         raise RefusedError('A question is empty. Write it in quotes: -q "Who signed it?"')
-    return Question(Row(0, {FIELD: text}), text.strip())
+    return Row(number, {FIELD: text})
 
 
-def read_questions(source: Source) -> list[Question]:
+def question_text(row: Row) -> str:
+    """Empty for a row that has none."""
+    key = row.key(FIELD)
+    return "" if key is None or row.problem else field_text(row.fields[key]).strip()
+
+
+def read_questions(source: Source) -> list[Row]:
     """A question a line, or the rows of a file that has a "question" field."""
     rows = list(islice(source, MAX_QUESTIONS + 1))
     for note in source.notes:
@@ -43,11 +41,4 @@ def read_questions(source: Source) -> list[Question]:
             f'{source.name} has no field "{FIELD}". It has: {present}. Rename the field, or give '
             "a .txt file with a question on each line."
         )
-    return [_question(row, f"{source.name}, {source.unit} {row.line}") for row in rows]
-
-
-def _question(row: Row, place: str) -> Question:
-    key = row.key(FIELD)
-    text = "" if key is None else field_text(row.fields[key]).strip()
-    problem = row.problem or (None if text else "It has no question.")
-    return Question(row, text, problem and f"{place}: {problem}")
+    return rows

@@ -1,5 +1,6 @@
 """What goes into an engine, and what comes out."""
 
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,6 +14,8 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
 FinishReason = Literal["stop", "length", "error"]
+
+new_id = itertools.count().__next__  # for a Request; never the same twice in one process
 
 
 @dataclass(frozen=True, slots=True)

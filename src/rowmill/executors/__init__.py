@@ -1,1 +1,1 @@
-"""Engines in other processes, behind one protocol."""
+"""Where items are computed: in this process, in a pool of workers, or on Ray."""

@@ -7,9 +7,9 @@ import threading
 import traceback
 from typing import IO, NoReturn
 
-from rowmill.executors.loop import Inbox, work
 from rowmill.executors.pipe import GREETING, read_value, write_value
 from rowmill.executors.protocol import Message
+from rowmill.executors.worker import Inbox, work
 from rowmill.interpreter import tune_for_rows
 
 _PR_SET_PDEATHSIG = 1

@@ -1,161 +1,151 @@
-"""The life of a worker: load an engine, then take commands and step until told to stop."""
+"""The step loop: items become requests as the engine has room, and results become answers."""
 
-import logging
-import os
-import threading
 import time
-import traceback
 from collections import deque
-from collections.abc import Sequence
-from contextlib import closing
-from queue import Empty, SimpleQueue
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from rowmill.engine.protocol import Stepper
-from rowmill.engine.request import Request
-from rowmill.errors import RefusedError, RowmillError
-from rowmill.executors.backlog import Backlog
-from rowmill.executors.protocol import (
-    Abort,
-    Call,
-    Chunk,
-    Command,
-    Deliver,
-    Ended,
-    Load,
-    Loading,
-    Log,
-    Progress,
-    Ready,
-    Returned,
-    Stop,
-    WorkerSpec,
-)
+from rowmill.engine.request import Delta, Result
+from rowmill.errors import PromptError, RefusedError
+from rowmill.executors.executor import Assignment, Events, Refusal, Unfinished
+from rowmill.executors.mock import MockEngine, MockView
+from rowmill.tasks.task import ModelView, Work
 
-QUIET_SECONDS = 0.1  # the longest that a job's worker steps without a word
-
-Inbox = SimpleQueue[Sequence[Command]]
+FEED_SECONDS = 0.25  # tokenising stops for a step after this long, or the worker would look hung
 
 
-def work(spec: WorkerSpec, inbox: Inbox, emit: Deliver) -> None:
-    """Returns after a Stop or a failure, having emitted Ended. `emit` must be thread-safe."""
-    logger = logging.getLogger("rowmill")
-    handler = _Forward(emit)
-    logger.addHandler(handler)
-    logger.setLevel(spec.log_level)
-    logger.propagate = False
-    try:
-        _Loop(spec, inbox, emit).run()
-        emit(Ended("it was stopped"))
-    except RowmillError as error:
-        emit(Ended(str(error), refused=isinstance(error, RefusedError)))
-    except Exception as error:
-        logger.error("A worker on %s crashed:\n%s", spec.settings.device, traceback.format_exc())
-        emit(Ended(f"{type(error).__name__}: {error}"))
-    finally:
-        logger.removeHandler(handler)
+@dataclass(slots=True)
+class _Started:
+    key: int
+    work: Work
+    results: list[Result] = field(default_factory=list)
+    earlier: tuple[Result, ...] = ()  # of the item's earlier Work, for the token counts
 
 
-class _Forward(logging.Handler):
-    def __init__(self, emit: Deliver) -> None:
-        super().__init__()
-        self._emit = emit
+class StepLoop:
+    """Used from one thread at a time. Items stay as they came until the engine has room."""
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self._emit(Log(record.name, record.levelno, self.format(record)))
+    def __init__(self, engine: Stepper) -> None:
+        self.engine = engine
+        self.busy_seconds = 0.0
+        view = MockView if isinstance(engine, MockEngine) else ModelView
+        self._model = view(getattr(engine, "tokenizer", None), engine.context)  # type: ignore[arg-type]
+        self._assignment: Assignment | None = None
+        self._refusal: Refusal | None = None
+        self._waiting: deque[tuple[int, Any]] = deque()
+        self._running: set[int] = set()  # keys
+        self._started: dict[int, _Started] = {}  # by the id of each request without a result
+        self._answers: list[tuple[int, Any]] = []
 
+    @property
+    def busy(self) -> bool:
+        return self.engine.busy or bool(self._waiting or self._answers)
 
-class _Loop:
-    def __init__(self, spec: WorkerSpec, inbox: Inbox, emit: Deliver) -> None:
-        self._spec = spec
-        self._inbox = inbox
-        self._emit = emit
-        self._commands: deque[Command] = deque()
+    @property
+    def hungry(self) -> bool:
+        return not self._waiting
 
-    def run(self) -> None:
-        loaded = threading.Event()
-        threading.Thread(target=self._beat_until, args=(loaded,), daemon=True).start()
+    @property
+    def unanswered(self) -> int:
+        """None once the engine is idle, so that an item that it dropped shows as missing."""
+        return len(self._waiting) + len(self._running) if self.busy else 0
+
+    def assign(self, assignment: Assignment) -> None:
+        self._assignment, self._refusal = assignment, None
         try:
-            engine = self._load()
-        finally:
-            loaded.set()
-        if engine is not None:
-            with closing(engine):
-                self._serve(engine)
+            assignment.task.open(self._model, assignment.date)
+        except RefusedError as error:
+            self._refusal = Refusal(str(error))
 
-    def _beat_until(self, loaded: threading.Event) -> None:
-        while not loaded.wait(self._spec.heartbeat):
-            self._emit(Loading())
-
-    def _load(self) -> Stepper | None:
-        spec, load = self._spec, self._spec.load
-        if load is None:  # imported before Load comes, while the parent checks its input
-            from rowmill.executors.loader import load_engine
-
-            load = load_engine
-        self._commands.extend(self._inbox.get())
-        if not isinstance(self._commands.popleft(), Load):
-            return None
-        started = time.perf_counter()
-        engine = load(spec.settings)
-        if spec.codec is not None:
-            spec.codec.open(engine)
-        seconds, sequences = time.perf_counter() - started, _sequences(engine, spec)
-        self._emit(Ready(engine.description, engine.context, seconds, os.getpid(), sequences))
-        return engine
-
-    def _serve(self, engine: Stepper) -> None:
-        backlog = Backlog(engine, self._spec.codec) if self._spec.codec is not None else None
-        busy_seconds = said = 0.0
-        quiet = min(QUIET_SECONDS, self._spec.heartbeat)
-        while True:
-            self._receive(wait=not (engine.busy or (backlog is not None and backlog.waiting)))
-            started = time.perf_counter()
-            while self._commands:
-                match self._commands.popleft():
-                    case Request() as request:
-                        engine.add(request)
-                    case Chunk() as chunk if backlog is not None:
-                        backlog.add(chunk)
-                    case Abort(request_id):
-                        engine.abort(request_id)
-                    case Call() as call:
-                        self._emit(_answer(call, engine))
-                    case Stop():
-                        return
-                    case unknown:
-                        raise RowmillError(f"This worker takes no {type(unknown).__name__}.")
-            if backlog is None:
-                events = engine.step() if engine.busy else []
-                busy_seconds += time.perf_counter() - started
-                self._emit(Progress(engine.stats(), busy_seconds, events))
-            else:
-                answers, finished = backlog.step()
-                busy_seconds += time.perf_counter() - started
-                # Each message wakes the parent, which takes a core from the kernels.
-                if answers or finished or not engine.busy or time.perf_counter() - said > quiet:
-                    self._emit(Progress(engine.stats(), busy_seconds, (), answers, finished))
-                    said = time.perf_counter()
-
-    def _receive(self, *, wait: bool) -> None:
-        try:
-            if wait and not self._commands:
-                self._commands.extend(self._inbox.get(timeout=self._spec.heartbeat))
-            while True:
-                self._commands.extend(self._inbox.get_nowait())
-        except Empty:
+    def add(self, items: Mapping[int, Any]) -> None:
+        if self._assignment is not None:
+            self._waiting.extend(items.items())
             return
+        self._running.update(items)
+        for request in items.values():
+            self.engine.add(request)
 
+    def cancel(self, keys: Collection[int]) -> None:
+        """Also releases the pages that a finished Request holds."""
+        ids = keys = set(keys)
+        if self._assignment is not None:
+            ids = {id_ for id_, started in self._started.items() if started.key in keys}
+            self._answers += [(key, None) for key, _ in self._waiting if key in keys]
+            self._waiting = deque(entry for entry in self._waiting if entry[0] not in keys)
+        for id_ in ids:
+            self._started.pop(id_, None)
+            self.engine.abort(id_)
+        self._answers += [(key, None) for key in keys if key in self._running]
+        self._running -= keys
 
-def _sequences(engine: Stepper, spec: WorkerSpec) -> int:
-    if own := getattr(engine, "sequences", None):
-        return int(own)
-    from rowmill.engine.budget import step_budget  # late, since it brings NumPy
+    def reset(self) -> None:
+        """Forget every item, whatever state an interrupted call left them in."""
+        for items in (self._waiting, self._running, self._started, self._answers):
+            items.clear()
+        self.engine.reset()
 
-    return step_budget(spec.settings).sequences
+    def step(self) -> Events:
+        began, deltas = time.perf_counter(), []
+        if self._assignment is not None:
+            self._feed(self._assignment)
+        for event in self.engine.step() if self.engine.busy else ():
+            if isinstance(event, Delta):
+                deltas.append(event)
+            elif self._assignment is None:
+                self._answer(event.id, event)
+            else:
+                self._collect(self._assignment, event)
+        answers, self._answers = self._answers, []
+        self.busy_seconds += time.perf_counter() - began
+        return Events(deltas, answers)
 
+    def _feed(self, assignment: Assignment) -> None:
+        engine, task, rows = self.engine, assignment.task, assignment.rows
+        deadline = time.monotonic() + FEED_SECONDS
+        while self._waiting and (engine.hungry or not engine.busy) and time.monotonic() < deadline:
+            if len(self._running) == task.most_at_once:
+                return
+            key, item = self._waiting.popleft()
+            self._running.add(key)
+            if self._refusal is not None:
+                self._answer(key, self._refusal)
+                continue
+            try:
+                work = task.encode(item, key if rows is None else rows[key])
+            except PromptError as error:
+                self._answer(key, assignment.outcome(task.failure(str(error))))
+            except RefusedError as error:
+                self._answer(key, Refusal(str(error)))
+            else:
+                self._start(assignment, _Started(key, work))
 
-def _answer(call: Call, engine: Stepper) -> Returned:
-    try:
-        return Returned(call.id, call.function(engine, *call.args))
-    except RowmillError as error:
-        return Returned(call.id, error=str(error))
+    def _start(self, assignment: Assignment, started: _Started) -> None:
+        for request in started.work.requests:
+            self._started[request.id] = started
+            self.engine.add(request)
+        if not started.work.requests:
+            self._finish(assignment, started)
+
+    def _collect(self, assignment: Assignment, result: Result) -> None:
+        started = self._started.pop(result.id)
+        started.results.append(result)
+        if len(started.results) == len(started.work.requests):
+            self._finish(assignment, started)
+
+    def _finish(self, assignment: Assignment, started: _Started) -> None:
+        key, work, results = started.key, started.work, started.results
+        if len(results) > 1:
+            by_id = {result.id: result for result in results}
+            results = [by_id[request.id] for request in work.requests]
+        if not assignment.task.finishes_in_worker:
+            self._answer(key, Unfinished(work.state, results))
+        elif isinstance(fields := assignment.task.finish(work.state, results), Work):
+            self._start(assignment, _Started(key, fields, [], (*started.earlier, *results)))
+        else:
+            self._answer(key, assignment.outcome(fields, (*started.earlier, *results)))
+
+    def _answer(self, key: int, answer: object) -> None:
+        self._running.remove(key)
+        self._answers.append((key, answer))

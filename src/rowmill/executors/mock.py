@@ -10,6 +10,7 @@ from zlib import crc32
 from rowmill.engine.request import EngineStats, Event, Request, Result, Sample
 from rowmill.engine.settings import EngineSettings
 from rowmill.executors.mock_json import example
+from rowmill.tasks.task import ModelView
 
 DESCRIPTION = "mock (keywords, no model)"
 SEQUENCES = 512
@@ -50,27 +51,32 @@ class MockEncoder:
     def label_ids(self, labels: Sequence[str], *, raw: bool) -> tuple[tuple[int, ...], ...]:
         return tuple(map(words, labels))
 
-    def encode(self, prompt: Any, *, raw: bool) -> "_Encoded":
+    def encode(self, prompt: Any, **options: object) -> "_Words":
         if isinstance(prompt, str):
-            return _Encoded(words(prompt) or (0,))
+            return _Words(words(prompt) or (0,))
         if prompt and isinstance(prompt[0], Mapping):
-            return self.encode(prompt[-1]["content"], raw=raw)
-        return _Encoded(tuple(prompt))
+            return self.encode(prompt[-1]["content"])
+        return _Words(tuple(prompt))
 
     def encode_row(
         self, _: object, fields: Mapping[str, str], *, max_tokens: int | None, **options: object
-    ) -> "_Encoded":
+    ) -> "_Words":
         ids = words(" ".join(fields.values()))
-        return _Encoded(ids[:max_tokens], max_tokens is not None and len(ids) > max_tokens)
+        return _Words(ids[:max_tokens], max_tokens is not None and len(ids) > max_tokens)
 
     def decode(self, ids: Iterable[int]) -> str:
         return " ".join(map(str, ids))
 
 
-class _Encoded:
+class _Words:
     def __init__(self, ids: tuple[int, ...], truncated: bool = False) -> None:
         self.ids = ids
         self.truncated = truncated
+
+
+class MockView(ModelView):
+    def _make_encoder(self, *_: object) -> Any:
+        return MockEncoder()
 
 
 class MockEngine:
@@ -78,6 +84,7 @@ class MockEngine:
 
     description = DESCRIPTION
     context = CONTEXT
+    tokenizer: Any = MockEncoder()
 
     def __init__(self, settings: EngineSettings, labels: Sequence[str] = ()) -> None:
         self.sequences = settings.batch_size or SEQUENCES

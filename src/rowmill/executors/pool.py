@@ -19,14 +19,12 @@ from rowmill.executors.protocol import (
     Message,
     Progress,
     Ready,
-    Returned,
     Stop,
     WorkerSpec,
 )
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TIMEOUT = 600.0
 MAX_RESTARTS = 3
 LOADING_TIMEOUT = 120.0  # a loading worker still beats, but an import can hold its thread up
 STOP_GRACE = 2.0
@@ -57,7 +55,7 @@ class Worker:
         """From any thread, once it is Ready. Never blocks."""
         self.link.send(commands)
 
-    def dismiss(self, reason: str) -> None:
+    def kill(self, reason: str) -> None:
         """From any thread: have the pool kill this worker, and report it Lost."""
         self._deliver(Ended(reason))
 
@@ -78,14 +76,14 @@ class Lost:
 @dataclass(frozen=True, slots=True)
 class Notice:
     worker: Worker
-    message: Ready | Progress | Returned | Lost
+    message: Ready | Progress | Lost
 
 
 class Pool:
     """Making one starts the processes; they load once `poll` is called. Used from one thread.
 
     `timeout` is the longest that a worker may go without finishing a step. A slot is given up
-    after `max_restarts` restarts in a row, with no call to `forgive` between them.
+    after `max_restarts` restarts in a row, with no call to `reset_restarts` between them.
     """
 
     def __init__(
@@ -93,7 +91,7 @@ class Pool:
         specs: Sequence[WorkerSpec],
         *,
         launch: Launch = ProcessLink,
-        timeout: float = DEFAULT_TIMEOUT,
+        timeout: float,
         max_restarts: int = MAX_RESTARTS,
         load_in_turn: bool = True,
     ) -> None:
@@ -101,11 +99,11 @@ class Pool:
         heartbeat = min(1.0, timeout / 4)
         self._specs = [replace(spec, heartbeat=heartbeat, log_level=level) for spec in specs]
         self._launch = launch
-        self._timeout = timeout
+        self.timeout = timeout
         self._max_restarts = max_restarts
         self._load_in_turn = load_in_turn
         self._inbox: SimpleQueue[tuple[Worker, Message]] = SimpleQueue()
-        self._strikes = [0] * len(specs)
+        self._restarts = [0] * len(specs)
         self._said: deque[tuple[int, str]] = deque(maxlen=64)  # the latest logs, and their slots
         self._ever_ready = False
         self._last_loss = ""
@@ -145,9 +143,9 @@ class Pool:
             if worker.state != "lost" and (notice := self._handle(worker, message)):
                 return notice
 
-    def forgive(self, worker: Worker) -> None:
+    def reset_restarts(self, worker: Worker) -> None:
         """Its slot has done useful work since it last died, or died through no fault of its own."""
-        self._strikes[worker.slot] = 0
+        self._restarts[worker.slot] = 0
 
     def close(self) -> None:
         """Ends every worker, whatever it is doing."""
@@ -176,22 +174,20 @@ class Pool:
         elapsed, self._watched = min(now - self._watched, 2 * _TICK), now
         for worker in self.workers:
             worker.silence += elapsed
-            limit = (
-                self._timeout if worker.state == "ready" else max(self._timeout, LOADING_TIMEOUT)
-            )
+            limit = self.timeout if worker.state == "ready" else max(self.timeout, LOADING_TIMEOUT)
             if worker.state != "lost" and worker.silence > limit:
-                worker.dismiss(f"it made no progress for {limit:g} s")
+                worker.kill(f"it made no progress for {limit:g} s")
 
     def _handle(self, worker: Worker, message: Message) -> Notice | None:
         match message:
-            case Progress() | Returned():
+            case Progress():
                 return Notice(worker, message)
             case Ready():
                 worker.state = "ready"
                 self._ever_ready = True
                 return Notice(worker, message)
             case Ended():
-                return Notice(worker, self._bury(worker, message))
+                return Notice(worker, self._replace(worker, message))
             case Log(name, level, text):
                 # Replicas say the same things as they load: once is enough.
                 if not any(said == text and slot != worker.slot for slot, said in self._said):
@@ -199,14 +195,14 @@ class Pool:
                     logging.getLogger(name).log(level, "%s", text)
         return None
 
-    def _bury(self, worker: Worker, ended: Ended) -> Lost:
+    def _replace(self, worker: Worker, ended: Ended) -> Lost:
         worker.state = "lost"
         worker.link.end(0.0)
         if ended.refused and not self._ever_ready:
             raise RefusedError(ended.reason)
         slot = worker.slot
-        self._strikes[slot] += 1
-        restarting = not ended.refused and self._strikes[slot] <= self._max_restarts
+        self._restarts[slot] += 1
+        restarting = not ended.refused and self._restarts[slot] <= self._max_restarts
         self._last_loss = f"{worker} was lost: {ended.reason.rstrip('.')}."
         log.warning("%s %s", self._last_loss, "Restarting it." if restarting else "Giving it up.")
         if restarting:

@@ -1,26 +1,16 @@
 """What a parent and a worker say to each other, whatever carries it."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rowmill.engine.protocol import Stepper
-from rowmill.engine.request import EngineStats, Event, Request, Result
+from rowmill.engine.request import EngineStats
 from rowmill.engine.settings import EngineSettings
+from rowmill.executors.executor import Assignment, Events
 
-
-class RowCodec(Protocol):
-    """Turns a job's rows into requests and their results into answers, inside a worker."""
-
-    def open(self, engine: Stepper) -> None:
-        """Get ready for this engine's model. Raises RefusedError."""
-
-    def requests(self, index: int, row: Any, ids: Iterator[int]) -> Sequence[Request]:
-        """At least one, each with the next of `ids`. Raises PromptError."""
-
-    def answer(self, index: int, results: Sequence[Result]) -> Any:
-        """Called once for each row: with one failed Result, if `requests` raised."""
+Loader = Callable[[EngineSettings], Stepper]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +18,7 @@ class WorkerSpec:
     """All that a worker needs. It is pickled, so its functions are a module's own."""
 
     settings: EngineSettings
-    load: Callable[[EngineSettings], Stepper] | None = None  # None is the real engine's loader
-    codec: RowCodec | None = None  # needed only for Chunks
+    load: Loader | None = None  # None is the real engine's loader
     heartbeat: float = 1.0  # seconds between an idle worker's messages
     log_level: int = logging.WARNING
 
@@ -40,25 +29,17 @@ class Load:
 
 
 @dataclass(frozen=True, slots=True)
-class Chunk:
-    """Rows of a job, to be started in this order. A worker takes either Chunks or Requests."""
+class Submit:
+    """Items by their keys, to be started in this order."""
 
-    id: int
-    rows: dict[int, Any]  # by their index in the input
-
-
-@dataclass(frozen=True, slots=True)
-class Abort:
-    id: int
+    items: Mapping[int, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
-    """Runs `function(engine, *args)` between two steps. Answered by a Returned."""
+class Cancel:
+    """Each of these items that has no answer yet gets None, so that every item gets exactly one."""
 
-    id: int
-    function: Callable[..., Any]
-    args: tuple[Any, ...] = ()
+    keys: Sequence[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +47,7 @@ class Stop:
     """Close the engine and end, whatever is in flight."""
 
 
-Command = Load | Request | Chunk | Abort | Call | Stop
+Command = Load | Assignment | Submit | Cancel | Stop  # an Assignment holds for the Submits after it
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,20 +66,12 @@ class Ready:
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """Sent after a step (in a job, not after each), after a last Abort, and as a heartbeat."""
+    """Sent when a step has something to report, and as a heartbeat."""
 
     stats: EngineStats
-    busy_seconds: float = 0.0  # since the worker was ready
-    events: Sequence[Event] = ()  # for Requests
-    answers: Sequence[tuple[int, Any]] = ()  # for the rows of Chunks: an index and its answer
-    finished_chunks: Sequence[int] = ()  # all their rows have been answered, here or earlier
-
-
-@dataclass(frozen=True, slots=True)
-class Returned:
-    id: int
-    value: Any = None
-    error: str | None = None  # the message of the RowmillError that the function raised
+    busy_seconds: float  # since the worker was ready
+    done: int  # items that it has received, less those that it is still working on
+    events: Events
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +89,7 @@ class Ended:
     refused: bool = False  # a RefusedError: starting it again would not help
 
 
-Message = Loading | Ready | Progress | Returned | Log | Ended
+Message = Loading | Ready | Progress | Log | Ended
 Deliver = Callable[[Message], None]
 
 
@@ -130,5 +103,5 @@ class Link(Protocol):
         """Wait up to `grace` seconds for the worker to end by itself, then kill it."""
 
 
-# Starts a worker that runs `loop.work`, without waiting for it. `Deliver` is safe in any thread.
+# Starts a worker that runs `worker.work`, without waiting for it. `Deliver` is safe in any thread.
 Launch = Callable[[WorkerSpec, Deliver], Link]

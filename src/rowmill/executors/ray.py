@@ -17,10 +17,10 @@ from rowmill.engine.request import check_integer
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.devices import usable_cores
-from rowmill.executors.loop import Inbox, work
 from rowmill.executors.placement import Placement
 from rowmill.executors.protocol import Command, Deliver, Ended, Message, WorkerSpec
 from rowmill.executors.ray_sizing import Node, divide
+from rowmill.executors.worker import Inbox, work
 from rowmill.extras import require
 
 log = logging.getLogger(__name__)

@@ -2,36 +2,45 @@
 
 import inspect
 import json
-import os
-from collections.abc import Mapping
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rowmill.declarations import declared, flag
 from rowmill.errors import RefusedError
+from rowmill.executors.executor import Executor
+from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
-from rowmill.jobs.options import Options, flag
 from rowmill.models.digest import file_digest, text_digest
 from rowmill.models.hub import locate, locate_adapter
+from rowmill.options import Options, group
 
-_CONTENTS = ("input", "model_files", "adapter")  # compared by digest, which is not worth showing
+# These are compared by digest, which is not worth showing.
+_CONTENTS = ("input", "documents", "questions", "model_files", "adapter")
 _NAMES = {"input": "the input", "model_files": "the model's files"}
+_NAMES |= {"documents": "the documents", "questions": "the questions"}
 _MODEL_FILES = (".json", ".jinja", ".safetensors")
 
 
-def model_settings(options: Options) -> dict[str, Any]:
+def identity(job: Job) -> dict[str, Any]:
+    """Options at their defaults are left out, so that a later release can add one."""
+    options, settings = job.options, dict(job.identity())
+    for name, option in declared(Options).items():
+        value = getattr(options, name)
+        if option.identity and value not in (option.default, ""):
+            settings[name] = _function_name(value) if callable(value) else value
     if options.mock:
-        return {"mock": True}
-    settings = {"model": os.fspath(options.model), **options.given("precision", "backend")}
+        return {name: value for name, value in settings.items() if name not in group("model")}
+    settings["model"] = options.model  # even the default, which a later release may change
     if options.ray is None:  # a cluster's files may not be on this machine
-        settings["model_files"] = _model_digest(settings["model"])
+        settings["model_files"] = _model_digest(options.model)
     if options.adapter is not None:
         try:
-            folder = locate_adapter(os.fspath(options.adapter))
-            settings["adapter"] = _digest(folder, "adapter_")
+            settings["adapter"] = _digest(locate_adapter(options.adapter), "adapter_")
         except RefusedError:
             if options.ray is None:
                 raise
-            settings["adapter"] = os.fspath(options.adapter)
     return settings
 
 
@@ -47,7 +56,7 @@ def _digest(folder: Path, starts: str | tuple[str, ...]) -> str:
     return text_digest(*(file_digest(path) for path in files if path.suffix in _MODEL_FILES))
 
 
-def function_name(function: object) -> str:
+def _function_name(function: object) -> str:
     """Changes when the function is edited, where its source can be found."""
     name = getattr(function, "__qualname__", type(function).__qualname__)
     try:
@@ -56,11 +65,15 @@ def function_name(function: object) -> str:
         return name
 
 
-def check_same_job(journal: Journal, settings: Mapping[str, Any]) -> None:
-    """Settings at their defaults are left out, so that a later release can add one."""
-    now = json.loads(json.dumps(settings))
-    before = journal.remember("settings", now)
+def check_same_job(journal: Journal, job: Job, executor: Executor) -> None:
+    now = json.loads(json.dumps(identity(job)))
+    before = journal.setdefault("settings", now)
     names = [name for name in before | now if before.get(name) != now.get(name)]
+    for name in {"backend", "precision"}.intersection(names):
+        if (name not in before and _ran_with(journal, name, now[name])) or (
+            name not in now and before[name] == _default(job, executor, name)
+        ):
+            names.remove(name)
     if "model" in names or "model_files" not in before.keys() & now.keys():
         names = [name for name in names if name != "model_files"]
     if names:
@@ -69,6 +82,22 @@ def check_same_job(journal: Journal, settings: Mapping[str, Any]) -> None:
             f"{journal.path} holds {journal.rows:,} finished rows of a job that differs from this "
             f"one: {changes}. Undo that to resume, or use --restart to drop those rows."
         )
+
+
+def _ran_with(journal: Journal, name: str, value: str) -> bool:
+    """The default that the first run took is in a description such as "cpu (avx2, int8)"."""
+    if (description := journal.get("backend")) is None:  # no model has answered a row yet
+        return True
+    backend, *details = re.findall(r"\w+", description)
+    return value == backend if name == "backend" else value in details
+
+
+def _default(job: Job, executor: Executor, name: str) -> object:
+    """It depends on the model and on the device."""
+    from rowmill.executors.loader import resolve
+
+    settings = replace(job.options.engine_settings(), device=executor.workers[0].device)
+    return getattr(resolve(settings), name)
 
 
 def _change(name: str, before: object, now: object) -> str:

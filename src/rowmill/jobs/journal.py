@@ -33,7 +33,7 @@ def journal_path(output: Path) -> Path:
 class Journal:
     """Opening it takes SQLite's exclusive lock, which the system frees however the run ends.
 
-    `vouch` runs before each commit, and raises if the rows may not be this job's any more.
+    `before_commit` raises if the rows may not be this job's any more.
     """
 
     def __init__(
@@ -42,9 +42,9 @@ class Journal:
         *,
         restart: bool = False,
         durable: bool = True,
-        vouch: Callable[[], None] = lambda: None,
+        before_commit: Callable[[], None] | None = None,
     ) -> None:
-        self._vouch = vouch
+        self._before_commit = before_commit
         self.path = path
         self._durable = durable
         self._pending: list[tuple[int, str]] = []
@@ -69,7 +69,7 @@ class Journal:
             dropping = restart and self.path.stat().st_size > 0
             if restart or not self._has_progress():
                 self._create()
-            if not dropping:  # else `remember` commits, so that a refused restart drops nothing
+            if not dropping:  # else `setdefault` commits, so that a refused restart drops nothing
                 db.execute("COMMIT")
             self.rows: int = db.execute("SELECT count(*) FROM answers").fetchone()[0]
             self._meta = {key: json.loads(v) for key, v in db.execute("SELECT * FROM meta")}
@@ -134,14 +134,17 @@ class Journal:
             self._db.close()
 
     def _remove(self) -> None:
+        """SQLite's own rollback file holds answers too, and one that a kill left would stay."""
         try:
+            Path(f"{self.path}-journal").unlink(missing_ok=True)
             self.path.unlink(missing_ok=True)  # while we hold the lock
         except OSError:  # Windows removes no open file
             self._db.close()
             with suppress(OSError):
+                Path(f"{self.path}-journal").unlink(missing_ok=True)
                 self.path.unlink()
 
-    def remember(self, key: str, value: object) -> Any:
+    def setdefault(self, key: str, value: object) -> Any:
         """What the job's first run recorded under `key`. For that run, it is `value`."""
         if key not in self._meta:
             with self._guarded():
@@ -150,7 +153,7 @@ class Journal:
             self._meta[key] = json.loads(json.dumps(value))
         return self._meta[key]
 
-    def recalled(self, key: str) -> Any:
+    def get(self, key: str) -> Any:
         return self._meta.get(key)
 
     def _set(self, key: str, value: object) -> None:
@@ -167,7 +170,8 @@ class Journal:
         rows, self._pending = self._pending, []
         if not rows:
             return
-        self._vouch()
+        if self._before_commit is not None:
+            self._before_commit()
         rows.sort()
         with self._guarded():
             self._db.execute("BEGIN")

@@ -4,71 +4,72 @@ import datetime
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 log = logging.getLogger(__name__)
 
 LOG_SECONDS = 10.0
 
 
-class _Pace:
-    """The rate and the time left, from this run's rows alone."""
+class ProgressBar:
+    """The rate and the time left come from what was done since it was first shown."""
 
-    def __init__(self, total: int, done: int, unit: str) -> None:
+    def __init__(self, total: int, done: int = 0, *, unit: str = "rows", bar: bool = True) -> None:
         self.total = total
-        self.done = self._resumed = done
+        self.done = self._done_at_start = done
         self._unit = unit
-        self._started = time.monotonic()
+        self._on_terminal = bar and sys.stderr is not None and sys.stderr.isatty()
+        self._bar: Progress | None = None
+        self._started = self._said = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.hide()
 
     def __str__(self) -> str:
         count = f"{self.done:,}/{self.total:,} {self._unit}"
         seconds = time.monotonic() - self._started
-        if self.done == self._resumed or seconds <= 0:
+        if self.done == self._done_at_start or seconds <= 0:
             return count
-        rate = (self.done - self._resumed) / seconds
+        rate = (self.done - self._done_at_start) / seconds
         left = datetime.timedelta(seconds=round((self.total - self.done) / rate))
         return f"{count}, {rate:,.{2 if rate < 10 else 0}f} {self._unit}/s, {left} left"
 
+    def advance(self, count: int, *, show: bool = True) -> None:
+        self.done += count
+        if not show or self.done >= self.total:
+            self.hide()
+            return
+        now = time.monotonic()
+        if not self._started:
+            self._started, self._said, self._done_at_start = now, now, self.done
+        if self._on_terminal:
+            self._bar = self._bar or self._open_bar()
+            self._bar.update(self._bar.task_ids[0], completed=self.done)
+        elif now - self._said >= LOG_SECONDS:
+            self._said = now
+            log.info("%s", self)
 
-@contextmanager
-def progress_bar(
-    total: int, done: int = 0, *, unit: str = "rows", bar: bool = True
-) -> Iterator[Callable[[int], None]]:
-    """Gives a function that counts finished rows. The clock starts now."""
-    pace = _Pace(total, done, unit)
-    on_terminal = bar and sys.stderr is not None and sys.stderr.isatty()
-    with _bar(pace) if on_terminal else _lines(pace) as show:
+    def hide(self) -> None:
+        """Takes the bar off the terminal, until it next advances."""
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
 
-        def advance(rows: int) -> None:
-            pace.done += rows
-            show()
+    def _open_bar(self) -> "Progress":
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-        yield advance
-
-
-@contextmanager
-def _lines(pace: _Pace) -> Iterator[Callable[[], None]]:
-    said = time.monotonic()
-
-    def show() -> None:
-        nonlocal said
-        if time.monotonic() - said >= LOG_SECONDS:
-            said = time.monotonic()
-            log.info("%s", pace)
-
-    yield show
-
-
-@contextmanager
-def _bar(pace: _Pace) -> Iterator[Callable[[], None]]:
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-
-    columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[pace]}", markup=False)
-    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=4
-    ) as progress:
-        task = progress.add_task("", total=pace.total, completed=pace.done, pace=pace)
-        yield lambda: progress.update(task, completed=pace.done)
+        columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[pace]}", markup=False)
+        console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        bar = Progress(
+            *columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=4
+        )
+        bar.add_task("", total=self.total, completed=self.done, pace=self)
+        bar.start()
+        return bar

@@ -30,8 +30,9 @@ class Tally:
                 self.errors[line] = error["message"] if isinstance(error, dict) else error
         if fields.get("truncated"):
             self.truncated += 1
+        if fields.get("finish_reason") == "length" and (not self.labels or "label_probs" in fields):
+            self.cut += 1
         if not self.labels:
-            self.cut += fields.get("finish_reason") == "length"
             return
         predicted = fields["predicted_label"]
         self.predicted[predicted] += 1

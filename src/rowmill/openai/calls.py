@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rowmill.engine.request import Sampling, TokenBias
+from rowmill.engine.request import Request, Sampling, TokenBias, new_id
 from rowmill.errors import PromptError, RefusedError
 from rowmill.openai.bodies import ChatBody, CompletionBody, GenerationBody
 from rowmill.openai.failures import ApiError
-from rowmill.text.prompts import PromptEncoder
+from rowmill.text.prompts import Prompt, PromptEncoder
 
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat may fill the context
 UNLIMITED = 2**31 - 1
@@ -17,8 +17,6 @@ UNLIMITED = 2**31 - 1
 # Text this much longer than the context is refused unread: tokenising megabytes takes seconds.
 CHARACTERS_A_TOKEN = 32
 ALWAYS_READ = 1 << 17
-
-Prompt = str | list[int] | list[dict[str, str]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +32,19 @@ class Call:
     include_usage: bool = False
     echo: bool = False
 
-    def sampling_within(self, room: int) -> Sampling:
-        """The sampling for a prompt that leaves `room` tokens of the context."""
-        most = min(self.sampling.max_new_tokens, room)
-        least = min(self.sampling.min_new_tokens, most)
-        return replace(self.sampling, max_new_tokens=most, min_new_tokens=least)
+    def requests(
+        self, encoder: PromptEncoder, context: int, adapter: str | None = None
+    ) -> list[Request]:
+        """One for each prompt, with its limits cut to the context that is left."""
+        param = "messages" if self.chat else "prompt"
+        prompts = encode_prompts(self.prompts, encoder, not self.chat, context, param)
+        requests = []
+        for row, ids in enumerate(prompts):
+            most = min(self.sampling.max_new_tokens, context - len(ids))
+            least = min(self.sampling.min_new_tokens, most)
+            sampling = replace(self.sampling, max_new_tokens=most, min_new_tokens=least)
+            requests.append(Request(new_id(), ids, sampling, (), row, adapter, self.stream))
+        return requests
 
 
 def parse_call(data: object, *, chat: bool, seed: int | None = None) -> Call:
@@ -159,7 +165,7 @@ def _schema(body: GenerationBody) -> str | None:
 
 
 def encode_prompts(
-    prompts: Sequence[Prompt], encoder: PromptEncoder, *, raw: bool, context: int, param: str
+    prompts: Sequence[Prompt], encoder: PromptEncoder, raw: bool, context: int, param: str
 ) -> tuple[tuple[int, ...], ...]:
     """Each prompt's tokens, leaving room for one more. Otherwise an ApiError that names `param`."""
     encoded = []

@@ -115,10 +115,10 @@ class HttpFront:
     async def _classify(self, request: Request, _: Send) -> Response:
         data = await self._body(request)
         arrived = time.perf_counter()
-        body, requests = await self._reader.read(self._reader.classification, data)
+        body, task, requests = await self._reader.read(self._reader.classification, data)
         with self._orders.place(requests, arrived) as order, watching(order, request.receive):
             await order.end()
-        return json_response(body.reply(order.results(), body.model or self._options.model))
+        return json_response(body.reply(task, order.results(), body.model or self._options.model))
 
     async def _body(self, request: Request) -> bytes:
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
@@ -162,11 +162,7 @@ class HttpFront:
         if refusal(request.headers, self.api_key) is None:
             fields = ("device", "state", "backend", "pid", "restarts", "last_loss")
             body["model"] = self._options.model
-            body["workers"] = [
-                {name: getattr(worker, name) for name in fields}
-                | ({"role": worker.role} if worker.role else {})
-                for worker in workers
-            ]
+            body["workers"] = [{name: getattr(w, name) for name in fields} for w in workers]
         return json_response(body, 200 if ready else 503)
 
     async def _figures(self, request: Request, _: Send) -> Response:

@@ -8,8 +8,9 @@ from pydantic import AliasChoices, Field
 from rowmill.engine.request import Result
 from rowmill.openai import ApiError
 from rowmill.openai.bodies import Body, Messages, Texts
-from rowmill.openai.calls import Prompt
 from rowmill.openai.replies import usage
+from rowmill.tasks.prompt import PromptTask
+from rowmill.text.prompts import Prompt
 
 MAX_LABELS = 256
 
@@ -41,10 +42,10 @@ class ClassifyBody(Body):
             return [f"{self.system}\n\n{text}" if self.system else text for text in texts]
         return [[*opening, {"role": "user", "content": text}] for text in texts]
 
-    def reply(self, results: Sequence[Result], model: str) -> dict[str, Any]:
-        data = []
-        for index, result in enumerate(results):
-            probs = dict(zip(self.labels, result.label_probs, strict=True))
-            best = max(probs, key=probs.__getitem__)
-            data.append({"index": index, "predicted_label": best, "label_probs": probs})
+    def reply(self, task: PromptTask, results: Sequence[Result], model: str) -> dict[str, Any]:
+        answers = (task.finish(False, [result]) for result in results)
+        data = [
+            {"index": index, **{name: fields[name] for name in ("predicted_label", "label_probs")}}
+            for index, fields in enumerate(answers)
+        ]
         return {"object": "list", "model": model, "data": data, "usage": usage(results)}

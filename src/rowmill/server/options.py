@@ -1,7 +1,9 @@
 """How a server listens, and what it refuses."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
+from rowmill.declarations import option
 from rowmill.engine.request import Sampling, check_integer, check_number
 from rowmill.errors import RefusedError
 
@@ -11,24 +13,29 @@ MAX_N = 128  # as at OpenAI
 MAX_SEQUENCES = 1024  # of one request: its prompts times its samples
 
 
-@dataclass(frozen=True)
+_http, _tcp, _limit = (partial(option, group=name) for name in ("HTTP", "TCP", "limits"))
+
+
+@dataclass(frozen=True, repr=False)  # a repr would show the key
 class ServerOptions:
     """Making one checks it. Port 0 takes any free port."""
 
     model: str  # as the user spelled it, which is also its name in requests
     adapters: tuple[str, ...] = ()  # their names
-    host: str = LOOPBACK
-    port: int = 8000
-    api_key: str | None = field(default=None, repr=False)
-    tcp_host: str = LOOPBACK
-    tcp_port: int | None = None
-    tcp_idle_ms: float = 50
     tcp_sampling: Sampling = field(default_factory=Sampling)
     tcp_repeatable: bool = False  # else each connection draws from a random stream of its own
-    max_connections: int = 1024  # for each of HTTP and TCP
-    max_queue: int = 2048  # sequences, running or waiting
-    client_timeout: float = 30
-    drain_timeout: float = 60
+
+    host: str = _http(LOOPBACK, str, "HOST", "the address to listen on; loopback is this machine")
+    port: int = _http(8000, int, "PORT", "0 takes a free one")
+    api_key: str | None = _http(None, str, "KEY", "require it (default: $ROWMILL_API_KEY)")
+    tcp_port: int | None = _tcp(None, int, "PORT", "default: no TCP")
+    tcp_host: str = _tcp(LOOPBACK, str, "HOST", "whatever --host is")
+    tcp_idle_ms: float = _tcp(50.0, float, "MS", "the silence that ends a request")
+    max_queue: int = _limit(2048, int, "N", "most sequences running or waiting")
+    max_connections: int = _limit(1024, int, "N", "for each of HTTP and TCP")
+    client_timeout: float = _limit(30.0, float, "S", "to send a request, or to read on")
+    drain_timeout: float = _limit(60.0, float, "S", "to finish the requests after SIGTERM")
+    timeout: float = _limit(120.0, float, "S", "for a worker's step, before it is restarted")
 
     def __post_init__(self) -> None:
         check_integer("--port", self.port, 0, 65535)
@@ -38,6 +45,7 @@ class ServerOptions:
             raise RefusedError(f"--port and --tcp-port are both {self.port}. Give each its own.")
         check_number("--client-timeout", self.client_timeout, 0.1, 86400)
         check_number("--tcp-idle-ms", self.tcp_idle_ms, 1, 86_400_000)
+        check_number("--timeout", self.timeout, 0.1, 86400)
         check_number("--drain-timeout", self.drain_timeout, 0, 86400)
         check_integer("--max-connections", self.max_connections, 1, 2**20)
         check_integer("--max-queue", self.max_queue, 1, 2**20)

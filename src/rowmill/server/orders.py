@@ -1,17 +1,16 @@
 """The requests in flight, from either front: how many are let in, and what has come of each."""
 
 import asyncio
-import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 from rowmill.engine.request import Delta, Request, Result
+from rowmill.executors.executor import Failure
 from rowmill.openai import ApiError
 from rowmill.server.metrics import Metrics
 from rowmill.server.options import MAX_SEQUENCES
-from rowmill.server.service import Failure, Service
+from rowmill.server.service import Service
 
 CLIENT_LEFT = 499  # nginx's status for it; it is only counted, since nobody is there to read it
 
@@ -61,7 +60,9 @@ class Order:
                 gather = min(MOST_GATHER_SECONDS, GATHER_SECONDS_AN_ORDER * (self._crowd() - 1))
                 self._gather_until = now + gather
         elif isinstance(event, Failure):
-            self.fail(unavailable(event.reason))
+            self.fail(
+                unavailable(f"The worker for this request was lost: {event.reason.rstrip('.')}.")
+            )
         elif event.error is not None:
             self.fail(ApiError(event.error))
         else:
@@ -115,7 +116,6 @@ class Orders:
         self._service = service
         self._metrics = metrics
         self._limit = limit
-        self._ids = itertools.count()
         self._open: set[Order] = set()
         self._sequences = 0
         self._refusal: str | None = None
@@ -141,22 +141,20 @@ class Orders:
 
     @contextmanager
     def place(self, requests: Sequence[Request], arrived: float) -> Iterator[Order]:
-        """Gives each request its id. Leaving the block cancels whatever is still in flight."""
+        """Leaving the block cancels whatever is still in flight."""
         sequences = sum(map(_sequences, requests))
         self.check_room(sequences)
-        ids = [next(self._ids) for _ in requests]
+        ids = [request.id for request in requests]
         order = Order(ids, self._metrics, arrived, self._open.__len__)
         self._open.add(order)
         self._sequences += sequences
         try:
-            for request_id, request in zip(ids, requests, strict=True):
-                self._service.submit(replace(request, id=request_id), order.hear)
+            self._service.submit(requests, order.hear)
             yield order
         finally:
             self._sequences -= sequences
             self._open.remove(order)
-            for request_id in ids:
-                self._service.cancel(request_id)
+            self._service.cancel(ids)
 
     def shut(self, reason: str) -> None:
         """Fail every order, now and from now on."""

@@ -5,19 +5,21 @@ import datetime
 import json
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import cached_property
 from typing import TypeVar
 
-from rowmill.engine.request import Request
+from rowmill.engine.request import Request, new_id
 from rowmill.errors import PromptError, RefusedError
 from rowmill.models.config import read_config
 from rowmill.models.hub import locate
 from rowmill.openai import ApiError, Call, encode_prompts, parse_call
-from rowmill.openai.calls import Prompt
+from rowmill.options import Options
 from rowmill.server.classify import ClassifyBody
 from rowmill.server.options import MAX_BODY_BYTES, MAX_N, MAX_SEQUENCES, ServerOptions
 from rowmill.server.service import Service
-from rowmill.text.prompts import PromptEncoder
+from rowmill.tasks.prompt import PromptTask
+from rowmill.tasks.task import ModelView
+from rowmill.text.prompts import Prompt, PromptEncoder
 from rowmill.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -26,7 +28,6 @@ T = TypeVar("T")
 # every stream up, so it goes to a thread, behind a bounded number of bytes.
 SHORT_BYTES = 4096
 BACKLOG_BYTES = 8 * MAX_BODY_BYTES
-_NO_ID = 0  # `Orders.place` gives the ids
 
 
 def too_large() -> ApiError:
@@ -44,7 +45,6 @@ class Reader:
         self._vocabulary: int = read_config(folder).get("vocab_size") or self.tokenizer.size
         self._options = options
         self._service = service
-        self._encoders = lru_cache(maxsize=4)(self._make_encoder)
         self._threads = ThreadPoolExecutor(2, "rowmill-reader")
         self._backlog = 0
 
@@ -70,17 +70,18 @@ class Reader:
     def completion(self, data: bytes) -> tuple[Call, list[Request]]:
         return self._generation(parse_call(_decoded(data), chat=False))
 
-    def classification(self, data: bytes) -> tuple[ClassifyBody, list[Request]]:
+    def classification(self, data: bytes) -> tuple[ClassifyBody, PromptTask, list[Request]]:
         body = ClassifyBody.read(_decoded(data))
         adapter = self.adapter(body.model)
-        encoder = self._encoder(thinking=False)
+        task = PromptTask(Options(labels=tuple(body.labels), raw=body.raw))
         try:
-            labels = encoder.label_ids(body.labels, raw=body.raw)
+            task.open(self._model, datetime.date.today())
         except (PromptError, RefusedError) as error:
             raise ApiError(str(error), param="labels", code="invalid_value") from None
         param = "input" if body.messages is None else "messages"
-        prompts = self._encode(body.prompts(), encoder, raw=body.raw, param=param)
-        return body, [Request(_NO_ID, ids, labels=labels, adapter=adapter) for ids in prompts]
+        _check_count(prompts := body.prompts(), param)
+        encoded = encode_prompts(prompts, task.encoder, body.raw, self._model.context, param)
+        return body, task, [task.request(ids, 0, adapter) for ids in encoded]
 
     def plain_text(self, data: bytes) -> tuple[str, Request]:
         """A request over TCP: its text, and what continues it."""
@@ -90,8 +91,8 @@ class Reader:
             raise ApiError(f"The request is not UTF-8: see byte {error.start:,}.") from None
         if not text:
             raise ApiError("The prompt is empty.")
-        (ids,) = self._encode([text], self._encoder(), raw=True, param="prompt")
-        return text, Request(_NO_ID, ids, self._options.tcp_sampling, stream=True)
+        (ids,) = encode_prompts([text], self._encoder, True, self._model.context, "prompt")
+        return text, Request(new_id(), ids, self._options.tcp_sampling, stream=True)
 
     def adapter(self, model: str | None) -> str | None:
         """The adapter that a request's `model` names, or None for the base model."""
@@ -116,30 +117,10 @@ class Reader:
             raise ApiError(message, param=param, code="invalid_value")
         self._check_tokens((entry.token for entry in call.sampling.logit_bias), "logit_bias")
         param = "messages" if call.chat else "prompt"
-        prompts = self._encode(call.prompts, self._encoder(), raw=not call.chat, param=param)
-        context = self._service.context
-        return call, [
-            Request(
-                _NO_ID,
-                ids,
-                call.sampling_within(context - len(ids)),
-                row=row,
-                adapter=adapter,
-                stream=call.stream,
-            )
-            for row, ids in enumerate(prompts)
-        ]
-
-    def _encode(
-        self, prompts: Sequence[Prompt], encoder: PromptEncoder, *, raw: bool, param: str
-    ) -> tuple[tuple[int, ...], ...]:
-        if len(prompts) > MAX_SEQUENCES:
-            message = f"There are {len(prompts):,} prompts, and the limit is {MAX_SEQUENCES:,}."
-            raise ApiError(message, param=param, code="invalid_value")
-        context = self._service.context
-        encoded = encode_prompts(prompts, encoder, raw=raw, context=context, param=param)
-        self._check_tokens(map(max, encoded), param)
-        return encoded
+        _check_count(call.prompts, param)
+        requests = call.requests(self._encoder, self._model.context, adapter)
+        self._check_tokens((max(request.prompt) for request in requests), param)
+        return call, requests
 
     def _check_tokens(self, tokens: Iterable[int], param: str) -> None:
         """The engine checks too, but a stream's status may have been sent by then."""
@@ -147,12 +128,20 @@ class Reader:
             message = f"{param} holds token {token}, and the last is {self._vocabulary - 1}."
             raise ApiError(message, param=param, code="invalid_value")
 
-    def _encoder(self, *, thinking: bool | None = None) -> PromptEncoder:
-        return self._encoders(datetime.date.today(), thinking)  # templates may print the date
+    @cached_property
+    def _model(self) -> ModelView:
+        """Made on first use, since the context is known only once a worker has loaded."""
+        return ModelView(self.tokenizer, self._service.context)
 
-    def _make_encoder(self, date: datetime.date, thinking: bool | None) -> PromptEncoder:
-        context = self._service.context
-        return PromptEncoder(self.tokenizer, date=date, thinking=thinking, context=context)
+    @property
+    def _encoder(self) -> PromptEncoder:
+        return self._model.encoder(datetime.date.today(), None)  # templates may print the date
+
+
+def _check_count(prompts: Sequence[Prompt], param: str) -> None:
+    if len(prompts) > MAX_SEQUENCES:
+        message = f"There are {len(prompts):,} prompts, and the limit is {MAX_SEQUENCES:,}."
+        raise ApiError(message, param=param, code="invalid_value")
 
 
 def _decoded(data: bytes) -> object:

@@ -1,20 +1,10 @@
 """Which of several samples to call the answer."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from rowmill.engine.request import Sample
-from rowmill.errors import RefusedError
-
-PICKS = ("first", "logprob", "vote")
-Pick = str | Callable[[Sample], float]
-
-
-def check_pick(how: object) -> None:
-    if not callable(how) and how not in PICKS:
-        raise RefusedError(
-            f"There is no pick {how!r}. Use {', '.join(PICKS)}, or a function that scores a sample."
-        )
+from rowmill.options import Pick
 
 
 def pick(samples: Sequence[Sample], how: Pick) -> int:
@@ -22,7 +12,6 @@ def pick(samples: Sequence[Sample], how: Pick) -> int:
 
     A vote ignores case and spacing, and the mean log-probability settles a tie.
     """
-    check_pick(how)
     indices = range(len(samples))
     if callable(how):
         return max(indices, key=lambda index: how(samples[index]))

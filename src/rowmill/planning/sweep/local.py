@@ -4,25 +4,25 @@ import random
 import time
 from dataclasses import replace
 
-from rowmill.engine.protocol import Stepper
 from rowmill.engine.request import Request, Result, Sampling
 from rowmill.errors import RowmillError
+from rowmill.executors.executor import Executor, backends_of
 from rowmill.planning.sweep.trial import Point, Trial
 
 
 class LocalTarget:
     """Prompts are random tokens, since the time does not depend on what they say."""
 
-    def __init__(self, engine: Stepper, vocabulary: int) -> None:
-        self._engine = engine
+    def __init__(self, executor: Executor, vocabulary: int) -> None:
+        self._executor = executor
         self._vocabulary = vocabulary
         self._random = random.Random(0)
-        self.description = engine.description
+        self.description = backends_of(executor)
         self.notes: list[str] = []
 
     def time(self, trial: Trial, n: int) -> Point:
-        engine = self._engine
-        engine.reset()
+        executor = self._executor
+        executor.cancel()  # which empties the cache
         sampling = Sampling(trial.new_tokens, temperature=1.0, top_p=trial.top_p, ignore_eos=True)
         if trial.distinct:
             requests = [
@@ -30,13 +30,12 @@ class LocalTarget:
             ]
         else:
             requests = [Request(0, self._prompt(trial, 0), replace(sampling, n=n))]
-        before, started = engine.stats(), time.perf_counter()
-        for request in requests:
-            engine.add(request)
+        before, started = executor.workers[0].stats, time.perf_counter()
+        executor.submit({request.id: request for request in requests})
         results: list[Result] = []
-        while engine.busy:
-            results += (event for event in engine.step() if isinstance(event, Result))
-        seconds, after = time.perf_counter() - started, engine.stats()
+        while len(results) < len(requests):
+            results += (result for _, result in executor.events().answers)
+        seconds, after = time.perf_counter() - started, executor.workers[0].stats
         if error := next((result.error for result in results if result.error), None):
             raise RowmillError(f"The run with n = {n} failed. {error}")
         return Point(

@@ -8,6 +8,7 @@ from dataclasses import replace
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.loader import load_engine
+from rowmill.executors.local import LocalExecutor
 from rowmill.executors.placement import replicas
 from rowmill.planning.capacity import local_sites, named_site
 from rowmill.planning.fit import check_fits
@@ -53,8 +54,8 @@ def sweep_here(
         elsewhere = _datasheet(plain, trial, other, notes)
     # Before the engine is loaded, since on a GPU it takes all the memory that is free.
     roofline = Roofline(site, measure_rates(site.replica.settings), trial, measured=True)
-    with closing(load_engine(settings)) as engine:
-        target = LocalTarget(engine, network.shape.vocabulary)
+    with closing(LocalExecutor(load_engine(settings), settings.device)) as executor:
+        target = LocalTarget(executor, network.shape.vocabulary)
         points = _measure(target, trial, counts)
     return Outcome(
         f"{settings.model} on {target.description}", trial, points, roofline, elsewhere, notes

@@ -2,16 +2,14 @@
 
 import difflib
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
 from rowmill.errors import PromptError, RefusedError
-from rowmill.formats.row import Row, spellings
+from rowmill.formats.row import spellings
 from rowmill.formats.source import Source
-from rowmill.jobs.options import Options
+from rowmill.jobs.job import Job
 from rowmill.jobs.summary import count, printable
-from rowmill.jobs.tasks import Task
 
 log = logging.getLogger(__name__)
 
@@ -28,20 +26,16 @@ class Survey:
     names: dict[str, None] = field(default_factory=dict)  # of the fields, in order
 
 
-def rows_of(source: Source, limit: int | None) -> Iterator[Row]:
-    return islice(source, limit)
-
-
-def check_input(source: Source, task: Task, options: Options) -> Survey:
+def check_input(job: Job, source: Source) -> Survey:
     """Lists the bad rows, and refuses an input that the job cannot use."""
-    survey, readable = _survey(source, task, options.limit)
+    options, (survey, readable) = job.options, _survey(job)
     for note in source.notes:
         log.info("%s", note)
     if not survey.rows:
         raise RefusedError(f"{source.name} has no rows.")
     if readable and survey.bad_rows == survey.rows:
-        _check_fields(source, task, options, survey)
-    if options.label_field is not None and not spellings(options.label_field, survey.names):
+        _check_fields(job, source, survey)
+    if "label_field" in options.named and not spellings(options.label_field, survey.names):
         raise RefusedError(f"{_lacks(source, options.label_field, survey)} Check --label-field.")
     if survey.bad_rows:
         listed = "".join(f"\n  {problem}" for problem in survey.problems)
@@ -50,17 +44,17 @@ def check_input(source: Source, task: Task, options: Options) -> Survey:
         found = f"{source.name} has {count(survey.bad_rows, 'bad row')} of {survey.rows:,}"
         if options.strict:
             raise RefusedError(f"{found}. Mend the file, or leave out --strict:{listed}")
-        if task.needs and not readable:
+        if job.task.needs and not readable:
             raise RefusedError(f"{found}. If it is not {source.format}, use --format:{listed}")
         log.warning("%s. Each becomes an error row:%s", found, listed)
     return survey
 
 
-def _survey(source: Source, task: Task, limit: int | None) -> tuple[Survey, int]:
+def _survey(job: Job) -> tuple[Survey, int]:
     """Also counts the rows that could be read at all."""
     survey, readable = Survey(), 0
-    names, telling = survey.names, (*task.needs, *task.added)
-    for row in rows_of(source, limit):
+    names, telling = survey.names, (*job.task.needs, *job.added)
+    for row in job.rows():
         survey.rows += 1
         if row.problem is None:
             readable += 1
@@ -68,16 +62,16 @@ def _survey(source: Source, task: Task, limit: int | None) -> tuple[Survey, int]
             kept = row.fields if len(names) < KEPT_NAMES else filter(row.key, telling)
             names.update(dict.fromkeys(kept))
         try:
-            task.payload(row)
+            job.item(row)
         except PromptError as error:
             survey.bad_rows += 1
             if len(survey.problems) < LISTED_ROWS:
-                survey.problems.append(f"{source.unit} {row.line}: {printable(error, 300)}")
+                survey.problems.append(f"{job.unit} {row.line}: {printable(error, 300)}")
     return survey, readable
 
 
-def _check_fields(source: Source, task: Task, options: Options, survey: Survey) -> None:
-    for name in task.needs:
+def _check_fields(job: Job, source: Source, survey: Survey) -> None:
+    for name in job.task.needs:
         if spellings(name, survey.names):
             continue
         others = [other for other in survey.names if other.lower() not in ("id", "label")]
@@ -85,7 +79,7 @@ def _check_fields(source: Source, task: Task, options: Options, survey: Survey) 
             other for other in others if other.lower() in ("text", "content", "body", "comment")
         ]
         guess = printable(close[0]) if close else printable(others[0]) if len(others) == 1 else ""
-        if options.given("prompt", "prompt_file"):
+        if job.options.prompt is not None:
             advice = f"Write {{{guess or 'NAME'}}} in the prompt, in place of {{{name}}}."
         else:
             quoted = f'"{guess}"' if " " in guess else guess

@@ -1,37 +1,35 @@
 """Each input row meets its answer, in order, and is written."""
 
-from collections.abc import Iterable
-
 from rowmill.errors import RowmillError
 from rowmill.formats.output import Writer
-from rowmill.formats.row import Row
+from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
 from rowmill.jobs.tally import Tally
-from rowmill.jobs.tasks import Task
 
 PAGE_ROWS = 1024
 
 
-class Delivery:
+class Sink:
     """Writes only what the journal has committed, so a resumed job takes the very same path."""
 
-    def __init__(
-        self, rows: Iterable[Row], task: Task, journal: Journal, writer: Writer, label_field: str
-    ) -> None:
-        self._rows = iter(rows)
-        self._task = task
+    def __init__(self, job: Job, journal: Journal, writer: Writer) -> None:
+        self._job = job
+        self._rows = job.rows()
         self._journal = journal
         self._writer = writer
-        self._label_field = label_field
-        self._tally = Tally(task.labels)
+        self._tally = Tally(job.task.labels)
 
     def write_some(self) -> bool:
         """A page at most, so that the workers are not kept waiting. Says whether it wrote any."""
-        task, tally = self._task, self._tally
-        before = tally.rows
+        job, tally, before = self._job, self._tally, self._tally.rows
+        prefix, label_field = job.options.output_prefix, job.options.label_field
         for fields, row in zip(self._journal.answers(before, PAGE_ROWS), self._rows, strict=False):
-            task.write(self._writer, tally.rows, row, fields)
-            key = row.key(self._label_field) if task.labels else None
+            if job.write is not None:
+                job.write(self._writer, tally.rows, row, fields)
+            else:
+                added = {prefix + name: v for name, v in fields.items()} if prefix else fields
+                self._writer.write(row, added)
+            key = row.key(label_field) if tally.labels else None
             tally.add(row.line, fields, None if key is None else row.fields[key])
         return tally.rows > before
 

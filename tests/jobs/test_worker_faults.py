@@ -10,7 +10,8 @@ import rowmill
 from rowmill.executors.pool import Pool
 from rowmill.executors.process import ProcessLink
 from rowmill.executors.protocol import Progress
-from rowmill.jobs import crew, dispatch
+from rowmill.executors.supervisor import RetryPolicy
+from rowmill.planning import launch
 
 
 def run_job(tmp_path, rows, **settings):
@@ -59,8 +60,8 @@ def test_several_such_rows_side_by_side_do_not_end_the_job(tmp_path, faulty):
 def test_a_resumed_job_finishes_though_only_such_rows_are_left(tmp_path, faulty, monkeypatch):
     rows = reviews(19, **{f"at{index}": f"the last: poison {index}" for index in range(3)})
     with monkeypatch.context() as patch:
-        patch.setattr(Pool, "forgive", lambda *_: None)  # so that the first run gives up
-        patch.setattr(dispatch, "FATAL_DEATHS", 99)
+        patch.setattr(Pool, "reset_restarts", lambda *_: None)  # so that the first run gives up
+        patch.setattr(launch, "BATCH_POLICY", RetryPolicy(deaths=99, isolates=True))
         with pytest.raises(rowmill.RowmillError, match="No worker is left"):
             run_job(tmp_path, rows)
     report, written = run_job(tmp_path, rows)
@@ -89,8 +90,12 @@ def test_a_row_that_the_engine_drops_is_done_again(tmp_path, faulty, caplog):
     assert "short by 1" in caplog.text
 
 
+def with_answers(message, answers):
+    return [dataclasses.replace(message, events=message.events._replace(answers=answers))]
+
+
 def answered_twice(message):
-    return [dataclasses.replace(message, answers=[*message.answers, message.answers[0]])]
+    return with_answers(message, [*message.events.answers, message.events.answers[0]])
 
 
 def sent_twice(message):
@@ -98,7 +103,7 @@ def sent_twice(message):
 
 
 def cut_short(message):
-    return [dataclasses.replace(message, answers=message.answers[1:])]
+    return with_answers(message, message.events.answers[1:])
 
 
 @pytest.mark.parametrize(
@@ -108,15 +113,15 @@ def cut_short(message):
 def test_a_wrong_reply_is_rejected(tmp_path, monkeypatch, caplog, tamper, complaint):
     pending = [tamper]
 
-    def launch(spec, deliver):
+    def link(spec, deliver):
         def relay(message):
-            spoil = isinstance(message, Progress) and message.answers and pending
+            spoil = isinstance(message, Progress) and message.events.answers and pending
             for each in pending.pop()(message) if spoil else [message]:
                 deliver(each)
 
         return ProcessLink(spec, relay)
 
-    monkeypatch.setattr(crew, "ProcessLink", launch)
+    monkeypatch.setattr(launch, "ProcessLink", link)
     report, _ = run_job(tmp_path, reviews(200))
     assert report.failed_rows == 0
     assert complaint in caplog.text

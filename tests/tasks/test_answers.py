@@ -1,7 +1,6 @@
 from rowmill.engine.request import Result, Sample
-from rowmill.jobs.answers import Answers
-from rowmill.jobs.queue import RowQueue
 from rowmill.jobs.summary import printable
+from rowmill.tasks.answers import Answers
 
 
 def result(*texts):
@@ -19,20 +18,13 @@ def test_only_a_bare_label_is_accepted():
 def test_a_pick_prefers_a_sample_that_can_be_used():
     voted = Answers(labels=("yes", "no"), n=3, pick="vote").of(result("hm", "hm", "no"))
     assert voted["predicted_label"] == "no"
-    parsed = Answers(parse=True, n=2, pick="logprob").of(result('{"a"', '{"a": 1}'))
+    parsed = Answers(schema="{}", n=2, pick="logprob").of(result('{"a"', '{"a": 1}'))
     assert parsed["parsed"] == {"a": 1}
 
 
 def test_an_error_row_has_the_same_fields_as_the_others():
-    answers = Answers(parse=True, n=2, truncates=True)
-    assert list(answers.failure("no")) == list(answers.of(result("1", "2")))
-
-
-def test_chunks_hold_neighbours_by_prefix():
-    queue = RowQueue(enumerate([("b x",), ("a long",), ("b",), ("a",)]))
-    assert not queue.empty
-    assert [list(queue.take(2, workers=1)) for _ in range(2)] == [[3, 1], [2, 0]]
-    assert queue.empty
+    answers = Answers(schema="{}", n=2, truncates=True)
+    assert list(answers.of(Result(0, 5, error="no"))) == list(answers.of(result("1", "2")))
 
 
 def test_a_users_text_cannot_drive_the_terminal():

@@ -1,8 +1,8 @@
 from collections import Counter
 
 from rowmill.engine.request import Request
-from rowmill.server import routing
-from rowmill.server.routing import Router
+from rowmill.executors import routing
+from rowmill.executors.routing import Router
 
 BOTH = [0, 1]
 DOCUMENT = tuple(range(2048))

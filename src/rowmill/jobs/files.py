@@ -1,0 +1,66 @@
+"""The files that a job writes beside its output. None of them may be one of the user's."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rowmill.errors import RefusedError
+from rowmill.formats.source import Source
+from rowmill.jobs.journal import Journal, journal_path
+from rowmill.jobs.summary import count
+from rowmill.options import Options
+
+log = logging.getLogger(__name__)
+
+
+def target_of(output: str | os.PathLike[str] | None) -> Path | None:
+    """None is standard output."""
+    return None if output is None or os.fspath(output) == "-" else Path(output).expanduser()
+
+
+def check_side_files(options: Options, target: Path | None, inputs: Iterable[object]) -> None:
+    """Called before the work, so that a mistyped folder does not come to light after it."""
+    named = (*inputs, options.prompt_file, options.schema)
+    taken = [Path(path).expanduser() for path in named if isinstance(path, str | os.PathLike)]
+    report = None if options.report is None else Path(options.report).expanduser()
+    if report is not None and report.is_dir():
+        raise RefusedError(f"--report {report} is a folder. Name a file, such as report.json.")
+    if report is not None and not report.parent.is_dir():
+        raise RefusedError(f"There is no folder {report.parent} for --report. Create it first.")
+    journal = target and journal_path(target)
+    for what, path in (("-o", target), ("The output's journal", journal), ("--report", report)):
+        if path is not None:
+            if any(_same_file(path, other) for other in taken):
+                raise RefusedError(f"{what} {path} would replace a file of this job. Rename it.")
+            taken.append(path)
+
+
+def _same_file(a: Path, b: Path) -> bool:
+    try:
+        return a.samefile(b)
+    except (OSError, ValueError):  # one of them is yet to be written
+        return os.path.normcase(os.path.realpath(a)) == os.path.normcase(os.path.realpath(b))
+
+
+@contextmanager
+def open_journal(source: Source | None, target: Path | None, restart: bool) -> Iterator[Journal]:
+    if target is None:  # rows on standard output cannot be taken back, so nothing resumes
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Journal(Path(folder, "journal"), durable=False) as journal,
+        ):
+            yield journal
+        return
+    check = source.check_unchanged if source else None
+    journal = Journal(journal_path(target), restart=restart, before_commit=check)
+    try:
+        with journal:
+            yield journal
+    except BaseException as error:
+        if journal.rows and not isinstance(error, RefusedError):
+            kept = count(journal.rows, "finished row")
+            log.warning("%s has %s. Run the same command to resume.", journal.path, kept)
+        raise

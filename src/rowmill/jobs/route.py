@@ -1,0 +1,120 @@
+"""A row's way: from the source, through the task and the executor, to the journal and the sink."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from rowmill.errors import PromptError
+from rowmill.executors.answering import WINDOW_ITEMS, Outcomes, answer_stream
+from rowmill.executors.executor import Assignment, Executor, backends_of
+from rowmill.formats.output import open_writer
+from rowmill.jobs.identity import check_same_job
+from rowmill.jobs.job import Job
+from rowmill.jobs.journal import Journal
+from rowmill.jobs.report import Report, rate
+from rowmill.jobs.sink import Sink
+from rowmill.jobs.summary import count
+from rowmill.jobs.tally import Tally
+
+log = logging.getLogger(__name__)
+
+_WORKER_FIGURES = ("device", "rows", "load_seconds", "busy_seconds", "lost")
+
+
+class Route:
+    """`watch` is given each turn's new outcomes, once the workers have started."""
+
+    def __init__(
+        self, job: Job, executor: Executor, journal: Journal, watch: Callable[[Outcomes], None]
+    ) -> None:
+        self._job = job
+        self._executor = executor
+        self._journal = journal
+        self._watch = watch
+        self._assignment = Assignment(job.task, journal.date, as_json=True)
+        self._resumed = journal.rows
+        self._prompt_tokens = self._computed_tokens = self._output_tokens = 0
+
+    def run(self, target: Path | None, total: int) -> tuple[Report, Tally]:
+        """Answer the rows that the journal lacks, and write all `total` of them."""
+        job, journal = self._job, self._journal
+        check_same_job(journal, job, self._executor)
+        if self._resumed:
+            log.info("Resuming: %s of %s are done.", f"{self._resumed:,}", count(total))
+        with open_writer(target, job.source, job.added) as writer:
+            sink, began, announced = Sink(job, journal, writer), time.perf_counter(), False
+            turns = answer_stream(self._executor, self._assignment, self._unfinished())
+            with closing(turns):
+                for outcomes in turns:
+                    if not announced and (announced := self._executor.started is not None):
+                        self._announce()
+                    self._record(outcomes)
+                    if sink.write_some() and target is None:
+                        sys.stdout.flush()
+            ended = time.perf_counter()
+            journal.commit()
+            self._executor.close()
+            tally = sink.finish(total)
+        for note in writer.notes:
+            log.info("%s", note)
+        return self._report(tally, began, ended), tally
+
+    def _unfinished(self) -> Iterator[tuple[int, Any]]:
+        """Bad rows go straight to the journal."""
+        job, journal, finished, has_canary = self._job, self._journal, set(), False
+        for index, row in enumerate(job.rows()):
+            if index % WINDOW_ITEMS == 0:
+                finished = journal.finished(index, index + WINDOW_ITEMS)
+            if index not in finished:
+                try:
+                    yield index, job.item(row)
+                except PromptError as error:
+                    fields = job.task.failure(f"Bad input ({job.unit} {row.line}). {error}")
+                    self._record([(index, self._assignment.outcome(fields))])
+            elif not has_canary and (has_canary := not journal.answers(index, 1)[0]["error"]):
+                self._executor.set_canary(index, job.item(row), self._assignment)
+
+    def _record(self, outcomes: Outcomes) -> None:
+        for index, (fields, prompt, computed, output) in outcomes:
+            self._journal.add(index, fields)
+            self._prompt_tokens += prompt
+            self._computed_tokens += computed
+            self._output_tokens += output
+        self._watch(outcomes)
+        if self._journal.due:
+            self._journal.commit()
+
+    def _announce(self) -> None:
+        backend = backends_of(self._executor)
+        log.info("Running on %s, with %s.", backend, count(len(self._executor.workers), "worker"))
+        if (before := self._journal.setdefault("backend", backend)) != backend:
+            log.warning("The finished rows ran on %s, so their last digits may differ.", before)
+
+    def _report(self, tally: Tally, began: float, ended: float) -> Report:
+        """Times and tokens are those of this run alone, not of those that it resumes."""
+        options, started = self._job.options, self._executor.started
+        seconds = 0.0 if started is None else ended - started
+        return Report(
+            rows=tally.rows,
+            failed_rows=tally.failed,
+            resumed_rows=self._resumed,
+            load_seconds=0.0 if started is None else max(0.0, started - began),
+            inference_seconds=seconds,
+            rows_per_second=rate(tally.rows - self._resumed, seconds),
+            prompt_tokens=self._prompt_tokens,
+            computed_prompt_tokens=self._computed_tokens,
+            output_tokens=self._output_tokens,
+            output_tokens_per_second=rate(self._output_tokens, seconds),
+            accuracy=tally.accuracy,
+            confusion=tally.table() or None,
+            model=None if options.mock else options.model,
+            backend=backends_of(self._executor) or self._journal.get("backend"),
+            workers=[
+                {name: getattr(worker, name) for name in _WORKER_FIGURES}
+                for worker in self._executor.workers
+            ],
+        )

@@ -1,0 +1,116 @@
+"""The user's own prompt, used exactly as typed: whole, or as a template that each row fills."""
+
+import datetime
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rowmill.engine.request import Request, Result, new_id
+from rowmill.errors import PromptError, RefusedError
+from rowmill.options import NEW_TOKENS, Options
+from rowmill.tasks.answers import Answers
+from rowmill.tasks.task import Fields, ModelView, Task, Work
+from rowmill.text.template import RowTemplate, field_text
+
+LABEL_TOKENS = 8  # that --label-mode generate may write
+
+
+def usual_new_tokens(options: Options) -> int:
+    return LABEL_TOKENS if options.labels else NEW_TOKENS
+
+
+def row_texts(fields: Mapping[str, Any], keys: Sequence[str]) -> tuple[str, ...]:
+    """A model would label a null, NaN or blank value as readily as a real one, so it sees none."""
+    texts = []
+    for key in keys:
+        value = fields[key]
+        text = "" if isinstance(value, float) and math.isnan(value) else field_text(value)
+        if not text or text.isspace():
+            raise PromptError(f'Its field "{key}" is empty.')
+        texts.append(text)
+    return tuple(texts)
+
+
+class PromptTask(Task):
+    """An item is a whole prompt: a string, a list of messages or a list of token ids."""
+
+    def __init__(self, options: Options, *, keeps_samples: bool = False) -> None:
+        """`options.schema` is JSON text. Raises RefusedError where the options contradict."""
+        self.sampling = sampling = options.sampling(usual_new_tokens(options))
+        self.answers = Answers(
+            labels=options.labels,
+            scored=bool(options.labels) and options.label_mode == "score",
+            schema=sampling.schema,
+            n=sampling.n,
+            pick=options.pick,
+            truncates=options.max_input_tokens is not None,
+            keeps_samples=keeps_samples,
+        )
+        if sampling.n > 1 and sampling.temperature == 0:
+            raise RefusedError(
+                f"-n {sampling.n} at temperature 0 would give the same sample {sampling.n} times. "
+                "Add --temperature, as in --temperature 0.8."
+            )
+        if sampling.n > 1 and self.answers.scored:
+            raise RefusedError(
+                "-n draws samples, and labels are scored. Add --label-mode generate."
+            )
+        self._layout: dict[str, Any] = {
+            "raw": options.raw,
+            "system": options.system,
+            "max_tokens": options.max_input_tokens,
+        }
+        super().__init__(
+            fields=self.answers.fields,
+            labels=options.labels,
+            finishes_in_worker=isinstance(options.pick, str),
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A lambda, or a function of the user's script, cannot be sent to a worker."""
+        if self.finishes_in_worker:
+            return vars(self)
+        return vars(self) | {"answers": replace(self.answers, pick="first")}
+
+    def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> Any:
+        return row_texts(fields, keys)
+
+    def open(self, model: ModelView, date: datetime.date) -> None:
+        self.encoder = model.encoder(date, False if self.labels else None)
+        self._label_ids: tuple[tuple[int, ...], ...] = ()
+        if self.answers.scored:
+            self._label_ids = self.encoder.label_ids(self.labels, raw=self._layout["raw"])
+
+    def encode(self, item: Any, row: int) -> Work:
+        encoded = self.encoder.encode(item, **self._layout)
+        return Work([self.request(encoded.ids, row)], encoded.truncated)
+
+    def request(self, prompt: tuple[int, ...], row: int, adapter: str | None = None) -> Request:
+        return Request(new_id(), prompt, self.sampling, self._label_ids, row, adapter)
+
+    def finish(self, state: bool, results: Sequence[Result]) -> Fields:
+        return self.answers.of(results[0], truncated=state)
+
+    def size(self, item: Any) -> int:
+        return len(self.sort_key(item))
+
+    def sort_key(self, item: Any) -> Any:
+        return item if isinstance(item, str) else repr(item)
+
+
+class TemplateTask(PromptTask):
+    """An item is the text of each of the template's fields."""
+
+    size = Task.size
+    sort_key = Task.sort_key
+
+    def __init__(self, options: Options, template: RowTemplate) -> None:
+        super().__init__(options)
+        self.template = template
+        self.needs = template.fields
+
+    def encode(self, item: tuple[str, ...], row: int) -> Work:
+        values = dict(zip(self.needs, item, strict=True))
+        encoded = self.encoder.encode_row(self.template, values, **self._layout)
+        return Work([self.request(encoded.ids, row)], encoded.truncated)

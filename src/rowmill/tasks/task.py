@@ -1,0 +1,79 @@
+"""What every task provides, and what it may know of the model."""
+
+import datetime
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rowmill.engine.request import Request, Result
+
+if TYPE_CHECKING:
+    from rowmill.text.prompts import PromptEncoder
+    from rowmill.text.tokenizer import Tokenizer
+
+Fields = dict[str, Any]
+
+
+class ModelView:
+    """Lives as long as its model, so that a chat template is compiled once for all its tasks."""
+
+    def __init__(self, tokenizer: "Tokenizer", context: int) -> None:
+        self.tokenizer = tokenizer
+        self.context = context
+        self.encoder = lru_cache(maxsize=8)(self._make_encoder)
+
+    def _make_encoder(self, date: datetime.date, thinking: bool | None) -> "PromptEncoder":
+        from rowmill.text.prompts import PromptEncoder
+
+        return PromptEncoder(self.tokenizer, date=date, thinking=thinking, context=self.context)
+
+
+class Work(NamedTuple):
+    """One or more requests, and whatever `finish` needs beside their results."""
+
+    requests: Sequence[Request]
+    state: Any = None
+
+
+@dataclass(kw_only=True, eq=False)
+class Task(ABC):
+    """It is made by the caller, and pickled to each worker, where it is opened and then used."""
+
+    fields: tuple[str, ...]  # those that it adds to a row
+    needs: tuple[str, ...] = ()  # those that it reads
+    labels: tuple[str, ...] = ()  # if `predicted_label` is among its fields
+    finishes_in_worker: bool = True  # not if that takes a function of the user's
+    most_at_once: int | None = None  # items in one engine
+
+    @abstractmethod
+    def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> Any:
+        """What a worker needs of a row. `keys` is `needs` as the row spells them.
+
+        Raises PromptError for a bad row.
+        """
+
+    @abstractmethod
+    def open(self, model: ModelView, date: datetime.date) -> None:
+        """`date` is the chat template's today. Raises RefusedError."""
+
+    @abstractmethod
+    def encode(self, item: Any, row: int) -> Work:
+        """`row` picks the random stream. Raises PromptError."""
+
+    @abstractmethod
+    def finish(self, state: Any, results: Sequence[Result]) -> Fields | Work:
+        """The item's fields, or more to compute. The results are in the requests' order."""
+
+    def failure(self, message: str) -> Fields:
+        """An error row has the same fields as any other."""
+        return dict.fromkeys(self.fields) | {"finish_reason": "error", "error": message}
+
+    def size(self, item: Any) -> int:
+        """Its characters, by which queues are bounded. By default an item is a tuple of texts."""
+        return sum(map(len, item))
+
+    def sort_key(self, item: Any) -> Any:
+        """Brings items with a common prefix together."""
+        return item
