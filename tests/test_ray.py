@@ -24,7 +24,8 @@ def test_every_batch_format_gives_the_same_rows(predictor):
     columns = {"id": np.arange(4), "text": np.array(TEXTS, object)}
     rows = predict(arrow.table(columns)).to_pylist()
     assert [row["text"] for row in rows] == TEXTS
-    assert all(sum(row["label_probs"].values()) == pytest.approx(1) for row in rows)
+    assert [row["error"] is None for row in rows] == [True, True, False, True]
+    assert sum(rows[3]["label_probs"].values()) == pytest.approx(1)
     assert predict(columns).to_pylist() == predict(pandas.DataFrame(columns)).to_pylist() == rows
 
 

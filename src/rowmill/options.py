@@ -77,7 +77,7 @@ class Options:
         None, int, "N", "default: 256; for labels 8, and in `ask` 1024"
     )
     min_new_tokens: int = _generation(0, int, "N", "allow no end token before N tokens")
-    temperature: float = _generation(0.0, float, "T", "0, the default, takes the likeliest token")
+    temperature: float = _generation(0.0, float, "T", "default: 0, the likeliest token")
     top_p: float = _generation(1.0, float, "P", "draw among the likeliest tokens that sum to P")
     top_k: int = _generation(0, int, "K", "draw among the K likeliest tokens")
     repetition_penalty: float = _generation(1.0, float, "R", "above 1 discourages repeats")

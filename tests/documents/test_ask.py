@@ -11,7 +11,7 @@ from support.scripted import scripted_engine
 import rowmill
 from rowmill.cli.main import main
 from rowmill.documents.reading import read_document
-from rowmill.engine.engine import Engine
+from rowmill.engine.generation import Generation
 from rowmill.executors.local import LocalExecutor
 from rowmill.jobs.progress import ProgressBar
 from rowmill.text.tokenizer import Tokenizer
@@ -222,16 +222,12 @@ def test_the_transformers_backend_gives_the_same_verdicts(ask, short):
 def test_an_interrupted_run_keeps_its_answers_for_the_same_questions(
     ask, short, scripted, tmp_path, monkeypatch
 ):
-    add = Engine.add
+    def interrupt(_):
+        raise KeyboardInterrupt
 
-    def interrupt_corrections(engine, request):
-        if not request.labels:
-            raise KeyboardInterrupt
-        add(engine, request)
-
-    output, words = tmp_path / "a.csv", (short, "--check", "--batch-size", 1)
+    output, words = tmp_path / "a.csv", (short, "--check")
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "add", interrupt_corrections)
+        patch.setattr(Generation, "result", interrupt)  # as the correction ends
         ask(*words, questions=["great", "late"], output=output, status=130)
     assert not output.exists()
     ask(*words, questions=["great", "later"], output=output, status=2)

@@ -123,7 +123,7 @@ def test_a_changed_setting_or_input_is_refused_by_name(files):
     for change, words in [
         ({"temperature": 0.7}, "--temperature was 0.5 and is now 0.7"),
         ({"prompt": "{review}"}, "--prompt was"),
-        ({"limit": 9, "seed": 4}, "--seed was not given.*--limit"),
+        ({"limit": 9, "seed": 4}, "--limit was not given.*--seed"),
     ]:
         with pytest.raises(RefusedError, match=words):
             rowmill.run(source, output, **settings | change)
@@ -172,7 +172,7 @@ def test_new_weights_under_the_same_name_are_refused(tmp_path):
     stop_before_writing(source, output, **settings)
     write_adapter(tmp_path / "lora", model, seed=1)
     write_model(model, seed=1)
-    with pytest.raises(RefusedError, match="the model's files changed; --adapter changed"):
+    with pytest.raises(RefusedError, match="--adapter changed; the model's files changed"):
         rowmill.run(source, output, **settings)
 
 

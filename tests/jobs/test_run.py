@@ -89,7 +89,7 @@ def test_a_field_that_would_be_overwritten_needs_a_prefix(tmp_path, output):
         ({"prompt": "{review}", "labels": ["a", "a"]}, "twice"),
         ({"prompt": "{review}", "label_mode": "score"}, "needs --labels"),
         ({"prompt": "{review}", "n": 3}, "temperature 0"),
-        ({"prompt": "{review}", "schema": "absent.json"}, "cannot be read"),
+        ({"prompt": "{review}", "schema": "absent.json"}, "--schema: There is no file"),
         ({"n": 3, "temperature": 1}, "--label-mode generate"),
         ({"prompt": "a", "prompt_file": "b"}, "not both"),
         ({"sample": 3}, "not both"),

@@ -17,6 +17,7 @@ from support.serving import HOST, read_all, running_server
 from rowmill.cli import serve
 from rowmill.engine.settings import EngineSettings
 from rowmill.openai.bodies import ChatBody, CompletionBody
+from rowmill.options import Options
 from rowmill.server.options import MAX_BODY_BYTES
 
 CHAT, TEXT, LABEL = "/v1/chat/completions", "/v1/completions", "/v1/classify"
@@ -160,7 +161,7 @@ def test_tcp_stays_on_loopback_whatever_the_host():
 
     def hosts(*flags):
         args = parser.parse_args(["--tcp-port", "0", *flags])
-        options = serve._options(args, EngineSettings())
+        options = serve._server_options(args, Options(), EngineSettings())
         return options.host, options.tcp_host
 
     assert hosts() == (HOST, HOST)

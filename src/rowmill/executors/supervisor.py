@@ -61,6 +61,7 @@ class _Workload:
     # For each chunk, the count of answers by which it is done, and its characters.
     chunks: deque[tuple[int, int]] = field(default_factory=deque)
     characters: int = 0
+    unsent: list[Command] = field(default_factory=list)
     isolated: bool = False  # while a worker runs suspects or the canary, it gets no other items
     killed: bool = False
     steps: int = 0
@@ -80,15 +81,14 @@ class _Workload:
         wanted = min(AHEAD_ITEMS, rate * AHEAD_SECONDS)
         return len(self.items) <= wanted and self.characters < AHEAD_CHARACTERS
 
-    def send(self, items: Items, assignment: Assignment | None, characters: int = 0) -> None:
-        commands: list[Command] = [Submit(items)]
+    def give(self, items: Items, assignment: Assignment | None, characters: int = 0) -> None:
         if assignment is not None and assignment is not self.assignment:
-            commands.insert(0, assignment)
+            self.unsent.append(assignment)
+        self.unsent.append(Submit(items))
         self.assignment = assignment
         self.items.update(items)
         self.chunks.append((self.answered + len(self.items), characters))
         self.characters += characters
-        self.worker.send(commands)
 
     def fault(self, progress: Progress, timeout: float) -> str | None:
         """What is wrong with a message. If anything is, none of it is believed."""
@@ -259,6 +259,10 @@ class Supervisor:
             self._route("it is being restarted")
         elif self._gathered():
             self._hand_out()
+        for load in self._loads.values():
+            if load.unsent:  # as one message, so that the worker's next step is a full one
+                load.worker.send(load.unsent)
+                load.unsent = []
 
     def _route(self, why_none: str) -> None:
         """Each request goes at once to the worker where it costs least."""
@@ -266,7 +270,7 @@ class Supervisor:
             key, request = self._waiting.popleft()
             if self._loads:
                 slot = self._router.assign(request, list(self._loads))
-                self._loads[slot].send({key: request}, None)
+                self._loads[slot].give({key: request}, None)
             else:
                 self._fail(key, why_none)
 
@@ -278,10 +282,10 @@ class Supervisor:
                 continue
             load.isolated = True
             if self._canary is not None and load.worker.slot in self._untested:
-                load.send(*self._canary)
+                load.give(*self._canary)
                 load.cancelled.update(load.items)
             elif self._suspects:
-                load.send(self._suspects.popleft(), self._assignment)
+                load.give(self._suspects.popleft(), self._assignment)
             else:
                 load.isolated = False
         free = [] if self._suspects else [load for load in loads if not load.isolated]
@@ -295,7 +299,7 @@ class Supervisor:
                 key, item = self._waiting.popleft()
                 chunk[key] = item
                 size += self._assignment.task.size(item) if self._assignment else 0
-            emptiest.send(chunk, self._assignment, size)
+            emptiest.give(chunk, self._assignment, size)
 
     def _gathered(self) -> bool:
         if self.started is None and self._first_ready is not None:
