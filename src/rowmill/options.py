@@ -40,7 +40,7 @@ class Options:
     named: frozenset[str] = frozenset()  # those that the user gave
 
     sample: int | None = _input(
-        None, int, "N", "N generated reviews in place of an input (48)", bare=SAMPLE_ROWS
+        None, int, "N", "N generated reviews in place of an input (default: 48)", bare=SAMPLE_ROWS
     )
     limit: int | None = _input(None, int, "N", "only the first N rows", identity=True)
     format: str | None = _reading(
