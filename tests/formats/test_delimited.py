@@ -132,6 +132,14 @@ def test_two_stray_marks_never_join_rows_in_silence(tmp_path):
     assert [row["review"] for row in rows] == ['"open', "b", '5 inch"']
 
 
+def test_a_space_after_a_closing_mark_is_allowed_on_a_short_last_line(tmp_path):
+    assert fields(tmp_path / "in.csv", 'review,b,c\n"a" ,b')[0] == {
+        "review": "a",
+        "b": "b",
+        "c": "",
+    }
+
+
 def test_a_short_row_is_filled_out_and_noted(tmp_path):
     rows, notes = read(tmp_path / "in.csv", "review,tag\na,x\nb\nc,x\n")
     assert rows[1].fields == {"review": "b", "tag": ""}

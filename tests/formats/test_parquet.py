@@ -13,7 +13,7 @@ from rowmill.formats.source import open_source
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")
 
-NANO = pa.timestamp("ns")
+NANO, ZONED = pa.timestamp("ns"), pa.timestamp("ns", "+01:00")
 # The column, and its first value as JSON.
 COLUMNS = {
     "small": (pa.array([1, None], pa.int8()), "1"),
@@ -24,7 +24,11 @@ COLUMNS = {
     "day": (pa.array([dt.date(2024, 2, 29), None]), '"2024-02-29"'),
     "far": (pa.array([3_000_000, 0], pa.date32()), '"10183-09-21"'),
     "utc": (pa.array([0, 1], pa.timestamp("ms", "UTC")), '"1970-01-01T00:00:00+00:00"'),
-    "nano": (pa.array([1, 0], NANO), '"1970-01-01 00:00:00.000000001"'),
+    "nano": (pa.array([1, 0], NANO), '"1970-01-01T00:00:00.000000001"'),
+    "zoned": (
+        pa.array([1, 0], pa.timestamp("ns", "+01:00")),
+        '"1970-01-01T01:00:00.000000001+01:00"',
+    ),
     "nanos": (pa.array([[1000], []], pa.list_(NANO)), '["1970-01-01T00:00:00.000001"]'),
     "blob": (pa.array([b"\xff\0", None]), '"/wA="'),
     "kind": (pa.array(["a", "b"]).dictionary_encode(), '"a"'),
@@ -63,7 +67,7 @@ def test_every_type_can_be_written_to_a_sheet(typed, tmp_path, output):
 
 
 def test_the_first_rows_of_many_groups_stay_aligned(tmp_path, monkeypatch):
-    monkeypatch.setattr("rowmill.formats.parquet.writer._GROUP_BYTES", 1000)
+    monkeypatch.setattr("rowmill.formats.parquet._GROUP_BYTES", 1000)
     pq.write_table(pa.table({"n": range(1000)}), tmp_path / "in.parquet", 70)
     with (
         open_source(tmp_path / "in.parquet") as source,

@@ -39,10 +39,19 @@ def test_one_accent_far_into_a_file_settles_its_encoding(tmp_path):
     assert fields(tmp_path / "in.txt", content.encode("cp1252"))[-1] == {"review": "café"}
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("Хороший", "cp1251"), ("非常好用", "gbk")])
+@pytest.mark.parametrize("text", ["£5", "ação não é", "5°C ½ ™"])
+def test_short_western_text_is_read_and_its_encoding_is_spelled_as_in_journals(tmp_path, text):
+    for encoding in ("cp1252", "utf-8", "utf-16-le", "utf-16-be"):
+        (tmp_path / "in.txt").write_bytes(f"{text}\n".encode(encoding))
+        with open_source(tmp_path / "in.txt") as source:
+            assert [row.fields for row in source] == [{"text": text}]
+            assert source.reading["encoding"] == encoding
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Хороший", "cp1251"), ("とても良い", "cp932")])
 def test_another_script_is_refused_until_its_encoding_is_named(tmp_path, text, encoding):
     with pytest.raises(RefusedError, match="--encoding"):
-        read(tmp_path / "in.csv", ("id,review\n" + f"1,{text}\n" * 2).encode(encoding))
+        read(tmp_path / "in.csv", f"id,review\n1,{text}\n".encode(encoding))
     assert fields(tmp_path / "in.csv", encoding=encoding)[0]["review"] == text
 
 
@@ -159,11 +168,11 @@ def test_a_file_that_changes_between_passes_stops_the_job(tmp_path):
 
 
 def test_text_formats_import_nothing_heavy(tmp_path):
-    (tmp_path / "in.csv").write_text("a\n1\n")
+    (tmp_path / "in.csv").write_text("a\ncafé\n", "utf-8")
     script = (
         "import sys; from rowmill.formats import output, source\n"
         "with source.open_source('in.csv') as s, output.open_writer('out.csv', s) as w:\n"
         "    [w.write(row, {}) for row in s]\n"
-        "print({'numpy', 'openpyxl', 'pyarrow'} & set(sys.modules))"
+        "print({'charset_normalizer', 'numpy', 'openpyxl', 'pyarrow'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path).strip() == b"set()"

@@ -1,8 +1,10 @@
 import datetime as dt
 import json
+import tempfile
 
 import openpyxl
 import pytest
+import xlsxwriter
 from openpyxl.utils.datetime import MAC_EPOCH
 from support.tables import convert, fields, read, saved, with_parts, workbook, write
 
@@ -78,9 +80,10 @@ def test_values_and_number_formats_pass_through(tmp_path, from_1904):
 
 def test_rich_text_escapes_formulas_and_cells_with_no_address_are_read(tmp_path):
     rich = "<x:r><x:t>a_x000D_</x:t></x:r><x:r><x:t>b</x:t></x:r><x:rPh><x:t>no</x:t></x:rPh>"
+    rich += "<x:rPh><x:r><x:t>nor</x:t></x:r></x:rPh>"
     xml = sheet_xml(
         f'<x:row><x:c t="inlineStr"><x:is>{rich}</x:is></x:c>'
-        "<x:c><x:f>1+1</x:f><x:v>2</x:v></x:c><x:c><x:f>2+2</x:f><x:v/></x:c></x:row>"
+        '<x:c s=""><x:f>1+1</x:f><x:v>2</x:v></x:c><x:c><x:f>2+2</x:f><x:v/></x:c></x:row>'
     )
     content = with_parts(workbook(A=[]), {SHEET: xml})
     (row,), notes = read(tmp_path / "in.xlsx", content, header_row=0)
@@ -121,11 +124,15 @@ def test_text_too_long_for_a_cell_goes_on_in_the_next_columns(tmp_path):
         ({SHEET: '<!DOCTYPE a [<!ENTITY b "c">]><a>&b;</a>'}, "entities"),
         ({SHEET: sheet_xml("<x:row>")}, "damaged"),
         ({SHEET: sheet_xml('<x:row><x:c t="s"><x:v>9</x:v></x:c></x:row>')}, "damaged"),
+        ({SHEET: sheet_xml("<x:c>" * 101)}, "limit of nesting"),
+        ({SHEET: sheet_xml(f"<x:c><x:v>{'1' * 300_000}</x:v></x:c>")}, "limit of size"),
+        ({SHEET: ""}, "damaged"),
         ({"_rels/.rels": "<Relationships/>"}, "not an xlsx workbook"),
     ],
 )
 def test_a_hostile_or_damaged_workbook_is_refused(tmp_path, monkeypatch, parts, message):
     monkeypatch.setattr(limits, "EXPANSION_ALLOWED_BYTES", 10**6)
+    monkeypatch.setattr(limits, "ROW_CHARACTERS", 100_000)
     with pytest.raises(RefusedError, match=message):
         read(tmp_path / "in.xlsx", with_parts(workbook(A=TABLE), parts))
 
@@ -134,3 +141,34 @@ def test_a_workbook_with_the_wrong_extension_is_still_read(tmp_path):
     (tmp_path / "in.csv").write_bytes(saved(workbook(A=TABLE)))
     convert(tmp_path / "in.csv", tmp_path / "out.json")
     assert json.loads((tmp_path / "out.json").read_text()) == ROWS
+
+
+def test_shared_strings_are_read_and_a_row_of_too_many_is_an_error_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "ROW_CHARACTERS", 1000)
+    with xlsxwriter.Workbook(tmp_path / "in.xlsx") as book:
+        sheet = book.add_worksheet()
+        for number, row in enumerate([["id", "review"], ["x" * 600] * 2, ["é", "a\0_x0041_"]]):
+            sheet.write_row(number, 0, row)
+    (long, sound), _ = read(tmp_path / "in.xlsx")
+    assert (long.problem, sound.fields) == (limits.TOO_LONG, {"id": "é", "review": "a\0_x0041_"})
+
+
+def test_text_that_looks_like_a_sheets_own_markup_stays_text(tmp_path):
+    texts = ["<r><t>a</t></r>", "_x005F_x000D_", "_x005F\0", " a\r\nb "]
+    write(tmp_path / "out.xlsx", [{"review": text} for text in texts])
+    assert fields(tmp_path / "out.xlsx") == [{"review": text} for text in texts]
+    assert cells(tmp_path / "out.xlsx")[-1][0].value == texts[-1]
+
+
+def test_the_working_folder_of_a_killed_run_is_removed_by_the_next(tmp_path, monkeypatch):
+    with monkeypatch.context() as killed:
+        killed.setattr(tempfile.TemporaryDirectory, "_rmtree", lambda *_, **__: None)
+        write(tmp_path / "out.xlsx", ROWS)
+    assert len(list(tmp_path.iterdir())) == 2
+    write(tmp_path / "out.xlsx", ROWS)
+    assert list(tmp_path.iterdir()) == [tmp_path / "out.xlsx"]
+
+
+def test_a_workbook_does_not_hold_the_time_at_which_it_was_written(tmp_path):
+    write(tmp_path / "out.xlsx", ROWS)
+    assert openpyxl.load_workbook(tmp_path / "out.xlsx").properties.created.year == 1980

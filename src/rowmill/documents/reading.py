@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rowmill.errors import RefusedError
 from rowmill.formats.content import Content
-from rowmill.formats.decoding import Text
+from rowmill.formats.decoding import DecodedText
 from rowmill.formats.notes import Notes
 
 log = logging.getLogger(__name__)
@@ -39,9 +39,7 @@ class Document:
 def read_document(path: str | os.PathLike[str], encoding: str | None = None) -> Document:
     """`-` is standard input. `encoding` concerns text files alone."""
     with closing(Content(path)) as content:
-        name = content.name
-        with content.open() as stream:
-            start = stream.read(1024)
+        name, start = content.name, content.start(1024)
         if not start:
             raise RefusedError(f"{name} is empty: it has 0 bytes. Save or fetch it again.")
         named_pdf = name.lower().endswith(".pdf")
@@ -75,7 +73,7 @@ def _refuse_binary(name: str, start: bytes) -> None:
 def _read_text(content: Content, encoding: str | None) -> str:
     notes = Notes(content.name)
     lines, length = [], 0
-    decoded = Text(content, encoding, notes)
+    decoded = DecodedText(content, encoding, notes)
     with decoded.open() as stream:
         while line := stream.readline(MAX_CHARACTERS + 1):
             if (length := length + len(line)) > MAX_CHARACTERS:

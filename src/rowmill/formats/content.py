@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, BinaryIO, cast
 
@@ -29,14 +30,15 @@ class Content:
         self.name = "standard input" if self.path is None else os.fspath(path)
         self._lock = threading.Lock()
         self._digest: str | None = None
-        with contextlib.ExitStack() as on_failure:
-            self._file = on_failure.enter_context(self._seekable())
+        self.resources = contextlib.ExitStack()  # All that close() closes. Readers add to it.
+        with self.resources:
+            self._file = self._seekable()
             self._stamp = self._current_stamp()
             self.size = self._stamp[0]
             self._gzipped = self._stored().read(3) == b"\x1f\x8b\x08"
             if self._gzipped:
                 self._check_gzip()
-            on_failure.pop_all()
+            self.resources = self.resources.pop_all()
 
     def open(self) -> BinaryIO:
         """A new stream of the unpacked bytes, with a position of its own."""
@@ -44,22 +46,35 @@ class Content:
             return cast(BinaryIO, gzip.GzipFile(fileobj=self._stored(), mode="rb"))
         return self._stored()
 
+    def start(self, size: int) -> bytes:
+        with self.open() as stream:
+            return stream.read(size)
+
     def digest(self) -> str:
         if self._digest is None:
             self._digest = self._hash()
         return self._digest
 
     def check_unchanged(self) -> None:
-        stamp = self._current_stamp()
-        if stamp != self._stamp and self._digest != self._hash():
+        with self.reporting_errors():
+            stamp = self._current_stamp()
+            changed = stamp != self._stamp and self._digest != self._hash()
+        if changed:
             raise RowmillError(
                 f"{self.name} changed while it was being read. Put it back as it was, "
                 "or run the job again with --restart."
             )
         self._stamp = stamp
 
+    @contextlib.contextmanager
+    def reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RowmillError(f"Cannot read {self.name}: {error.strerror or error}.") from error
+
     def is_at(self, path: Path) -> bool:
-        """Under any name, or redirected to standard input."""
+        """Whether `path` is this file: under any name, or redirected to standard input."""
         if self.path is not None:
             return self.path.exists() and path.samefile(self.path)
         try:
@@ -68,7 +83,7 @@ class Content:
             return False
 
     def close(self) -> None:
-        self._file.close()
+        self.resources.close()
 
     def _stored(self) -> BinaryIO:
         return io.BufferedReader(_View(self._file, self._lock), 1 << 16)
@@ -88,14 +103,11 @@ class Content:
             if self.path is None:
                 if sys.stdin is None or not hasattr(sys.stdin, "buffer"):
                     raise RefusedError("There is no standard input to read. Name a file instead.")
-                return _spooled(sys.stdin.buffer)
+                return self._spooled(sys.stdin.buffer)
             if self.path.is_dir():
                 raise RefusedError(f"{self.name} is a folder. Name one file in it.")
-            file = self.path.open("rb", buffering=0)
-            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                return file
-            with file:
-                return _spooled(file)
+            file = self.resources.enter_context(self.path.open("rb", buffering=0))
+            return file if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else self._spooled(file)
         except FileNotFoundError:
             raise RefusedError(f"There is no file {self.name}. Check its name.") from None
         except OSError as error:
@@ -107,25 +119,21 @@ class Content:
             with self.open() as stream:
                 while chunk := stream.read(CHUNK):
                     unpacked += len(chunk)
-                    if limits.is_bomb(self.size, unpacked):
-                        raise RefusedError(limits.bomb_message(self.name, "unpack it first"))
+                    limits.refuse_bomb(self.name, self.size, unpacked, "unpack it first")
         except (OSError, EOFError, zlib.error) as error:
             raise RefusedError(
                 f"{self.name} is a damaged or incomplete gzip file ({error}). Fetch it again."
             ) from error
 
-
-def _spooled(stream: IO[bytes]) -> IO[bytes]:
-    with contextlib.ExitStack() as on_failure:
-        spool = on_failure.enter_context(tempfile.TemporaryFile())
+    def _spooled(self, stream: IO[bytes]) -> IO[bytes]:
+        spool = self.resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(stream, spool, CHUNK)
         spool.flush()
-        on_failure.pop_all()
-    return spool
+        return spool
 
 
 class _View(io.RawIOBase):
-    """A position in a file that others read too. A spool has no name to open it by again."""
+    """One pass's position in the shared file. A copy of a pipe has no name to open again."""
 
     def __init__(self, file: IO[bytes], lock: threading.Lock) -> None:
         self._file, self._lock, self._position = file, lock, 0

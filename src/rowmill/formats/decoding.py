@@ -22,9 +22,13 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 SURROGATE = re.compile("[\ud800-\udfff]")
-_BAD_RUN = re.compile("[\udc80-\udcff]+")
 _HIGH_RUN = re.compile(rb"[\x80-\xff]{4,}")
+_UTF16 = ("utf-16-le", "utf-16-be")
 _HEAD = 1 << 18
+_WESTERN = (
+    "it is not UTF-8, so it is read as Windows-1252. "
+    "If its accents come out wrong, name its encoding with --encoding."
+)
 _KEEP_BYTES = "rowmill-keep-bytes"
 
 
@@ -40,38 +44,32 @@ def _keep_bytes(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error(_KEEP_BYTES, _keep_bytes)
 
 
-class Text:
+class DecodedText:
     def __init__(self, content: Content, encoding: str | None, notes: Notes) -> None:
         self.name = content.name
         self._content, self._notes = content, notes
-        with content.open() as stream:
-            start = stream.read(4096)
-        self._mark = next((mark for mark in _MARKS if start.startswith(mark)), b"")
-        marked = _MARKS.get(self._mark)
-        if encoding is None:
-            self.encoding = marked or self._unmarked(start)
-        else:
-            self.encoding = _named(encoding)
-            if self.encoding in ("utf-16", "utf-32"):
-                order = marked or _wide(start) or "le"
-                self.encoding += "-be" if order.endswith("be") else "-le"
-            if marked not in (None, self.encoding):
-                raise RefusedError(
-                    f"{self.name} begins with the byte-order mark of {marked}, so it is not "
-                    f"{encoding}. Leave out --encoding."
-                )
-        # Such a file probably came from Excel, which needs a mark to read UTF-8.
-        self.wants_mark = bool(self._mark) or self.encoding != "utf-8"
+        start = content.start(4096)
+        self.mark = next((mark for mark in _MARKS if start.startswith(mark)), b"")
+        marked = _MARKS.get(self.mark)
+        self.encoding = _named(encoding) if encoding is not None else marked or self._detect(start)
+        if self.encoding in ("utf-16", "utf-32"):
+            order = marked or _best_of(start, *_UTF16) or "le"
+            self.encoding += "-be" if order.endswith("be") else "-le"
+        if marked not in (None, self.encoding):
+            raise RefusedError(
+                f"{self.name} begins with the byte-order mark of {marked}, so it is not "
+                f"{encoding}. Leave out --encoding."
+            )
         with self.open() as text:
             self.head = text.read(_HEAD)
 
     def open(self) -> TextIO:
         stream = self._content.open()
-        stream.read(len(self._mark))
+        stream.read(len(self.mark))
         return io.TextIOWrapper(stream, self.encoding, _KEEP_BYTES, newline="")
 
     def lines(self) -> Iterator[str]:
-        """With their ends. A line past the limit is cut, but is still longer than the limit."""
+        """Lines with their ends. An overlong one is cut to just over the limit of a row."""
         most = limits.ROW_CHARACTERS + 2
         with self.open() as text:
             number, cut_at_return = 0, False
@@ -98,71 +96,59 @@ class Text:
                 "If the file has another encoding, name it with --encoding.",
             )
 
-    def _unmarked(self, start: bytes) -> str:
-        if wide := _wide(start):
-            return wide
-        good = bad = 0
-        sample = b""
-        decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-        with self._content.open() as stream:
-            chunk = start
-            while chunk:
-                chunk = stream.read(CHUNK)
-                text = decoder.decode(chunk, final=not chunk)
+    def _detect(self, start: bytes) -> str:
+        """UTF-8, unless the file has the zeros of UTF-16 or over 20 bad bytes to a good accent."""
+        if start.count(0) >= max(2, len(start) // 40):
+            return _best_of(start, "utf-8", *_UTF16) or "utf-8"
+        good, bad, sample = 0, 0, ""
+        with io.TextIOWrapper(self._content.open(), "utf-8", "surrogateescape", newline="") as file:
+            while text := file.read(_HEAD):
                 if not text.isascii():
-                    runs = _BAD_RUN.findall(text)
-                    broken = sum(map(len, runs))
+                    broken = len(SURROGATE.findall(text))
                     good += len(text) - len(text.encode("ascii", "ignore")) - broken
-                    bad += broken
-                    sample = sample or (chunk if runs else b"")
+                    bad, sample = bad + broken, sample or (text if broken else "")
         if good >= bad:
             return "utf-8"
-        return self._legacy(sample, mixed=20 * good > bad)
-
-    def _legacy(self, sample: bytes, *, mixed: bool) -> str:
-        """Western text has an accent here and there. Other scripts have whole words of them."""
-        in_words = sum(map(len, _HIGH_RUN.findall(sample)))
-        if 2 * in_words > len(sample) - len(sample.decode("ascii", "ignore")):
-            lines = sample.splitlines()
-            affected = sum(1 for line in lines if _HIGH_RUN.search(line))
-            if affected < 2 or 20 * affected < len(lines):
-                return "utf-8"
-            raise RefusedError(
-                f"{self.name} is not UTF-8, and does not look like Windows-1252. Save it as "
-                "UTF-8, or name its encoding: --encoding cp1251 (Cyrillic), gbk (Chinese), "
-                "cp932 (Japanese), cp949 (Korean), cp1252 (Western)..."
-            )
-        if mixed:
-            # More is valid UTF-8 than chance explains, and Windows-1252 would garble it.
+        data = sample.encode("utf-8", "surrogateescape")
+        # Western text has an accent here and there. Other scripts have whole words of high bytes.
+        in_words = sum(map(len, _HIGH_RUN.findall(data)))
+        western = 2 * in_words <= len(data) - len(data.decode("ascii", "ignore"))
+        if western and 20 * good > bad:
             return "utf-8"
-        self._notes.add(
-            "it is not UTF-8, so it is read as Windows-1252. "
-            "If its accents come out wrong, name its encoding with --encoding."
+        if western and _best_of(data, "cp1252"):
+            self._notes.add(_WESTERN)
+            return "cp1252"
+        spoiled = [bool(SURROGATE.search(line)) for line in sample.splitlines()]
+        if sum(spoiled) < min(max(2, len(spoiled) / 20), len(spoiled) / 2):
+            return "utf-8"
+        raise RefusedError(
+            f"{self.name} is not UTF-8, and does not look like Windows-1252. Save it as "
+            "UTF-8, or name its encoding: --encoding cp1251 (Cyrillic), gbk (Chinese), "
+            "cp932 (Japanese), cp949 (Korean), cp1252 (Western)..."
         )
-        return "cp1252"
+
+
+def _best_of(sample: bytes, *encodings: str) -> str | None:
+    from charset_normalizer import from_bytes
+
+    # With its usual threshold, the library rejects short Western text such as "£5".
+    best = from_bytes(sample, cp_isolation=list(encodings), threshold=100).best()
+    return codecs.lookup(best.encoding).name if best else None
 
 
 def read_text(path: str | os.PathLike[str], *, what: str, most_bytes: int) -> str:
     """A small file, such as a prompt, with LF line ends. `what` names it in a refusal."""
     try:
-        with closing(Content(path)) as content, content.open() as stream:
-            if len(stream.read(most_bytes + 1)) > most_bytes:
+        with closing(Content(path)) as content:
+            if len(content.start(most_bytes + 1)) > most_bytes:
                 raise RefusedError(f"{content.name} is over the limit of {most_bytes:,} bytes.")
-            with Text(content, None, Notes("")).open() as decoded:
+            with DecodedText(content, None, Notes("")).open() as decoded:
                 text = decoded.read()
             if SURROGATE.search(text) or "\0" in text:
                 raise RefusedError(f"{content.name} is not readable text. Save it as UTF-8.")
     except (RefusedError, OSError) as error:
         raise RefusedError(f"{what}: {error}") from error
     return re.sub("\r\r\n|\r\n?", "\n", text)
-
-
-def _wide(start: bytes) -> str | None:
-    """UTF-16 without a mark: the ASCII in it has a zero in every other byte."""
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) < max(2, len(start) // 40) or 4 * min(even, odd) > max(even, odd):
-        return None
-    return "utf-16-le" if odd > even else "utf-16-be"
 
 
 def _named(encoding: str) -> str:

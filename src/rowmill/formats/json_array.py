@@ -2,17 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from typing import IO, Any, TextIO
+from collections.abc import Iterator
+from typing import TextIO
 
 from rowmill.errors import RefusedError
 from rowmill.formats import limits
-from rowmill.formats.decoding import Text
-from rowmill.formats.jsonl import PADDING, as_row, decode_value, parse_row, row_json
+from rowmill.formats.decoding import DecodedText
+from rowmill.formats.jsonl import PADDING, as_row, decode_value, parse_row
 from rowmill.formats.notes import Notes
-from rowmill.formats.protocol import Layout
 from rowmill.formats.row import Row
-from rowmill.formats.values import utf8
 
 _WINDOW = 1 << 16
 _GAP = re.compile(f"[{PADDING},]*")
@@ -37,65 +35,55 @@ def holds_lines(head: str, *, expected: bool) -> bool:
     return not head.startswith("[") and bool(rest) and rest[0].startswith("{")
 
 
-class JsonArrayReader:
-    def __init__(self, text: Text, notes: Notes) -> None:
-        self._text, self._notes = text, notes
-        self.layout = Layout(wants_mark=text.wants_mark)
+def read_array(text: DecodedText, notes: Notes) -> Iterator[Row]:
+    with text.open() as stream:
+        window, inside = _Window(stream), False
+        while first := window.next_character():
+            if first == ("]" if inside else "["):
+                inside = not inside
+                window.take(window.start + 1)
+            else:
+                yield _next_row(window, text)
+        if inside:
+            notes.add("its array has no closing ], so the file may have been cut short.")
 
-    def rows(self) -> Iterator[Row]:
-        with self._text.open() as stream:
-            window, inside = _Window(stream), False
-            while first := window.next_character():
-                if first == ("]" if inside else "["):
-                    inside = not inside
-                    window.take(window.start + 1)
-                else:
-                    yield self._row(window)
-            if inside:
-                self._notes.add("its array has no closing ], so the file may have been cut short.")
 
-    def close(self) -> None:
-        pass
-
-    def _row(self, window: "_Window") -> Row:
-        line = window.line
-        while True:
-            try:
-                value, end = decode_value(window.text, window.start)
-                if isinstance(value, dict) and end - window.start <= limits.ROW_CHARACTERS:
-                    text = window.take(end)
-                    self._text.note_broken(line, text)
-                    return as_row(line, value, _on_one_line(text))
-                cut = False
-            except json.JSONDecodeError as error:
-                cut = error.pos > len(window.text) - 12 or error.msg.startswith("Unterminated")
-            except RecursionError:
-                cut = False
-            # Where the window's end may be the only fault, the text is not searched for another.
-            found = None if cut else _end_of_element(window.text, window.start, window.indent())
-            if found is not None:
-                break
-            if len(window.text) - window.start > limits.ROW_CHARACTERS:
-                raise RefusedError(
-                    f"{self._text.name}, line {line}: the row that starts here does not end within "
-                    f"the limit of {limits.ROW_CHARACTERS:,} characters. Mend or remove it. "
-                    "The file must be an array of rows, with no object around it."
-                )
-            if not window.grow():
-                found = _end_of_element(window.text, window.start, window.indent())
-                found = found or len(window.text)
-                break
-        row = parse_row(line, window.take(found).rstrip(PADDING + ","))
-        if row.problem and window.line > line:
-            row.problem += f" It runs to line {window.line}."
-        return row
+def _next_row(window: "_Window", text: DecodedText) -> Row:
+    line, more = window.line, True
+    while True:
+        try:
+            value, end = decode_value(window.text, window.start)
+            if isinstance(value, dict) and end - window.start <= limits.ROW_CHARACTERS:
+                element = window.take(end)
+                text.note_broken(line, element)
+                return as_row(line, value, _on_one_line(element))
+            cut = False
+        except json.JSONDecodeError as error:
+            cut = error.pos > len(window.text) - 12 or error.msg.startswith("Unterminated")
+        except RecursionError:
+            cut = False
+        # An element that the window cuts off may be sound, so more is read before it is judged.
+        found = (
+            None if cut and more else _end_of_element(window.text, window.start, window.indent())
+        )
+        if found is not None or not more:
+            break
+        if len(window.text) - window.start > limits.ROW_CHARACTERS:
+            raise RefusedError(
+                f"{text.name}, line {line}: the row that starts here does not end within "
+                f"the limit of {limits.ROW_CHARACTERS:,} characters. Mend or remove it. "
+                "The file must be an array of rows, with no object around it."
+            )
+        more = window.grow()
+    row = parse_row(line, window.take(found or len(window.text)).rstrip(PADDING + ","))
+    if row.problem and window.line > line:
+        row.problem += f" It runs to line {window.line}."
+    return row
 
 
 def _on_one_line(text: str) -> str:
-    if "\n" not in text and "\r" not in text:
-        return text
     first, *rest = (line.strip(" \t") for line in _LINE_END.split(text))
-    return first + ("" if first == "{" else " ") + " ".join(rest)
+    return first + (" " if rest and first != "{" else "") + " ".join(rest)
 
 
 def _end_of_element(text: str, start: int, indent: str | None) -> int | None:
@@ -153,15 +141,3 @@ class _Window:
         """What is before the next character on its line, if that is only blanks."""
         before = _LINE_END.split(self.text[max(self.start - 80, 0) : self.start])[-1]
         return None if before.strip() else before
-
-
-class JsonArrayEncoder:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._empty = file, True
-
-    def write(self, row: Row, added: Mapping[str, Any]) -> None:
-        self._file.write(utf8(("[\n  " if self._empty else ",\n  ") + row_json(row, added)))
-        self._empty = False
-
-    def finish(self) -> None:
-        self._file.write(b"[]\n" if self._empty else b"\n]\n")

@@ -1,18 +1,16 @@
-"""JSON Lines. A row is written back as the very text that was read, plus the added fields."""
+"""JSON Lines and plain text. A JSON row is written back as it was read, plus the added fields."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from typing import Any
 
 from rowmill.formats import limits
-from rowmill.formats.decoding import Text
-from rowmill.formats.notes import Notes
-from rowmill.formats.protocol import Layout
+from rowmill.formats.decoding import DecodedText
+from rowmill.formats.notes import BLANK, Notes
 from rowmill.formats.row import Row, too_long, unreadable
-from rowmill.formats.values import Number, added_json, json_text, read_float, read_int, utf8
+from rowmill.formats.values import Number, added_json, json_text, read_float, read_int
 
-BLANK = "blank, so skipped."
 # Files joined end to end have a byte-order mark at each seam.
 PADDING = " \t\r\n\ufeff\x1a\x1e"
 _KINDS = {list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
@@ -37,7 +35,7 @@ decode_value = json.JSONDecoder(
 ).raw_decode
 
 
-# Without the two hooks that cost most. It would respell -0, and drop a repeated key.
+# This one lacks the two slowest hooks, so it suits only rows with no -0 and no repeated key.
 _decode_quickly = json.JSONDecoder(parse_float=read_float, parse_constant=Number).raw_decode
 _KEY_END = re.compile(r'"\s*:')
 
@@ -94,23 +92,16 @@ def _too_deep(value: object) -> bool:
     return bool(level)
 
 
-class JsonLinesReader:
-    def __init__(self, text: Text, notes: Notes) -> None:
-        self._text, self._notes = text, notes
-        self.layout = Layout(wants_mark=text.wants_mark)
-
-    def rows(self) -> Iterator[Row]:
-        most = limits.ROW_CHARACTERS
-        for number, line in enumerate(self._text.lines(), 1):
-            if len(line) > most and len(line.rstrip("\r\n")) > most:
-                yield too_long(number, line)
-            elif (text := line.strip(PADDING)) and not text.isspace():
-                yield parse_row(number, text)
-            else:
-                self._notes.at(number, BLANK)
-
-    def close(self) -> None:
-        pass
+def read_lines(text: DecodedText, notes: Notes, field: str | None = None) -> Iterator[Row]:
+    """A row a line: JSON or, given the name of its one `field`, plain text."""
+    most, padding = limits.ROW_CHARACTERS, PADDING if field is None else "\r\n"
+    for number, line in enumerate(text.lines(), 1):
+        if len(line) > most and len(line.rstrip("\r\n")) > most:
+            yield too_long(number, line)
+        elif (bare := line.strip(padding)) and not bare.isspace():
+            yield parse_row(number, bare) if field is None else Row(number, {field: bare})
+        else:
+            notes.at(number, BLANK)
 
 
 def row_json(row: Row, added: Mapping[str, Any]) -> str:
@@ -120,14 +111,3 @@ def row_json(row: Row, added: Mapping[str, Any]) -> str:
     if not row.fields:
         return added_json(added)
     return f"{text[:-1].rstrip()}, {added_json(added)[1:]}"
-
-
-class JsonLinesEncoder:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-
-    def write(self, row: Row, added: Mapping[str, Any]) -> None:
-        self._file.write(utf8(row_json(row, added) + "\n"))
-
-    def finish(self) -> None:
-        pass

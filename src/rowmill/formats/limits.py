@@ -1,5 +1,7 @@
 """The limits of what is read. docs/files.md states them."""
 
+from rowmill.errors import RefusedError
+
 ROW_CHARACTERS = 16_000_000
 NESTING = 100
 COLUMNS = 16_384
@@ -18,12 +20,9 @@ TOO_LONG = (
 TOO_DEEP = f"It is nested deeper than the limit of {NESTING} levels."
 
 
-def is_bomb(packed: int, unpacked: int) -> bool:
-    return unpacked > max(EXPANSION_ALLOWED_BYTES, EXPANSION * packed)
-
-
-def bomb_message(name: str, way_out: str) -> str:
-    return (
-        f"{name} unpacks to more than {EXPANSION_ALLOWED_BYTES // 10**6} MB and more than "
-        f"{EXPANSION} times its size, which is the limit. If it is real data, {way_out}."
-    )
+def refuse_bomb(name: str, packed: int, unpacked: int, way_out: str) -> None:
+    if unpacked > max(EXPANSION_ALLOWED_BYTES, EXPANSION * packed):
+        raise RefusedError(
+            f"{name} unpacks to more than {EXPANSION_ALLOWED_BYTES // 10**6} MB and more than "
+            f"{EXPANSION} times its size, which is the limit. If it is real data, {way_out}."
+        )

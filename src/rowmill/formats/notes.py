@@ -1,5 +1,7 @@
 """What a reader or writer did that the user should hear of, in bounded memory."""
 
+BLANK = "blank, so skipped."
+ESCAPED = "broken Unicode is written as escapes such as \\udcff."
 _LISTED = 5
 
 

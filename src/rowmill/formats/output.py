@@ -3,10 +3,11 @@
 import contextlib
 import gzip
 import io
+import itertools
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -14,23 +15,24 @@ from rowmill.errors import RefusedError, RowmillError
 from rowmill.extras import require
 from rowmill.formats import limits
 from rowmill.formats.atomic import atomic_file
-from rowmill.formats.json_array import JsonArrayEncoder
-from rowmill.formats.jsonl import JsonLinesEncoder
+from rowmill.formats.jsonl import row_json
 from rowmill.formats.notes import Notes
-from rowmill.formats.protocol import Encoder, Layout
+from rowmill.formats.protocol import OpenedFile
 from rowmill.formats.row import Row
 from rowmill.formats.source import Source, format_of
+from rowmill.formats.table import SpooledTable
+from rowmill.formats.values import utf8
 
 Target = str | os.PathLike[str] | None
 _TABLES = ("csv", "tsv", "xlsx", "parquet")
 
 
 class Writer:
-    def __init__(self, encoder: Encoder, notes: Notes) -> None:
-        self._encoder, self._notes = encoder, notes
+    def __init__(self, add: Callable[[Row, Mapping[str, Any]], object], notes: Notes) -> None:
+        self._add, self._notes = add, notes
 
     def write(self, row: Row | Mapping[str, Any], added: Mapping[str, Any]) -> None:
-        self._encoder.write(row if isinstance(row, Row) else Row(0, dict(row)), added)
+        self._add(row if isinstance(row, Row) else Row(0, dict(row)), added)
 
     @property
     def notes(self) -> list[str]:
@@ -93,45 +95,48 @@ def open_writer(
             if name.lower().endswith(".gz"):
                 packer = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
                 file = stack.enter_context(io.BufferedWriter(cast(Any, packer), 1 << 16))
-            encoder: Encoder
             if path is not None and kind in _TABLES:
-                # Beside the output: the temporary folder may be small, or in memory.
+                # The rows wait beside the output: the temporary folder may be small, or in memory.
                 spool = stack.enter_context(tempfile.TemporaryFile(dir=path.resolve().parent))
-                encoder = _table_encoder(kind, file, spool, source, tuple(added), notes)
+                origin = source.opened if source else OpenedFile(lambda: iter(()))
+                table = SpooledTable(spool, origin.headings, tuple(added), notes)
+                yield Writer(table.add, notes)
+                _write_table(kind, file, table, source, origin, notes)
+            elif kind == "json":
+                gaps = itertools.chain(["[\n  "], itertools.repeat(",\n  "))
+                yield Writer(lambda *row: file.write(utf8(next(gaps) + row_json(*row))), notes)
+                file.write(b"\n]\n" if next(gaps).startswith(",") else b"[]\n")
             else:
-                encoder = (JsonArrayEncoder if kind == "json" else JsonLinesEncoder)(file)
-            yield Writer(encoder, notes)
-            encoder.finish()
+                yield Writer(lambda row, new: file.write(utf8(row_json(row, new) + "\n")), notes)
     except BrokenPipeError:
         raise
     except OSError as error:
         raise RowmillError(_cannot_write(name, error)) from error
 
 
-def _table_encoder(
+def _write_table(
     kind: str,
     file: IO[bytes],
-    spool: IO[bytes],
+    table: SpooledTable,
     source: Source | None,
-    added: tuple[str, ...],
+    origin: OpenedFile,
     notes: Notes,
-) -> Encoder:
-    from rowmill.formats.table import Table
-
-    layout = source.reader.layout if source else Layout()
-    table = Table(spool, layout.headings, added, notes)
+) -> None:
     if kind == "parquet":
         require("pyarrow.parquet", extra="parquet", purpose="Writing Parquet")
-        from rowmill.formats.parquet.writer import ParquetEncoder
+        from rowmill.formats.parquet import write_parquet
 
-        return ParquetEncoder(file, table, source.reader if source else None, notes)
-    if kind == "xlsx":
-        from rowmill.formats.xlsx.writer import WorkbookEncoder
+        write_parquet(file, table, source if source and source.format == kind else None, notes)
+    elif kind == "xlsx":
+        from rowmill.formats.xlsx.writer import write_workbook
 
-        return WorkbookEncoder(file, table, layout, notes)
-    from rowmill.formats.delimited.writer import DelimitedEncoder
+        write_workbook(file, table, origin, notes)
+    else:
+        from rowmill.formats.delimited import write_delimited
 
-    return DelimitedEncoder(file, table, kind, layout, notes)
+        # Where Excel saves with semicolons, it opens a file with commas as one column.
+        delimiter = "\t" if kind == "tsv" else ";" if origin.delimiter == ";" else ","
+        write_delimited(file, table, delimiter, notes, mark=bool(source and source.wants_mark))
 
 
 def _path(output: Target) -> Path | None:

@@ -1,8 +1,7 @@
-"""What each format provides."""
+"""What a format's reader is given, and what it gives back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 from rowmill.formats.row import Row
 
@@ -16,28 +15,14 @@ class ReadOptions:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What a reader settled, and what the output takes over from the input."""
+class OpenedFile:
+    """The rows of an input, and the facts about it that the output takes over."""
 
-    # Each field of a table, and its heading: a blank or repeated one gets another name.
+    # Each call starts a new pass, independent of any other.
+    rows: Callable[[], Iterator[Row]]
+    # Each field of a table, and its heading. They differ where a heading is blank or repeated.
     headings: Mapping[str, str] = field(default_factory=dict)
     delimiter: str | None = None
     header_row: int | None = None
     sheet: str | None = None
-    wants_mark: bool = False
     dates_from_1904: bool = False
-
-
-class Reader(Protocol):
-    layout: Layout
-
-    def rows(self) -> Iterator[Row]:
-        """A new pass, independent of any other."""
-
-    def close(self) -> None: ...
-
-
-class Encoder(Protocol):
-    def write(self, row: Row, added: Mapping[str, Any]) -> None: ...
-
-    def finish(self) -> None: ...

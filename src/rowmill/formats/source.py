@@ -1,22 +1,21 @@
 """An input: which format it has, and its rows."""
 
-import contextlib
 import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Self
 
-from rowmill.errors import RefusedError, RowmillError
+from rowmill.errors import RefusedError
 from rowmill.extras import require
 from rowmill.formats.content import Content
-from rowmill.formats.decoding import Text
-from rowmill.formats.json_array import JsonArrayReader, holds_lines
-from rowmill.formats.jsonl import PADDING, JsonLinesReader
+from rowmill.formats.decoding import DecodedText
+from rowmill.formats.json_array import holds_lines, read_array
+from rowmill.formats.jsonl import PADDING, read_lines
 from rowmill.formats.notes import Notes
-from rowmill.formats.plain import PlainReader
-from rowmill.formats.protocol import Reader, ReadOptions
+from rowmill.formats.protocol import OpenedFile, ReadOptions
 from rowmill.formats.row import Row
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet", "txt")
@@ -43,26 +42,34 @@ def format_of(path: Path) -> str | None:
     return extension if extension in FORMATS else None
 
 
-class Source:
+class Source(Content):
     """Each iteration is a new pass. Several may be under way at once."""
 
     def __init__(
-        self, content: Content, format: str | None, encoding: str | None, options: ReadOptions
+        self,
+        path: str | os.PathLike[str],
+        format: str | None,
+        encoding: str | None,
+        options: ReadOptions,
     ) -> None:
-        self.name, self.path = content.name, content.path
-        self._content, self._notes = content, Notes(content.name)
-        self._encoding: str | None = None
-        self.reader = self._open(format, encoding, options)
-        self.unit = self._notes.unit
-        self.openai_batch = self.format in ("jsonl", "json") and _is_batch(self.reader.rows())
+        super().__init__(path)
+        self._notes = Notes(self.name)
+        self._text: DecodedText | None = None
+        with self.resources:
+            self.opened = self._open(format, encoding, options)
+            self.openai_batch = self.format in ("jsonl", "json") and _is_batch(self.opened.rows())
+            self.resources = self.resources.pop_all()
+        self.unit, text = self._notes.unit, self._text
+        # Such a file probably came from Excel, which needs a byte-order mark to read UTF-8.
+        self.wants_mark = (
+            bool(text.mark or text.encoding != "utf-8") if text else self.format == "xlsx"
+        )
 
     def __iter__(self) -> Iterator[Row]:
-        try:
-            self._content.check_unchanged()
-            yield from self.reader.rows()
-            self._content.check_unchanged()
-        except OSError as error:
-            raise RowmillError(f"Cannot read {self.name}: {error.strerror or error}.") from error
+        self.check_unchanged()
+        with self.reporting_errors():
+            yield from self.opened.rows()
+        self.check_unchanged()
 
     @property
     def notes(self) -> list[str]:
@@ -71,31 +78,14 @@ class Source:
 
     @property
     def reading(self) -> dict[str, str | int | None]:
-        """With the digest, this determines the rows."""
-        layout = self.reader.layout
+        """With the digest, this determines the rows. Journals store it: keep its spelling."""
         return {
             "format": self.format,
-            "encoding": self._encoding,
-            "delimiter": layout.delimiter,
-            "header_row": layout.header_row,
-            "sheet": layout.sheet,
+            "encoding": self._text.encoding if self._text else None,
+            "delimiter": self.opened.delimiter,
+            "header_row": self.opened.header_row,
+            "sheet": self.opened.sheet,
         }
-
-    def digest(self) -> str:
-        return self._content.digest()
-
-    def check_unchanged(self) -> None:
-        try:
-            self._content.check_unchanged()
-        except OSError as error:
-            raise RowmillError(f"Cannot read {self.name}: {error.strerror or error}.") from error
-
-    def is_at(self, path: Path) -> bool:
-        return self._content.is_at(path)
-
-    def close(self) -> None:
-        self.reader.close()
-        self._content.close()
 
     def __enter__(self) -> Self:
         return self
@@ -103,18 +93,19 @@ class Source:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self, stated: str | None, encoding: str | None, options: ReadOptions) -> Reader:
-        content, notes = self._content, self._notes
+    def _open(self, stated: str | None, encoding: str | None, options: ReadOptions) -> OpenedFile:
+        notes, start = self._notes, self.start(4096)
         named = stated or (format_of(self.path) if self.path else None)
-        with content.open() as stream:
-            start = stream.read(4096)
-        binary = self._binary_format(start)
+        for signature, what in _UNREADABLE.items():
+            if start.startswith(signature):
+                raise RefusedError(f"{self.name} is {what}.")
+        binary = next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
         if binary and named not in (None, binary):
             if stated:
                 raise RefusedError(f"{self.name} is not {stated}. Leave out --format.")
             notes.add(f"read as {binary}, whatever its extension says.")
         if not binary and named in ("xlsx", "parquet"):
-            cause = "is empty" if not content.size else f"is not a real {named} file"
+            cause = "is empty" if not self.size else f"is not a real {named} file"
             raise RefusedError(
                 f"{self.name} {cause}. Save it again or, if it is text, use --format csv or jsonl."
             )
@@ -122,46 +113,40 @@ class Source:
             self.format, notes.unit = binary, "row"
             self._refuse_idle_flags(options, encoding)
             if binary == "xlsx":
-                from rowmill.formats.xlsx.reader import WorkbookReader
+                from rowmill.formats.xlsx.reader import open_workbook
 
-                return WorkbookReader(content, options, notes)
+                return open_workbook(self, options, notes)
             require("pyarrow.parquet", extra="parquet", purpose=f"Reading {self.name}")
-            from rowmill.formats.parquet.reader import ParquetReader
+            from rowmill.formats.parquet import open_parquet
 
-            return ParquetReader(content, options, notes)
+            return open_parquet(self, options, notes)
 
         if not (stated or encoding) and _is_noise(start):
             raise RefusedError(
                 f"{self.name} does not look like text. rowmill reads {', '.join(FORMATS)}. "
                 "If it is one of them, say which with --format."
             )
-        text = Text(content, encoding, notes)
-        self._encoding = text.encoding
+        self._text = text = DecodedText(self, encoding, notes)
         self.format = stated or self._text_format(text, named, options)
         self._refuse_idle_flags(options, None)
         if self.format in ("csv", "tsv"):
-            from rowmill.formats.delimited.reader import DelimitedReader
+            from rowmill.formats.delimited import open_delimited
 
-            return DelimitedReader(text, self.format, options, notes)
+            return open_delimited(text, self.format, options, notes)
         if self.format == "txt":
-            return PlainReader(text, options, notes)
-        reader = (JsonLinesReader if self.format == "jsonl" else JsonArrayReader)(text, notes)
+            field = options.needs[0] if len(options.needs) == 1 else "text"
+            return OpenedFile(partial(read_lines, text, notes, field), {field: field})
+        rows = partial(read_lines if self.format == "jsonl" else read_array, text, notes)
         guessed = named == "json" and not stated and text.head.lstrip(PADDING).startswith("{")
-        if guessed and options.needs and _holds_columns(reader.rows()):
+        if guessed and options.needs and _holds_columns(rows()):
             raise RefusedError(
                 f"{self.name} is one object that holds lists or objects, not a list of rows. Save "
                 'the rows as an array (in pandas, orient="records"), or use --format '
                 f"{self.format} if it is one row."
             )
-        return reader
+        return OpenedFile(rows)
 
-    def _binary_format(self, start: bytes) -> str | None:
-        for signature, what in _UNREADABLE.items():
-            if start.startswith(signature):
-                raise RefusedError(f"{self.name} is {what}.")
-        return next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
-
-    def _text_format(self, text: Text, named: str | None, options: ReadOptions) -> str:
+    def _text_format(self, text: DecodedText, named: str | None, options: ReadOptions) -> str:
         if named in ("csv", "tsv"):
             return named
         if named in ("jsonl", "json"):
@@ -174,7 +159,7 @@ class Source:
             if named:
                 self._notes.add(f"read as {kind}. For a row a line, use --format txt.")
             return kind
-        from rowmill.formats.delimited.reader import looks_like_table
+        from rowmill.formats.delimited import looks_like_table
 
         if looks_like_table(text, options, one_column=not named):
             self._notes.add("read as a table with a header. For a row a line, use --format txt.")
@@ -197,7 +182,7 @@ class Source:
 
 
 def _is_noise(start: bytes) -> bool:
-    """UTF-16 may hold any byte, so text with its mark is spared."""
+    """Whether it has too many control bytes for text. Marked UTF-16 may hold any byte."""
     controls = len(_CONTROLS.findall(start))
     return 20 * controls > len(start) + 100 and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
 
@@ -243,8 +228,4 @@ def open_source(
     options = ReadOptions(
         tuple(needs), delimiter, header_row, None if sheet is None else str(sheet)
     )
-    with contextlib.ExitStack() as on_failure:
-        content = on_failure.enter_context(contextlib.closing(Content(path)))
-        source = Source(content, format, encoding, options)
-        on_failure.pop_all()
-    return source
+    return Source(path, format, encoding, options)

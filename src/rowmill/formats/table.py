@@ -10,26 +10,20 @@ from rowmill.formats.notes import Notes
 from rowmill.formats.row import Row, unused_name
 from rowmill.formats.values import json_text
 
-ESCAPED = "broken Unicode is written as escapes such as \\udcff."
-
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 
-class Table:
+class SpooledTable:
     def __init__(
         self, spool: IO[bytes], headings: Mapping[str, str], added: Sequence[str], notes: Notes
     ) -> None:
-        self._spool, self._headings, self._notes = spool, headings, notes
+        self.spool, self._headings, self._notes = spool, headings, notes
         self._seen: dict[str, Any] = {}
         # For each added field, the paths to its leaves, and whether each ever had a value.
-        self._leaves: dict[str, dict[Path, bool]] = {name: {} for name in added}
+        self._leaves: dict[str, dict[KeyPath, bool]] = {name: {} for name in added}
         self._whole: set[str] = set()
         self.count = 0
-
-    @property
-    def position(self) -> int:
-        """How many bytes of rows have been added or, during a pass, read."""
-        return self._spool.tell()
+        self.in_order = True  # Whether row N came from line N, as in a whole Parquet input.
 
     def add(self, row: Row, added: Mapping[str, Any]) -> None:
         if not self._seen.keys() >= row.fields.keys():
@@ -42,8 +36,9 @@ class Table:
                 if len(leaves) > limits.COLUMNS_A_FIELD:
                     self._keep_whole(name)
         stored = row.stored if isinstance(row.stored, dict) else None
-        pickle.dump((row.line, row.fields, stored, dict(added)), self._spool)
+        pickle.dump((row.line, row.fields, stored, dict(added)), self.spool)
         self.count += 1
+        self.in_order &= row.line == self.count
 
     def inputs(self) -> dict[str, str]:
         """The input's fields in order, and the heading of each."""
@@ -66,10 +61,10 @@ class Table:
     def rows(self) -> Iterator[tuple[Row, list[Any]]]:
         """Each row, and its values for outputs(). One pass at a time."""
         paths = self._paths()
-        self._spool.seek(0)
+        self.spool.seek(0)
         for _ in range(self.count):
-            line, fields, stored, added = pickle.load(self._spool)
-            flat: dict[Path, Any] = {}
+            line, fields, stored, added = pickle.load(self.spool)
+            flat: dict[KeyPath, Any] = {}
             for name, value in added.items():
                 if name in self._whole:
                     flat[name,] = None if value is None else json_text(value)
@@ -85,7 +80,7 @@ class Table:
             "so it is one column of JSON."
         )
 
-    def _paths(self) -> list[Path]:
+    def _paths(self) -> list[KeyPath]:
         """A null in place of an object, as on an error row, needs no column of its own."""
         paths = []
         for name, leaves in self._leaves.items():
@@ -95,8 +90,8 @@ class Table:
         return paths
 
 
-def _flatten(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
-    """Objects open at any depth. A list opens only if it is a whole field of objects: samples."""
+def _flatten(path: KeyPath, value: Any) -> Iterator[tuple[KeyPath, Any]]:
+    """Objects become columns at any depth. So does a field that lists objects, as samples does."""
     if isinstance(value, dict) and value:
         for key, item in value.items():
             yield from _flatten((*path, str(key)), item)

@@ -1,112 +1,132 @@
-"""One sheet, with text stored in its cells, where it is never taken for a formula."""
+"""One sheet, through XlsxWriter. Text is stored as text, so it is never taken for a formula."""
 
+import datetime
+import functools
 import itertools
-import zipfile
-from collections.abc import Iterator, Mapping
+import math
+import re
+import tempfile
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
 from typing import IO, Any
-from xml.sax.saxutils import quoteattr
 
-from openpyxl.utils.cell import get_column_letter
+import xlsxwriter
+from openpyxl.utils.datetime import to_excel
 
 from rowmill.errors import RowmillError
 from rowmill.formats import limits
 from rowmill.formats.notes import Notes
-from rowmill.formats.protocol import Layout
-from rowmill.formats.row import Row, unused_name
-from rowmill.formats.table import Table
-from rowmill.formats.values import cell_text
-from rowmill.formats.xlsx.cells import Cell, Style, cell_of, escape
+from rowmill.formats.protocol import OpenedFile
+from rowmill.formats.row import unused_name
+from rowmill.formats.table import SpooledTable
+from rowmill.formats.values import cell_text, fits_double
+from rowmill.formats.xlsx.workbook import StoredCell
 
 CELL_UNITS = 32_767  # of UTF-16
 _CONTINUED = (
     f"a cell holds {CELL_UNITS:,} characters, so longer text goes on in the next columns, "
     'headed "(continued)".'
 )
-_SCHEMAS = "http://schemas.openxmlformats.org"
-_MAIN = f'xmlns="{_SCHEMAS}/spreadsheetml/2006/main"'
-_LINKS = f"{_SCHEMAS}/officeDocument/2006/relationships"
-_DECLARATION = '<?xml version="1.0" encoding="UTF-8" standalone="yes"?>\n'
-_SHEET = "worksheets/sheet1.xml"
+_DATE_FORMATS = {
+    datetime.date: "yyyy-mm-dd",
+    datetime.time: "hh:mm:ss",
+    datetime.datetime: "yyyy-mm-dd hh:mm:ss",
+}
+_SHEET_NAME = re.compile(r"(?!')[^][:*?/\\]{1,31}(?<!')")
+_UNSAFE = re.compile("_(?=x[0-9A-Fa-f]{4})|[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-class WorkbookEncoder:
-    def __init__(self, file: IO[bytes], table: Table, layout: Layout, notes: Notes) -> None:
-        self._file, self._table, self._layout, self._notes = file, table, layout, notes
-        self._styles: dict[Style, int] = {0: 0}
+class _Carrier(float):
+    """Takes a StoredCell through write_number."""
 
-    def write(self, row: Row, added: Mapping[str, Any]) -> None:
-        self._table.add(row, added)
+    cell: StoredCell
 
-    def finish(self) -> None:
-        headings = [*self._table.inputs().values(), *self._table.outputs()]
-        widths, most_bytes = self._measure(headings)
-        if self._table.count >= limits.SHEET_ROWS or sum(widths) > limits.COLUMNS:
-            raise RowmillError(
-                f"A sheet holds {limits.SHEET_ROWS:,} rows of {limits.COLUMNS:,} columns, and the "
-                "output is larger. Write .csv, .jsonl or .parquet instead."
-            )
-        with zipfile.ZipFile(self._file, "w") as archive:
-            for name, xml in _fixed_parts(self._layout).items():
-                archive.writestr(_member(name), _DECLARATION + xml)
-            # Only where it may be needed: some programs cannot read Zip64.
-            large = most_bytes > zipfile.ZIP64_LIMIT
-            with archive.open(_member(f"xl/{_SHEET}"), "w", force_zip64=large) as sheet:
-                for xml in self._sheet(headings, widths):
-                    sheet.write(xml.encode("utf-8"))
-            archive.writestr(_member("xl/styles.xml"), _DECLARATION + _styles(list(self._styles)))
 
-    def _cells(self) -> Iterator[list[Cell | str | None]]:
-        keys = list(self._table.inputs())
-        for row, outputs in self._table.rows():
-            stored = row.stored if isinstance(row.stored, dict) else {}
-            inputs = [stored.get(key) or _cell(row.fields.get(key)) for key in keys]
-            yield inputs + [_cell(value) for value in outputs]
+class _ExactSheet(xlsxwriter.worksheet.Worksheet):  # type: ignore[misc]
+    """XlsxWriter rounds to 16 digits, has no error cell but a formula, and misspells some text."""
 
-    def _measure(self, headings: list[str]) -> tuple[list[int], int]:
-        """How many columns each field takes, and a bound on the size of the sheet's XML."""
-        widths, characters = [1] * len(headings), 0
-        header: list[Cell | str | None] = list(headings)
-        for number, cells in enumerate(itertools.chain([header], self._cells()), 1):
-            for index, cell in enumerate(cells):
-                characters += 15 + (len(cell) if isinstance(cell, str) else 0)
-                if isinstance(cell, str) and (count := len(_pieces(cell))) > 1:
-                    widths[index] = max(widths[index], count)
-                    self._notes.at(number, _CONTINUED)
-        return widths, 7 * characters
+    def _xml_number_element(self, number: _Carrier, attributes: list[Any]) -> None:
+        self._xml_start_tag("c", [*attributes, ("t", number.cell.kind)])
+        self._xml_data_element("v", number.cell.text)
+        self._xml_end_tag("c")
 
-    def _sheet(self, headings: list[str], widths: list[int]) -> Iterator[str]:
-        letters = [get_column_letter(number + 1) for number in range(max(sum(widths), 1))]
-        starts = list(itertools.accumulate(widths, initial=0))
-        yield (
-            f'{_DECLARATION}<worksheet {_MAIN}><dimension ref="A1:{letters[-1]}'
-            f'{self._table.count + 1}"/><sheetViews><sheetView workbookViewId="0">'
-            '<pane ySplit="1" topLeftCell="A2" activePane="bottomLeft" state="frozen"/>'
-            '</sheetView></sheetViews><sheetFormatPr defaultColWidth="20" defaultRowHeight="15"/>'
-            '<sheetData><row r="1">'
+    def _escape_control_characters(self, text: str) -> str:
+        return _UNSAFE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
+
+    def _escape_data(self, text: str) -> str:
+        return str(super()._escape_data(text)).replace("\r", "&#13;")
+
+
+def write_workbook(file: IO[bytes], table: SpooledTable, origin: OpenedFile, notes: Notes) -> None:
+    headings: list[Any] = [*table.inputs().values(), *table.outputs()]
+    widths = [1] * len(headings)  # How many columns each field takes.
+    for number, cells in enumerate(itertools.chain([headings], _cells(table)), 1):
+        for index, cell in enumerate(cells):
+            if isinstance(cell, str) and (count := len(_pieces(cell))) > 1:
+                widths[index] = max(widths[index], count)
+                notes.at(number, _CONTINUED)
+    if table.count >= limits.SHEET_ROWS or sum(widths) > limits.COLUMNS:
+        raise RowmillError(
+            f"A sheet holds {limits.SHEET_ROWS:,} rows of {limits.COLUMNS:,} columns, and the "
+            "output is larger. Write .csv, .jsonl or .parquet instead."
         )
-        for letter, heading in zip(letters, _continued(headings, widths), strict=False):
-            yield _text_xml(f"{letter}1", heading)
-        yield "</row>"
-        for number, cells in enumerate(self._cells(), 2):
-            parts = [f'<row r="{number}">']
+    starts, partial = list(itertools.accumulate(widths, initial=0)), Path(file.name)
+    # The folder is named after the partial file, so the next run removes it if this one is killed.
+    with tempfile.TemporaryDirectory(
+        prefix=partial.name, dir=partial.parent, ignore_cleanup_errors=True
+    ) as folder:
+        options = {"constant_memory": True, "use_zip64": True, "date_1904": origin.dates_from_1904}
+        book = xlsxwriter.Workbook(file, options | {"tmpdir": folder})
+        book.set_properties({"created": datetime.datetime(1980, 1, 1)})  # for the same bytes
+        style = functools.cache(lambda code: book.add_format({"num_format": code}))
+        name = origin.sheet or ""
+        valid = name.isprintable() and _SHEET_NAME.fullmatch(name)
+        sheet = book.add_worksheet(name if valid else "Results", _ExactSheet)
+        sheet.freeze_panes(1, 0)
+        sheet.set_column(0, max(starts[-1] - 1, 0), 20)
+        for column, heading in enumerate(_continued(headings, widths)):
+            sheet.write_string(0, column, heading)
+        for row, cells in enumerate(_cells(table), 1):
             for start, cell in zip(starts, cells, strict=False):
                 if isinstance(cell, str):
-                    for index, piece in enumerate(_pieces(cell), start):
-                        parts.append(_text_xml(f"{letters[index]}{number}", piece))
+                    for column, piece in enumerate(_pieces(cell), start):
+                        sheet.write_string(row, column, piece)
                 elif cell is not None:
-                    style = self._styles.setdefault(cell.style, len(self._styles))
-                    parts.append(
-                        f'<c r="{letters[start]}{number}" s="{style}" t="{cell.kind}">'
-                        f"<v>{escape(cell.text)}</v></c>"
-                    )
-            yield "".join(parts) + "</row>"
-        yield "</sheetData></worksheet>"
+                    carrier = _Carrier()
+                    carrier.cell = cell
+                    sheet.write_number(row, start, carrier, style(cell.style or "General"))
+        try:
+            book.close()
+        except xlsxwriter.exceptions.FileCreateError as error:
+            raise error.args[0] from None  # the OSError, such as a full disk
 
 
-def _cell(value: object) -> Cell | str | None:
-    if value is None or isinstance(value, str):
+def _cells(table: SpooledTable) -> Iterator[list[StoredCell | str | None]]:
+    keys = list(table.inputs())
+    for row, outputs in table.rows():
+        stored = row.stored if isinstance(row.stored, dict) else {}
+        values = [stored.get(key) or row.fields.get(key) for key in keys] + outputs
+        yield [_cell(value) for value in values]
+
+
+def _cell(value: object) -> StoredCell | str | None:
+    """What Excel would round or cannot hold becomes text."""
+    if value is None or isinstance(value, str | StoredCell):
         return value
-    return cell_of(value) or cell_text(value)
+    if isinstance(value, bool):
+        return StoredCell("b", str(int(value)))
+    # Excel keeps 15 digits, and with no format shows more than 11 as 1.2E+11.
+    if isinstance(value, int) and abs(value) < 10**15:
+        return StoredCell("n", str(value), int(abs(value) >= 10**11))
+    if isinstance(value, float | Decimal) and fits_double(value) and math.isfinite(value):
+        return StoredCell("n", repr(float(value)))
+    code = _DATE_FORMATS.get(type(value))
+    # Excel has no zones, nothing finer than a millisecond, and takes 1900 for a leap year.
+    inexact = getattr(value, "tzinfo", None) or getattr(value, "microsecond", 0) % 1000
+    if code and not inexact and getattr(value, "year", math.inf) > 1900:
+        return StoredCell("n", repr(to_excel(value)), code)
+    return cell_text(value)
 
 
 def _pieces(text: str) -> list[str]:
@@ -132,72 +152,3 @@ def _continued(headings: list[str], widths: list[int]) -> Iterator[str]:
             name = unused_name(f"{heading[:200]} (continued)", taken)
             taken.add(name)
             yield name
-
-
-def _text_xml(place: str, text: str) -> str:
-    return f'<c r="{place}" t="inlineStr"><is><t xml:space="preserve">{escape(text)}</t></is></c>'
-
-
-def _member(name: str) -> zipfile.ZipInfo:
-    """The same bytes at any time and on any system."""
-    member = zipfile.ZipInfo(name, date_time=(1980, 1, 1, 0, 0, 0))
-    member.compress_type, member.create_system = zipfile.ZIP_DEFLATED, 0
-    return member
-
-
-def _relationships(**targets: str) -> str:
-    links = "".join(
-        f'<Relationship Id="rId{number}" Type="{_LINKS}/{kind}" Target="{target}"/>'
-        for number, (kind, target) in enumerate(targets.items(), 1)
-    )
-    return f'<Relationships xmlns="{_SCHEMAS}/package/2006/relationships">{links}</Relationships>'
-
-
-def _fixed_parts(layout: Layout) -> dict[str, str]:
-    kinds = {"workbook.xml": "sheet.main", _SHEET: "worksheet", "styles.xml": "styles"}
-    prefix = "application/vnd.openxmlformats"
-    overrides = "".join(
-        f'<Override PartName="/xl/{part}" '
-        f'ContentType="{prefix}-officedocument.spreadsheetml.{kind}+xml"/>'
-        for part, kind in kinds.items()
-    )
-    title = layout.sheet if layout.sheet and layout.sheet.isprintable() else "Results"
-    return {
-        "[Content_Types].xml": (
-            f'<Types xmlns="{_SCHEMAS}/package/2006/content-types">'
-            f'<Default Extension="rels" ContentType="{prefix}-package.relationships+xml"/>'
-            f'<Default Extension="xml" ContentType="application/xml"/>{overrides}</Types>'
-        ),
-        "_rels/.rels": _relationships(officeDocument="xl/workbook.xml"),
-        "xl/workbook.xml": (
-            f'<workbook {_MAIN} xmlns:r="{_LINKS}">'
-            f'<workbookPr date1904="{int(layout.dates_from_1904)}"/>'
-            "<bookViews><workbookView/></bookViews>"
-            f'<sheets><sheet name={quoteattr(title)} sheetId="1" r:id="rId1"/></sheets></workbook>'
-        ),
-        "xl/_rels/workbook.xml.rels": _relationships(worksheet=_SHEET, styles="styles.xml"),
-    }
-
-
-def _styles(styles: list[Style]) -> str:
-    """A workbook's own number formats are numbered from 164."""
-    own = [style for style in styles if isinstance(style, str)]
-    numbers: dict[Style, int] = {code: number for number, code in enumerate(own, 164)}
-    codes = "".join(f'<numFmt numFmtId="{numbers[c]}" formatCode={quoteattr(c)}/>' for c in own)
-    plain = 'fontId="0" fillId="0" borderId="0"'
-    formats = "".join(
-        f'<xf numFmtId="{numbers.get(style, style)}" {plain} xfId="0" applyNumberFormat="1"/>'
-        for style in styles
-    )
-    return (
-        f"<styleSheet {_MAIN}>"
-        + (f'<numFmts count="{len(own)}">{codes}</numFmts>' if own else "")
-        + '<fonts count="1"><font><sz val="11"/><name val="Calibri"/></font></fonts>'
-        '<fills count="2"><fill><patternFill patternType="none"/></fill>'
-        '<fill><patternFill patternType="gray125"/></fill></fills>'
-        '<borders count="1"><border><left/><right/><top/><bottom/><diagonal/></border></borders>'
-        f'<cellStyleXfs count="1"><xf numFmtId="0" {plain}/></cellStyleXfs>'
-        f'<cellXfs count="{len(styles)}">{formats}</cellXfs>'
-        '<cellStyles count="1"><cellStyle name="Normal" xfId="0" builtinId="0"/></cellStyles>'
-        "</styleSheet>"
-    )

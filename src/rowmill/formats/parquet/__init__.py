@@ -1,1 +1,0 @@
-"""Parquet, through pyarrow, which is an extra."""
