@@ -76,6 +76,12 @@ def test_windows_1252_that_is_valid_utf8_here_and_there_is_still_recognised(tmp_
     assert [row["review"] for row in rows] == lines
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_is_recognised_when_its_first_bytes_end_inside_an_emoji(tmp_path, encoding):
+    text = "a" * 2045 + "\U0001f600" * 3
+    assert fields(tmp_path / "in.txt", text.encode(encoding)) == [{"review": text}]
+
+
 def test_broken_utf16_is_kept(tmp_path):
     content = "\ufeffa\ud83d b\nc".encode("utf-16-le", "surrogatepass") + b"d"
     assert fields(tmp_path / "in.txt", content) == [{"review": "a\ud83d b"}, {"review": "c\udc64"}]

@@ -23,6 +23,8 @@ _MARKS = {
 }
 SURROGATE = re.compile("[\ud800-\udfff]")
 _HIGH_RUN = re.compile(rb"[\x80-\xff]{4,}")
+# A sample of UTF-16 that ends in the middle of an emoji would not decode.
+_SURROGATES_AT_END = re.compile(rb"(?s)(?:[\xd8-\xdf].|.[\xd8-\xdf])++\Z")
 _UTF16 = ("utf-16-le", "utf-16-be")
 _HEAD = 1 << 18
 _WESTERN = (
@@ -49,6 +51,7 @@ class DecodedText:
         self.name = content.name
         self._content, self._notes = content, notes
         start = content.start(4096)
+        start = _SURROGATES_AT_END.sub(b"", start) if b"\0" in start else start
         self.mark = next((mark for mark in _MARKS if start.startswith(mark)), b"")
         marked = _MARKS.get(self.mark)
         self.encoding = _named(encoding) if encoding is not None else marked or self._detect(start)
