@@ -8,6 +8,7 @@ import pytest
 from support.serving import running_server
 
 from rowmill.cli.main import main
+from rowmill.openai import client
 from rowmill.planning.hardware import Rates
 from rowmill.planning.sweep import run
 
@@ -112,6 +113,14 @@ class Handler(BaseHTTPRequestHandler):
         stream = "".join(f"data: {json.dumps(event)}\r\n\r\n" for event in events) + "data: [DONE]"
         if "cut" in quirks:
             stream = 'data: {"choices": [{"index": 0, "text": "a"}]}\n\n'
+        if "failing" in quirks:
+            stream = 'data: {"error": {"message": "Out of memory"}}\n\n'
+        if "endless" in quirks:
+            stream = "data: {}\n\n" + ": waiting\n" * 999
+        if "long event" in quirks:
+            stream = "data: " + "x" * 2000
+        if "long reply" in quirks:
+            return self.reply(200, {"choices": choices, "padding": "x" * 2000})
         return self.reply(200, "<html>" if "html" in quirks else stream)
 
     def reply(self, status, value, **headers):
@@ -173,7 +182,7 @@ def test_a_server_without_n_or_ignore_eos_is_timed_and_the_notes_say_so(swept, o
 
 def test_a_key_and_a_served_name_are_sent(swept, other):
     other.quirks = {"key"}
-    words = ("--api-key", "sesame", "--served-model", "mine", "--model", "Llama-3.1-8B")
+    words = ("--api-key", "sesame ", "--served-model", "mine", "--model", "Llama-3.1-8B")
     outcome = swept("--url", other.url + "/chat/completions", *words, "--hardware", "H100", "-n", 1)
     assert other.bodies[-1]["model"] == "mine" and "Llama-3.1-8B" in outcome["verdict"]
 
@@ -185,12 +194,32 @@ def test_a_key_and_a_served_name_are_sent(swept, other):
         ("redirect", "redirects to /elsewhere"),
         ("html", "not JSON"),
         ("cut", "closed its stream before the end"),
+        ("failing", "failed: Out of memory"),
+        ("endless", "MiB in one reply"),
+        ("long event", "1000 byte limit"),
+        ("long reply", "MiB in one reply"),
     ],
 )
-def test_a_server_that_cannot_be_timed_is_refused_with_the_cause(quirk, message, other, capsys):
+def test_a_server_that_cannot_be_timed_is_refused_with_the_cause(
+    quirk, message, other, capsys, monkeypatch
+):
+    monkeypatch.setattr(client, "MAX_OBJECT_BYTES", 1000)
+    monkeypatch.setattr(client, "MAX_STREAM_BYTES", 5000)
     other.quirks = {quirk}
     assert main(["sweep", "--url", other.url]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_key_that_no_header_can_hold_is_refused_and_not_shown(other, capsys):
+    assert main(["sweep", "--url", other.url, "--api-key", "sesa\nme"]) == 2
+    message = capsys.readouterr().err
+    assert "--api-key" in message and "sesa" not in message and not other.bodies
+
+
+def test_a_proxy_that_cannot_be_used_is_refused(other, capsys, monkeypatch):
+    monkeypatch.setenv("http_proxy", "unknown://127.0.0.1:1")
+    assert main(["sweep", "--url", other.url]) == 2
+    assert "proxy" in capsys.readouterr().err
 
 
 def test_a_server_that_is_down_is_refused(capsys):
@@ -216,7 +245,10 @@ def test_a_sweep_that_makes_no_sense_is_refused(words, message, here, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("url", ["ftp://127.0.0.1", "http://", "http://127.0.0.1:port"])
+@pytest.mark.parametrize(
+    "url",
+    ["ftp://127.0.0.1", "http://", "http://127.0.0.1:port", "127.0.0.1:99999", "me:pw@127.0.0.1:1"],
+)
 def test_an_address_that_is_not_a_servers_is_refused(url, capsys):
     assert main(["sweep", "--url", url]) == 2
     assert "plain address" in capsys.readouterr().err

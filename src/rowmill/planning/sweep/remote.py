@@ -3,12 +3,13 @@
 import random
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import product
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from rowmill.errors import RefusedError, RowmillError
-from rowmill.planning.sweep.client import Client, Reply, StatusError, printable
+from rowmill.openai.client import Client, StatusError, objects, printable
 from rowmill.planning.sweep.trial import Point, Trial
 
 # With a space before it, each is one token in the common vocabularies.
@@ -28,13 +29,20 @@ _TEMPLATE_TOKENS = 64  # room for what a server puts around a prompt
 _DECLINED = (400, 404, 405, 422, 501)
 
 
+@dataclass
+class _TimedReply:
+    first_tokens: dict[int, float] = field(default_factory=dict)  # when, by the choice's index
+    streamed: bool = True
+    usage: object = None
+
+
 class RemoteTarget:
     """Making one sends a few tiny requests, to learn what the server takes."""
 
     def __init__(self, url: str, model: str | None, api_key: str | None) -> None:
         self._client = Client(url, api_key)
         self._random = random.Random()  # unseeded, or a second sweep would find the first's prompts
-        self._leaders: list[str] = []
+        self._first_words: list[str] = []
         self.notes: list[str] = []
         self.context: int | None = None  # if the server lists it
         try:
@@ -60,28 +68,40 @@ class RemoteTarget:
         if len(firsts) != n:
             raise RowmillError(f"{self.description} gave {len(firsts)} samples where {n} were due.")
         prefill = max(firsts) - started if all(reply.streamed for reply in replies) else None
-        prompts = _sum([reply.prompt_tokens for reply in replies])
-        cached = _sum([reply.cached_tokens for reply in replies])
+        prompts = _usage(replies, "prompt_tokens")
+        cached = _usage(replies, "prompt_tokens_details", "cached_tokens")
         return Point(
             n,
             seconds,
             prefill_seconds=prefill,
             decode_seconds=None if prefill is None else seconds - prefill,
-            prompt_tokens=replies[0].prompt_tokens,
+            prompt_tokens=_usage(replies[:1], "prompt_tokens"),
             computed_prompt_tokens=None if prompts is None or cached is None else prompts - cached,
-            output_tokens=_sum([reply.output_tokens for reply in replies]),
+            output_tokens=_usage(replies, "completion_tokens"),
         )
 
-    def _complete(self, body: Mapping[str, Any]) -> Reply:
-        return self._client.complete(self._path, body)
+    def _complete(self, body: Mapping[str, Any]) -> _TimedReply:
+        reply = _TimedReply()
+        for item, streamed in self._client.request(self._path, body):
+            reply.streamed, reply.usage = streamed, item.get("usage") or reply.usage
+            for choice in objects(item, "choices"):
+                # A chat stream opens with the role alone, before the prompt has been read.
+                delta = choice.get("delta")
+                opening = isinstance(delta, dict) and "role" in delta and not delta.get("content")
+                if not opening or choice.get("finish_reason"):
+                    reply.first_tokens.setdefault(_count(choice, "index") or 0, time.perf_counter())
+        if not reply.first_tokens:
+            url = self._client.base + self._path
+            raise RowmillError(f"{url} sent no choices. Is it OpenAI-compatible?")
+        return reply
 
     def _prompt(self, trial: Trial) -> str:
-        """A cache matches from the start, so a leading word that no recent prompt had leaves it
-        cold. Those after it are random too, for when the words come round again."""
-        if not self._leaders:
-            self._leaders = self._random.sample(_WORDS, len(_WORDS))
+        """A first word that no recent prompt had misses the prefix cache. The other words are
+        random too, since first words repeat in a long sweep."""
+        if not self._first_words:
+            self._first_words = self._random.sample(_WORDS, len(_WORDS))
         rest = self._random.choices(_WORDS, k=trial.prompt_tokens - 1)
-        return " " + " ".join([self._leaders.pop(), *rest])
+        return " " + " ".join([self._first_words.pop(), *rest])
 
     def _body(self, trial: Trial, prompt: str) -> dict[str, Any]:
         body = {"model": self.model, "max_tokens": trial.new_tokens, "temperature": 1.0}
@@ -93,7 +113,9 @@ class RemoteTarget:
     def _find_model(self, given: str | None) -> tuple[str, str]:
         """The name to ask for, and the model whose shape it has: an adapter's is its parent's."""
         try:
-            listed = self._client.models()
+            reply = self._client.request("/models", timeout=30)
+            cards = (card for item, _ in reply for card in objects(item, "data"))
+            listed = [card for card in cards if isinstance(card.get("id"), str)]
         except StatusError as error:
             if error.status not in _DECLINED:
                 raise
@@ -136,5 +158,13 @@ class RemoteTarget:
         return False
 
 
-def _sum(counts: list[int | None]) -> int | None:
+def _count(value: object, *keys: str) -> int | None:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if type(value) is int and 0 <= value < 2**40 else None
+
+
+def _usage(replies: list[_TimedReply], *keys: str) -> int | None:
+    """The sum of one figure of `usage`, if every reply has it."""
+    counts = [_count(reply.usage, *keys) for reply in replies]
     return None if None in counts else sum(filter(None, counts))
