@@ -196,6 +196,7 @@ def test_the_openapi_document_describes_real_bodies_and_its_page_fetches_nothing
     _, page = server.get("/docs")
     assert all(path in page for path in document["paths"])
     assert "min_tokens" in page and "http" not in page
+    assert page.count("/v1/models/{name}") == 1
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from functools import cached_property
 from typing import Any
 
 from starlette.applications import Starlette
@@ -14,8 +15,9 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from rowmill.openai import ApiError, Reply
-from rowmill.server import openapi
+from rowmill.openai.bodies import Body, ChatBody, CompletionBody
 from rowmill.server.access import refusal
+from rowmill.server.classify import ClassifyBody
 from rowmill.server.metrics import CONTENT_TYPE, Metrics
 from rowmill.server.options import MAX_BODY_BYTES, ServerOptions
 from rowmill.server.orders import Orders, client_left
@@ -27,16 +29,17 @@ log = logging.getLogger(__name__)
 
 # It returns a response, or the status of one that it has sent itself.
 Handler = Callable[[Request, Send], Awaitable[Response | int]]
+_PUBLIC = ("/health", "/openapi.json", "/docs", "/")  # they need no key
 
 
 class _Endpoint:
     """Checks access, turns errors into responses, and counts each request."""
 
-    def __init__(self, front: "HttpFront", path: str, handler: Handler, *, public: bool) -> None:
+    def __init__(self, front: "HttpFront", path: str, handler: Handler) -> None:
         self._front = front
         self._route = path.partition("/{")[0]
         self._handler = handler
-        self._public = public
+        self._public = path in _PUBLIC
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -74,22 +77,33 @@ class HttpFront:
         self._created = int(time.time())
 
     def app(self) -> Starlette:
-        def route(method: str, path: str, handler: Handler, *, public: bool = False) -> Route:
-            return Route(path, _Endpoint(self, path, handler, public=public), methods=[method])
+        def route(method: str, path: str, handler: Handler) -> Route:
+            return Route(path, _Endpoint(self, path, handler), methods=[method])
 
-        routes = [
-            route("POST", "/v1/chat/completions", self._chat),
-            route("POST", "/v1/completions", self._complete),
-            route("POST", "/v1/classify", self._classify),
-            route("GET", "/v1/models", self._models),
-            route("GET", "/v1/models/{name:path}", self._model),
-            route("GET", "/metrics", self._figures),
-            route("GET", "/health", self._health, public=True),
-            route("GET", "/openapi.json", self._document, public=True),
-            route("GET", "/docs", self._page, public=True),
-            route("GET", "/", self._page, public=True),
-        ]
+        routes = [route("POST" if body else "GET", path, run) for path, run, body, _ in self._api()]
+        routes.append(route("GET", "/openapi.json", self._document))
+        routes += [route("GET", path, self._page) for path in ("/docs", "/")]
         return Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
+
+    def _api(self) -> list[tuple[str, Handler, type[Body] | None, str]]:
+        """The path, handler, body and summary of each route. One with a body takes a POST."""
+        return [
+            ("/v1/chat/completions", self._chat, ChatBody, "Answer messages, in OpenAI's format."),
+            ("/v1/completions", self._complete, CompletionBody, "Continue text, as OpenAI does."),
+            ("/v1/classify", self._classify, ClassifyBody, "Give each label its probability."),
+            ("/v1/models", self._models, None, "The model and its adapters."),
+            ("/v1/models/{name:path}", self._model, None, "One of them."),
+            ("/health", self._health, None, "The state of each worker; 503 if none is ready."),
+            ("/metrics", self._metrics, None, "Figures for Prometheus."),
+        ]
+
+    @cached_property
+    def _description(self) -> tuple[dict[str, Any], str]:
+        """The OpenAPI document and its page, made on first use so that start-up does not pay."""
+        from rowmill.server import openapi
+
+        document = openapi.document((path, about, body) for path, _, body, about in self._api())
+        return document, openapi.page(document)
 
     async def _chat(self, request: Request, send: Send) -> Response | int:
         return await self._generate(request, send, chat=True)
@@ -165,14 +179,16 @@ class HttpFront:
             body["workers"] = [{name: getattr(w, name) for name in fields} for w in workers]
         return json_response(body, 200 if ready else 503)
 
-    async def _figures(self, request: Request, _: Send) -> Response:
+    async def _metrics(self, request: Request, _: Send) -> Response:
         return Response(self.metrics.text(), media_type=CONTENT_TYPE)
 
     async def _document(self, request: Request, _: Send) -> Response:
-        return json_response(openapi.document())
+        document, _page = self._description
+        return json_response(document)
 
     async def _page(self, request: Request, _: Send) -> Response:
-        return HTMLResponse(openapi.page())
+        _document, page = self._description
+        return HTMLResponse(page)
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

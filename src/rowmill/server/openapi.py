@@ -1,128 +1,85 @@
 """The OpenAPI document, and a page that shows it without fetching anything from elsewhere."""
 
-from functools import cache
-from html import escape
+from collections.abc import Iterable
 from typing import Any
 
+from apispec import APISpec
+from jinja2 import Template
 from pydantic.json_schema import models_json_schema
+from starlette.routing import compile_path
 
-from rowmill.openai.bodies import Body, ChatBody, CompletionBody
-from rowmill.server.classify import ClassifyBody
+from rowmill.openai.bodies import Body
 from rowmill.server.options import MAX_N
 
-Json = dict[str, Any]
-
-_POSTS: dict[str, tuple[type[Body], str]] = {
-    "/v1/chat/completions": (ChatBody, "Answer a conversation, in OpenAI's format."),
-    "/v1/completions": (CompletionBody, "Continue text, in OpenAI's format."),
-    "/v1/classify": (ClassifyBody, "Give each label its probability after each prompt."),
-}
-_GETS = {
-    "/v1/models": "The model and its adapters.",
-    "/v1/models/{name}": "One of them.",
-    "/health": "The state of each worker. The status is 503 if none is ready.",
-    "/metrics": "Figures for Prometheus.",
-}
 _ERRORS = {
-    "400": "A parameter is invalid or unsupported, or the prompt is too long.",
-    "401": "The API key is missing or wrong.",
-    "404": "There is no such model.",
-    "413": "The body is too large.",
-    "429": "The queue is full, or there are too many connections.",
-    "503": "The worker was lost, or the server is shutting down.",
+    400: "A parameter is invalid or unsupported, or the prompt is too long.",
+    401: "The API key is missing or wrong.",
+    404: "There is no such model.",
+    413: "The body is too large.",
+    429: "The queue is full, or there are too many connections.",
+    503: "The worker was lost, or the server is shutting down.",
 }
-_STYLE = (
-    "body{font:16px/1.5 system-ui;max-width:60em;margin:2em auto;padding:0 1em}"
-    "table{border-collapse:collapse;width:100%}"
-    "td,th{border-top:1px solid #8886;padding:.3em .6em;text-align:left;vertical-align:top}"
-)
+_PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>rowmill API</title>
+<meta name="color-scheme" content="light dark">
+<style>body{font:16px/1.5 system-ui;max-width:60em;margin:2em auto} td{padding:.3em .6em}</style>
+{%- macro kind(f) %}
+  {%- if "$ref" in f %}{% set name = f["$ref"].split("/")[-1] %}<a href="#{{name}}">{{name}}</a>
+  {%- elif f.anyOf %}
+    {%- for one in f.anyOf if one.type != "null" %}{{" or " if not loop.first}}{{kind(one)}}
+    {%- endfor %}
+  {%- elif f.enum or f.const %}"{{(f.enum or [f.const]) | join('" or "')}}"
+  {%- elif f.type == "array" %}list of {{kind(f["items"])}}
+  {%- else %}{{f.type}}{% if "maximum" in f %} from {{f.minimum}} to {{f.maximum}}{% endif %}
+  {%- endif %}
+{%- endmacro %}
+<h1>rowmill API</h1><p>The OpenAPI document is <a href="openapi.json">openapi.json</a>.
+{% for path, methods in paths.items() %}{% for method, route in methods.items()
+  if method != "parameters" %}
+<h2>{{method | upper}} {{path}}</h2><p>{{route.summary}}
+{% if route.requestBody %}Body: {{kind(route.requestBody.content["application/json"].schema)}}
+{% endif %}{% endfor %}{% endfor %}
+<h2>Errors</h2>{% for status, cause in errors.items() %}<p>{{status}}: {{cause}}{% endfor %}
+{% for name, schema in components.schemas.items() %}<h2 id="{{name}}">{{name}}</h2>
+<table><tr><th>Field<th>Type<th>Default<th>Meaning
+{% for field, f in schema.properties.items() %}<tr><td>{{field}}<td>{{kind(f)}}<td>
+{%- if field in schema.required %}required
+{%- elif f.get("default") is not none %}{{f.default | tojson}}{% endif %}<td>{{f.description}}
+{% endfor %}</table>{% endfor %}"""
 
 
-@cache
-def document() -> Json:
+def document(routes: Iterable[tuple[str, str, type[Body] | None]]) -> dict[str, Any]:
+    """Each route is its path, its summary, and its body if it takes a POST."""
+    spec = APISpec("rowmill", "1", "3.1.0", security=[{}, {"apiKey": []}])
+    spec.components.security_scheme("apiKey", {"type": "http", "scheme": "bearer"})
+    answer = {200: {"description": "The answer."}}
+    failures = {status: {"description": text, **_json("Error")} for status, text in _ERRORS.items()}
+    bodies = []
+    for pattern, summary, body in routes:
+        _, path, names = compile_path(pattern)
+        operation: dict[str, Any] = {"summary": summary, "responses": dict(answer)}
+        if body is not None:
+            bodies.append(body)
+            operation["requestBody"] = {"required": True, **_json(body.__name__)}
+            operation["responses"] |= failures
+        parameters = [{"name": name, "in": "path", "schema": {"type": "string"}} for name in names]
+        spec.path(path, operations={"post" if body else "get": operation}, parameters=parameters)
     _, found = models_json_schema(
-        [(body, "validation") for body, _ in _POSTS.values()],
-        ref_template="#/components/schemas/{model}",
+        [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )
-    schemas = found["$defs"]
-    for body in (ChatBody, CompletionBody):
-        schemas[body.__name__]["properties"]["n"]["maximum"] = MAX_N
+    for name, schema in found["$defs"].items():
+        if "n" in schema["properties"]:  # the server's limit is lower than a Batch file's
+            schema["properties"]["n"]["maximum"] = MAX_N
+        spec.components.schema(name, schema)
     fields = {name: {"type": ["string", "null"]} for name in ("message", "type", "param", "code")}
     error = {"type": "object", "properties": fields}
-    schemas["Error"] = {"type": "object", "properties": {"error": error}}
-    failures = {code: {"description": text, **_content("Error")} for code, text in _ERRORS.items()}
-    answer = {"200": {"description": "The answer."}}
-    paths: Json = {
-        path: {
-            "post": {
-                "summary": summary,
-                "requestBody": {"required": True, **_content(body.__name__)},
-                "responses": answer | failures,
-            }
-        }
-        for path, (body, summary) in _POSTS.items()
-    }
-    paths |= {path: {"get": {"summary": text, "responses": answer}} for path, text in _GETS.items()}
-    paths["/v1/models/{name}"]["parameters"] = [
-        {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
-    ]
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "rowmill", "version": "1"},
-        "paths": paths,
-        "security": [{}, {"apiKey": []}],
-        "components": {
-            "schemas": schemas,
-            "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
-        },
-    }
+    spec.components.schema("Error", {"type": "object", "properties": {"error": error}})
+    return spec.to_dict()
 
 
-def _content(schema: str) -> Json:
-    return {"content": {"application/json": {"schema": {"$ref": f"#/components/schemas/{schema}"}}}}
+def page(document: dict[str, Any]) -> str:
+    template: Template = Template(_PAGE, autoescape=True)
+    return template.render(document, errors=_ERRORS)
 
 
-@cache
-def page() -> str:
-    schemas = dict(document()["components"]["schemas"])
-    parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8"><title>rowmill API</title>',
-        f'<meta name="color-scheme" content="light dark"><style>{_STYLE}</style>',
-        '<h1>rowmill API</h1><p>The OpenAPI document is <a href="openapi.json">openapi.json</a>.',
-    ]
-    for path, (body, summary) in _POSTS.items():
-        parts.append(f"<h2>POST {path}</h2><p>{summary}{_fields(schemas.pop(body.__name__))}")
-    parts += [f"<h2>GET {path}</h2><p>{summary}" for path, summary in _GETS.items()]
-    parts.append("<h2>Errors</h2>" + _table(("Status", "Cause"), list(_ERRORS.items())))
-    parts.append("<h2>Objects</h2>")
-    parts += [f"<h3>{name}</h3>{_fields(schema)}" for name, schema in schemas.items()]
-    return "\n".join(parts)
-
-
-def _fields(schema: Json) -> str:
-    rows: list[tuple[str, ...]] = []
-    for name, field in schema["properties"].items():
-        usual = "required" if name in schema.get("required", ()) else field.get("default")
-        shown = "" if usual is None else str(usual).lower()
-        rows.append((name, _kind(field), shown, field.get("description", "")))
-    return _table(("Field", "Type", "Default", "Meaning"), rows)
-
-
-def _kind(field: Json) -> str:
-    if "$ref" in field:
-        return str(field["$ref"].rpartition("/")[2])
-    if "anyOf" in field:
-        return " or ".join(_kind(one) for one in field["anyOf"] if one.get("type") != "null")
-    if "enum" in field or "const" in field:
-        return " or ".join(f'"{value}"' for value in field.get("enum") or [field["const"]])
-    if field["type"] == "array":
-        return f"list of {_kind(field['items'])}"
-    if "minimum" in field and "maximum" in field:
-        return f"{field['type']} from {field['minimum']:g} to {field['maximum']:g}"
-    return str(field["type"])
-
-
-def _table(names: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
-    head = "".join(f"<th>{name}" for name in names)
-    body = "".join("<tr>" + "".join(f"<td>{escape(cell)}" for cell in row) for row in rows)
-    return f"<table><tr>{head}{body}</table>"
+def _json(schema: str) -> dict[str, Any]:
+    return {"content": {"application/json": {"schema": schema}}}
