@@ -124,7 +124,7 @@ def test_a_listener_refuses_what_it_should_not_read(port):
     assert send(port, order, wire.Envelope(wire.MAX_NOTE_BYTES + 1, 0, "0")) == 413
     assert send(port, order + b"  ", wire.Envelope.around(order)) == 413
     assert send(port, order, wire.Envelope(len(order), 0, "0")) == 400
-    assert send(port, pickle.dumps(wire.Order("another", 1))) == 400
+    assert send(port, pickle.dumps(wire.LinkCall("another", 1))) == 400
     assert send(port, b"[" * 10_000) == 400
     bad = b', "request": {"id": 1, "prompt": [1], "sampling": {"n": 0}}}'
     assert send(port, order[:-1] + bad) == 400

@@ -141,8 +141,8 @@ def test_a_manual_batch_is_one_step_and_fails_as_one(tiny_model):
 def test_concurrent_calls_share_a_step(pair):
     prompt_engine, model, *_ = pair
     driver = prompt_engine._loaded.driver
-    shelf = prompt_engine._running.role._shelf
-    driver.call(lambda _: eventually(lambda: len(shelf) == 4))  # as if a step were running
+    store = prompt_engine._running.role._store
+    driver.call(lambda _: eventually(lambda: len(store) == 4))  # as if a step were running
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda p: next_token(model, new_request(1, p), p), PROMPTS[:4]))
     assert driver.stats.steps == 1

@@ -151,7 +151,7 @@ def test_the_key_follows_the_weights_and_not_the_folder(tmp_path):
 
 def test_a_large_file_is_hashed_once_and_again_when_it_changes(tmp_path, monkeypatch):
     hashed, real = [], digest._hash
-    monkeypatch.setattr(digest, "_REMEMBER_FROM_BYTES", 1)
+    monkeypatch.setattr(digest, "_CACHE_FROM_BYTES", 1)
     monkeypatch.setattr(digest, "_hash", lambda path: hashed.append(path) or real(path))
     path = tmp_path / "weights"
     path.write_bytes(b"old")

@@ -12,8 +12,8 @@ from functools import partial
 
 from rowmill.cluster import wire
 from rowmill.cluster.address import Address, parse_address
-from rowmill.cluster.peer import Parcel, Peer
-from rowmill.cluster.prefills import Prefills
+from rowmill.cluster.peer import Peer, Prefilled
+from rowmill.cluster.prefills import PrefillRouter
 from rowmill.engine.engine import Engine
 from rowmill.engine.protocol import Stepper
 from rowmill.engine.request import EngineStats, Event, Request, Result
@@ -23,8 +23,8 @@ from rowmill.executors.loader import load_native
 
 log = logging.getLogger(__name__)
 
-MAX_AWAY = 64  # requests at Prompt engines, or back and waiting for room in the cache
-MAX_AWAY_BYTES = 2**30  # of their pages, which wait in this process's memory; one always goes
+MAX_REMOTE = 64  # requests at Prompt engines, or back and waiting for room in the cache
+MAX_REMOTE_BYTES = 2**30  # of their pages in this process's memory; one request may exceed it
 IDLE_SECONDS = 0.01  # with nothing to decode, a step waits this long for pages
 WARNING_SECONDS = 10.0
 
@@ -39,27 +39,29 @@ def _load(links: Sequence[Address], secret: str | None, settings: EngineSettings
     engine = load_native(settings)
     identity = wire.identify(engine, settings, "Decoder", 0)
     wire.reader(wire.Computed)  # built now, and not between two tokens of a stream
-    return SplitEngine(engine, Prefills([Peer(address, identity, secret) for address in links]))
+    return SplitEngine(
+        engine, PrefillRouter([Peer(address, identity, secret) for address in links])
+    )
 
 
 @dataclass(frozen=True)
-class _Away:
+class _RemotePrefill:
     request: Request
-    given_up: threading.Event
-    parcel: Future[Parcel]
+    cancelled: threading.Event
+    prefilled: Future[Prefilled]
 
 
 class SplitEngine:
-    """A Stepper. A request is queued, then away, and then in the engine with its first tokens."""
+    """A Stepper. A request is queued, then prefilled on a Prompt engine, then decoded here."""
 
-    def __init__(self, engine: Engine, prefills: Prefills) -> None:
+    def __init__(self, engine: Engine, prefills: PrefillRouter) -> None:
         self.description = engine.description
         self.context = engine.context
         self._engine = engine
         self._prefills = prefills
-        self._threads = ThreadPoolExecutor(MAX_AWAY, "rowmill-prefill")
+        self._threads = ThreadPoolExecutor(MAX_REMOTE, "rowmill-prefill")
         self._queued: deque[Request] = deque()
-        self._away: dict[int, _Away] = {}
+        self._remote: dict[int, _RemotePrefill] = {}
         self._cached_tokens: dict[int, int] = {}  # by request: what its Prompt engine reused
         self._arrival = threading.Event()
         self._unsplit = 0
@@ -67,7 +69,7 @@ class SplitEngine:
 
     @property
     def busy(self) -> bool:
-        return self._engine.busy or bool(self._away or self._queued)
+        return self._engine.busy or bool(self._remote or self._queued)
 
     @property
     def hungry(self) -> bool:
@@ -78,13 +80,13 @@ class SplitEngine:
         if 0 < len(request.prompt) < room:
             self._queued.append(request)
             self._send()
-        else:  # the engine has the words for why not
+        else:  # the engine refuses it, with its usual error
             self._engine.add(request)
 
     def abort(self, request_id: int) -> None:
         self._queued = deque(request for request in self._queued if request.id != request_id)
-        if away := self._away.pop(request_id, None):
-            away.given_up.set()
+        if remote := self._remote.pop(request_id, None):
+            remote.cancelled.set()
         self._cached_tokens.pop(request_id, None)
         self._engine.abort(request_id)
 
@@ -102,11 +104,11 @@ class SplitEngine:
 
     def stats(self) -> EngineStats:
         stats = self._engine.stats()
-        return replace(stats, waiting=stats.waiting + len(self._away) + len(self._queued))
+        return replace(stats, waiting=stats.waiting + len(self._remote) + len(self._queued))
 
     def reset(self) -> None:
         self._queued.clear()
-        for request_id in list(self._away):
+        for request_id in list(self._remote):
             self.abort(request_id)
         self._cached_tokens.clear()
         self._engine.reset()
@@ -118,15 +120,15 @@ class SplitEngine:
         self._engine.close()
 
     def _send(self) -> None:
-        most_pages = MAX_AWAY_BYTES // self._engine.backend.page_bytes
-        while self._queued and len(self._away) < MAX_AWAY:
-            pages = sum(self._pages(away.request) for away in self._away.values())
-            if self._away and pages + self._pages(self._queued[0]) > most_pages:
+        most_pages = MAX_REMOTE_BYTES // self._engine.backend.page_bytes
+        while self._queued and len(self._remote) < MAX_REMOTE:
+            pages = sum(self._pages(remote.request) for remote in self._remote.values())
+            if self._remote and pages + self._pages(self._queued[0]) > most_pages:
                 return
-            request, given_up = self._queued.popleft(), threading.Event()
-            parcel = self._threads.submit(self._prefills.compute, request, given_up)
-            parcel.add_done_callback(lambda _: self._arrival.set())
-            self._away[request.id] = _Away(request, given_up, parcel)
+            request, cancelled = self._queued.popleft(), threading.Event()
+            prefilled = self._threads.submit(self._prefills.compute, request, cancelled)
+            prefilled.add_done_callback(lambda _: self._arrival.set())
+            self._remote[request.id] = _RemotePrefill(request, cancelled, prefilled)
 
     def _receive(self) -> list[Result]:
         """Start what has come back, and return the results that need no decoding.
@@ -135,30 +137,33 @@ class SplitEngine:
         """
         stats, results = self._engine.stats(), []
         room = 0 if stats.waiting else stats.total_pages - stats.held_pages - stats.running
-        for away in [away for away in self._away.values() if away.parcel.done()]:
-            request = away.request
+        for remote in [remote for remote in self._remote.values() if remote.prefilled.done()]:
+            request = remote.request
             try:
-                parcel = away.parcel.result()
-                if parcel.pages:
+                prefilled = remote.prefilled.result()
+                if prefilled.pages:
                     room -= self._pages(request) + request.sampling.n
                     if room < 0 and self._engine.busy:
                         continue
                 if request.labels:
-                    results.append(replace(parcel.computed.result, id=request.id))
+                    results.append(replace(prefilled.computed.result, id=request.id))
                 else:
-                    self._go_on(request, parcel)
+                    self._start_decoding(request, prefilled)
             except RowmillError as error:
                 self._compute_here(request, str(error))
-            del self._away[request.id]
+            del self._remote[request.id]
         return results
 
-    def _go_on(self, request: Request, parcel: Parcel) -> None:
-        result = parcel.computed.result
+    def _start_decoding(self, request: Request, prefilled: Prefilled) -> None:
+        result = prefilled.computed.result
         started = tuple(sample.logprobs[0] for sample in result.samples if sample.logprobs)
-        if parcel.computed.request.prompt != request.prompt or len(started) != request.sampling.n:
+        if (
+            prefilled.computed.request.prompt != request.prompt
+            or len(started) != request.sampling.n
+        ):
             raise PromptError("A Prompt engine answered another request than it was asked.")
-        if parcel.pages:
-            self._engine.adopt(request.id, request.prompt, request.adapter, parcel.pages)
+        if prefilled.pages:
+            self._engine.adopt(request.id, request.prompt, request.adapter, prefilled.pages)
             self._engine.abort(request.id)  # a server keeps idle pages, and the request finds them
         self._engine.add(replace(request, started=started))
         self._cached_tokens[request.id] = result.cached_prompt_tokens

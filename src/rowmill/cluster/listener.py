@@ -1,4 +1,4 @@
-"""The HTTP server through which Decoders reach an engine's shelf."""
+"""The HTTP server through which Decoders reach an engine's held prompts."""
 
 import asyncio
 import socket
@@ -18,8 +18,8 @@ from starlette.routing import Route
 
 from rowmill.cluster import wire
 from rowmill.cluster.address import Address, is_loopback
-from rowmill.cluster.shelf import Shelf
-from rowmill.cluster.wire import Computed, Envelope, Identity, Order, Problem
+from rowmill.cluster.store import PromptStore
+from rowmill.cluster.wire import Computed, Envelope, Identity, LinkCall, Problem
 from rowmill.errors import PromptError, RefusedError, RowmillError
 
 MAX_CONNECTIONS = 2048
@@ -27,7 +27,7 @@ _PIECE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class _Reply:
+class _LinkReply:
     status: HTTPStatus
     note: Any = None
     pages: bytes = b""
@@ -49,17 +49,17 @@ def claim(address: Address, secret: str | None) -> socket.socket:
     return port
 
 
-class Listener:
+class LinkServer:
     """Serves on a thread of its own from when it is made, and owns `port`."""
 
     def __init__(
-        self, port: socket.socket, secret: str | None, identity: Identity, shelf: Shelf
+        self, port: socket.socket, secret: str | None, identity: Identity, store: PromptStore
     ) -> None:
         self.address = Address(*port.getsockname()[:2])
         self._signer = wire.Signer(secret)
         self._identity = identity
-        self._shelf = shelf
-        wire.reader(Order)  # built now, and not during the first request
+        self._store = store
+        wire.reader(LinkCall)  # built now, and not during the first request
         routes = [
             self._route("/link", self._link),
             self._route("/start", self._start),
@@ -89,24 +89,24 @@ class Listener:
         self._thread.join()
         self._port.close()
 
-    def _route(self, path: str, handle: Callable[[Order], Awaitable[_Reply]]) -> Route:
+    def _route(self, path: str, handle: Callable[[LinkCall], Awaitable[_LinkReply]]) -> Route:
         async def endpoint(request: HttpRequest) -> Response:
             subject = f"{path} {request.headers.get(wire.NONCE_HEADER)}"
-            order = await self._read(request, subject)
-            if isinstance(order, HTTPStatus):
-                return Response(status_code=order, headers={wire.VERSION_HEADER: wire.VERSION})
+            call = await self._read(request, subject)
+            if isinstance(call, HTTPStatus):
+                return Response(status_code=call, headers={wire.VERSION_HEADER: wire.VERSION})
             try:
-                if path != "/link" and order.fingerprint != self._identity.fingerprint:
-                    reply = _Reply(HTTPStatus.PRECONDITION_FAILED, self._identity)
+                if path != "/link" and call.fingerprint != self._identity.fingerprint:
+                    reply = _LinkReply(HTTPStatus.PRECONDITION_FAILED, self._identity)
                 else:
-                    reply = await handle(order)
+                    reply = await handle(call)
             except RowmillError as error:
-                reply = _Reply(HTTPStatus.CONFLICT, Problem(str(error)))
+                reply = _LinkReply(HTTPStatus.CONFLICT, Problem(str(error)))
             return await self._write(reply, subject)
 
         return Route(path, endpoint, methods=["POST"])
 
-    async def _read(self, request: HttpRequest, subject: str) -> Order | HTTPStatus:
+    async def _read(self, request: HttpRequest, subject: str) -> LinkCall | HTTPStatus:
         if request.headers.get(wire.VERSION_HEADER) != wire.VERSION:
             return HTTPStatus.UPGRADE_REQUIRED
         if (envelope := self._signer.check(subject, request.headers)) is None:
@@ -120,12 +120,12 @@ class Listener:
                     return HTTPStatus.REQUEST_ENTITY_TOO_LARGE
                 body += piece
             if Envelope.around(note := bytes(body)) == envelope:
-                return wire.read_note(Order, note)
+                return wire.read_note(LinkCall, note)
         except (ClientDisconnect, ValueError):
             pass
         return HTTPStatus.BAD_REQUEST
 
-    async def _write(self, reply: _Reply, subject: str) -> Response:
+    async def _write(self, reply: _LinkReply, subject: str) -> Response:
         note = b"" if reply.note is None else wire.write_note(reply.note)
         envelope = await asyncio.to_thread(Envelope.around, note, reply.pages)
 
@@ -133,60 +133,60 @@ class Listener:
             yield note
             for start in range(0, len(reply.pages), _PIECE_BYTES):
                 piece = reply.pages[start : start + _PIECE_BYTES]
-                self._shelf.sent_bytes += len(piece)
+                self._store.sent_bytes += len(piece)
                 yield piece
 
         headers = self._signer.headers(f"{subject} {reply.status.value}", envelope)
         return StreamingResponse(pieces(), reply.status, headers)
 
-    async def _link(self, _: Order) -> _Reply:
-        return _Reply(HTTPStatus.OK, self._identity)
+    async def _link(self, _: LinkCall) -> _LinkReply:
+        return _LinkReply(HTTPStatus.OK, self._identity)
 
-    async def _start(self, order: Order) -> _Reply:
-        if order.request is None or self._identity.role != "Prompt":
+    async def _start(self, call: LinkCall) -> _LinkReply:
+        if call.request is None or self._identity.role != "Prompt":
             raise PromptError("Only a Prompt engine can be given a request, and it needs one.")
-        sampling = order.request.sampling
+        sampling = call.request.sampling
         first = replace(sampling, max_new_tokens=1, min_new_tokens=min(1, sampling.min_new_tokens))
-        self._shelf.start([replace(order.request, id=order.key, sampling=first, stream=False)])
-        return _Reply(HTTPStatus.OK)
+        self._store.start([replace(call.request, id=call.key, sampling=first, stream=False)])
+        return _LinkReply(HTTPStatus.OK)
 
-    async def _pull(self, order: Order) -> _Reply:
-        held = self._shelf.find(order.key)
-        if not await _soon(held.ticket.result):
-            return _Reply(HTTPStatus.ACCEPTED)
+    async def _pull(self, call: LinkCall) -> _LinkReply:
+        held = self._store.find(call.key)
+        if not await _done_within_poll(held.ticket.result):
+            return _LinkReply(HTTPStatus.ACCEPTED)
         result = held.ticket.result.result()
         if result.error is not None:
             raise PromptError(result.error)
-        if held.request.hold and not await _soon(held.pages()):
-            return _Reply(HTTPStatus.ACCEPTED)
+        if held.request.hold and not await _done_within_poll(held.pages()):
+            return _LinkReply(HTTPStatus.ACCEPTED)
         pages = held.pages().result() if held.request.hold else b""
-        return _Reply(HTTPStatus.OK, Computed(held.request, result), pages)
+        return _LinkReply(HTTPStatus.OK, Computed(held.request, result), pages)
 
-    async def _release(self, order: Order) -> _Reply:
-        self._shelf.release(order.key)
-        return _Reply(HTTPStatus.OK)
+    async def _release(self, call: LinkCall) -> _LinkReply:
+        self._store.release(call.key)
+        return _LinkReply(HTTPStatus.OK)
 
     async def _health(self, _: HttpRequest) -> Response:
-        shelf, stuck = self._shelf, self._shelf.stuck
+        store, stuck = self._store, self._store.stuck
         workers = [
             {"device": d.settings.device, "backend": d.engine.description} | asdict(d.stats)
-            for d in shelf.drivers
+            for d in store.drivers
         ]
         return JSONResponse(
             {
                 "status": "stuck" if stuck else "ok",
                 "role": self._identity.role.lower(),
-                "held_prompts": len(shelf),
-                "expired_prompts": shelf.expired,
-                "sent_bytes": shelf.sent_bytes,
+                "held_prompts": len(store),
+                "expired_prompts": store.expired,
+                "sent_bytes": store.sent_bytes,
                 "workers": workers,
             },
             HTTPStatus.SERVICE_UNAVAILABLE if stuck else HTTPStatus.OK,
         )
 
 
-async def _soon(future: Future[Any]) -> bool:
-    """Whether it is done within one poll. It goes on regardless."""
+async def _done_within_poll(future: Future[Any]) -> bool:
+    """Waits for half a poll at most, and never cancels the future."""
     waiting = asyncio.wrap_future(future)
     waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
     await asyncio.wait([waiting], timeout=wire.POLL_SECONDS / 2)

@@ -14,8 +14,8 @@ from rowmill.cluster.address import Address
 from rowmill.cluster.driver import Driver
 from rowmill.cluster.linking import link_all, summary
 from rowmill.cluster.peer import SILENCE_SECONDS, Peer
-from rowmill.cluster.roles import Decoding, Prompting
-from rowmill.cluster.shelf import Shelf
+from rowmill.cluster.roles import DecoderRole, PromptRole
+from rowmill.cluster.store import PromptStore
 from rowmill.cluster.values import (
     LLMClusterInfo,
     LLMEngineStatus,
@@ -37,11 +37,11 @@ from rowmill.planning.fit import check_fits
 
 EXPIRE_SECONDS = 300.0
 
-Tokens = NDArray[np.integer[Any]]
+TokenArray = NDArray[np.integer[Any]]
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class _AddedModel:
     driver: Driver
     identity: Identity
     sampling: Sampling
@@ -50,8 +50,8 @@ class _Loaded:
 
 @dataclass(frozen=True)
 class _Running:
-    loaded: _Loaded
-    role: Prompting | Decoding
+    loaded: _AddedModel
+    role: PromptRole | DecoderRole
     peers: dict[int, Peer]  # by cluster id
     secret: str | None
     silence: float
@@ -69,7 +69,7 @@ class LLMEngine:
             raise ValueError(f'batch_mode must be "auto" or "manual", not {batch_mode!r}.')
         self._role = role
         self._batch_mode = batch_mode
-        self._loaded: _Loaded | None = None
+        self._loaded: _AddedModel | None = None
         self._running: _Running | None = None
         self._resources = ExitStack()
         self._lock = threading.Lock()  # for the calls that set up and tear down
@@ -119,7 +119,9 @@ class LLMEngine:
             driver = Driver(settings)
             self._resources.callback(driver.close)
             identity = identify(driver.engine, settings, self._role.name, self._cluster_id)
-            self._loaded = _Loaded(driver, identity, sampling, choices.among(values, choices.LINK))
+            self._loaded = _AddedModel(
+                driver, identity, sampling, choices.among(values, choices.LINK)
+            )
             return LLMModel(self, self._loaded)
 
     def init(self, options: dict[str, str] | None = None) -> None:
@@ -133,20 +135,22 @@ class LLMEngine:
                 raise RefusedError("It is running already.")
             values = loaded.link_options | from_strings(options or {}, choices.LINK)
             secret = shared_secret(values.get("link_secret"))
-            shelf = Shelf([loaded.driver], values.get("expire_seconds", EXPIRE_SECONDS))
-            opened.callback(shelf.close)
+            store = PromptStore([loaded.driver], values.get("expire_seconds", EXPIRE_SECONDS))
+            opened.callback(store.close)
             address = None
             if "listen" in values:
-                from rowmill.cluster.listener import Listener, claim
+                from rowmill.cluster.listener import LinkServer, claim
 
-                listener = Listener(claim(values["listen"], secret), secret, loaded.identity, shelf)
+                listener = LinkServer(
+                    claim(values["listen"], secret), secret, loaded.identity, store
+                )
                 opened.callback(listener.close)
                 address = listener.address
             peers: dict[int, Peer] = {}
             role = (
-                Prompting(shelf, loaded.sampling, self._cluster_id)
+                PromptRole(store, loaded.sampling, self._cluster_id)
                 if self._role is LLMRole.Prompt
-                else Decoding(loaded.driver, loaded.sampling, peers)
+                else DecoderRole(loaded.driver, loaded.sampling, peers)
             )
             silence = values.get("link_timeout", SILENCE_SECONDS)
             self._running = _Running(loaded, role, peers, secret, silence, address)
@@ -228,24 +232,24 @@ class LLMEngine:
 class LLMModel:
     """Comes from `LLMEngine.add_model`. An input is a prompt, or on a Decoder the latest token."""
 
-    def __init__(self, engine: LLMEngine, loaded: _Loaded) -> None:
+    def __init__(self, engine: LLMEngine, loaded: _AddedModel) -> None:
         self._engine = engine
         self._loaded = loaded
 
-    def predict(self, llm_req: LLMReq, inputs: Sequence[Tokens]) -> list[NDArray[np.int32]]:
+    def predict(self, llm_req: LLMReq, inputs: Sequence[TokenArray]) -> list[NDArray[np.int32]]:
         """`inputs` is `[token_ids]`. Calls from several threads are computed together."""
         check_type("llm_req", llm_req, LLMReq, "an LLMReq")
         return self._predict("predict", "auto", [llm_req], inputs)
 
     def predict_batch(
-        self, llm_reqs: Sequence[LLMReq], inputs: Sequence[Tokens]
+        self, llm_reqs: Sequence[LLMReq], inputs: Sequence[TokenArray]
     ) -> list[NDArray[np.int32]]:
         """One array for each request, in and out."""
         check_items("llm_reqs", llm_reqs, LLMReq, "an LLMReq")
         return self._predict("predict_batch", "manual", llm_reqs, inputs)
 
     def _predict(
-        self, method: str, mode: str, reqs: Sequence[LLMReq], inputs: Sequence[Tokens]
+        self, method: str, mode: str, reqs: Sequence[LLMReq], inputs: Sequence[TokenArray]
     ) -> list[NDArray[np.int32]]:
         check_items("inputs", inputs, np.ndarray, "a NumPy array of integers")
         for array in inputs:
@@ -265,7 +269,7 @@ class LLMModel:
             return [np.array([token], np.int32) for token in running.role.predict(calls)]
 
 
-def _token_ids(array: Tokens) -> tuple[int, ...]:
+def _token_ids(array: TokenArray) -> tuple[int, ...]:
     if any(size != 1 for size in array.shape[:-1]):
         raise RefusedError(f"An input has the shape [tokens] or [1, tokens], not {array.shape}.")
     return tuple(array.ravel().tolist())

@@ -1,4 +1,4 @@
-"""Another engine, as the one that links to it sees it."""
+"""The HTTP client for another engine's LinkServer."""
 
 import secrets
 import threading
@@ -15,26 +15,26 @@ from rowmill.cluster.wire import (
     DeclinedError,
     Envelope,
     Identity,
+    LinkCall,
     LinkError,
     MismatchError,
-    Order,
     Problem,
 )
 from rowmill.engine.request import Request
 
-SILENCE_SECONDS = 15.0  # a sound peer answers every second, however long its prompts take
+SILENCE_SECONDS = 15.0  # a healthy peer answers every second, however long its prompts take
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Prefilled:
     computed: Computed
     pages: bytes
 
 
 @dataclass(frozen=True)
-class _Answer:
+class _PeerReply:
     status: int
     note: bytes
     pages: bytes
@@ -66,16 +66,16 @@ class Peer:
         """Have it compute the prompt, and each sample's first token."""
         self._exchange("/start", key, request)
 
-    def pull(self, key: int, tokens: int, given_up: threading.Event) -> Parcel:
+    def pull(self, key: int, tokens: int, cancelled: threading.Event) -> Prefilled:
         """Wait for a prompt of `tokens`. It stays there until `release`."""
         size = self.ours.bytes_for(tokens)
-        while not given_up.is_set():
+        while not cancelled.is_set():
             answer = self._exchange("/pull", key, most_pages=size)
             if answer.status == HTTPStatus.OK:
                 computed = self._note(Computed, answer)
                 if (length := len(computed.request.prompt)) != tokens:
                     raise DeclinedError(f"{self} holds a prompt of {length} tokens, not {tokens}.")
-                return Parcel(computed, answer.pages)
+                return Prefilled(computed, answer.pages)
         raise DeclinedError("The request was given up.")
 
     def release(self, key: int) -> None:
@@ -84,8 +84,8 @@ class Peer:
 
     def _exchange(
         self, path: str, key: int, request: Request | None = None, *, most_pages: int = 0
-    ) -> _Answer:
-        note = wire.write_note(Order(self.ours.fingerprint, key, request))
+    ) -> _PeerReply:
+        note = wire.write_note(LinkCall(self.ours.fingerprint, key, request))
         if len(note) > wire.MAX_NOTE_BYTES:
             raise DeclinedError(f"The request is over a link's {wire.MAX_NOTE_BYTES:,} bytes.")
         nonce = secrets.token_hex(16)
@@ -113,7 +113,7 @@ class Peer:
             raise DeclinedError(f"{self} says: {self._note(Problem, answer).message}")
         return answer
 
-    def _read(self, response: HTTPResponse, subject: str, most_pages: int) -> _Answer:
+    def _read(self, response: HTTPResponse, subject: str, most_pages: int) -> _PeerReply:
         headers = {name.lower(): value for name, value in response.getheaders()}
         status, version = response.status, headers.get(wire.VERSION_HEADER)
         if version is None and status >= HTTPStatus.INTERNAL_SERVER_ERROR:
@@ -141,9 +141,9 @@ class Peer:
             raise LinkError(f"{self} was cut short, after {came:,} of {due:,} bytes.")
         if Envelope.around(note, pages) != envelope:
             raise LinkError(f"{self} sent an answer that was damaged on the way.")
-        return _Answer(status, note, pages)
+        return _PeerReply(status, note, pages)
 
-    def _note(self, kind: type[T], answer: _Answer) -> T:
+    def _note(self, kind: type[T], answer: _PeerReply) -> T:
         try:
             return wire.read_note(kind, answer.note)
         except ValueError as error:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from rowmill.cluster.peer import Parcel, Peer
+from rowmill.cluster.peer import Peer, Prefilled
 from rowmill.cluster.wire import DeclinedError, LinkError, MismatchError
 from rowmill.engine.request import Request
 from rowmill.errors import RefusedError, RowmillError
@@ -19,25 +19,25 @@ AFFINITY_TOKENS = 64  # prompts that agree this far go to the same engine, if it
 
 
 @dataclass(eq=False)
-class _Link:
+class _PeerState:
     peer: Peer
     problem: str | None = None  # None while it is up
     tokens: int = 0  # of the prompts that it is computing for us
 
 
-class Prefills:
+class PrefillRouter:
     """Safe in any thread. Making one refuses a peer that answers and does not match."""
 
     def __init__(self, peers: Sequence[Peer]) -> None:
-        self._links = [_Link(peer) for peer in peers]
+        self._links = [_PeerState(peer) for peer in peers]
         self._lock = threading.Lock()
         self._closed = threading.Event()
         with ThreadPoolExecutor(len(peers)) as threads:
-            list(threads.map(self._greet, self._links))
+            list(threads.map(self._connect, self._links))
         for link in self._links:
-            threading.Thread(target=self._watch, args=(link,), daemon=True).start()
+            threading.Thread(target=self._reconnect, args=(link,), daemon=True).start()
 
-    def compute(self, request: Request, given_up: threading.Event) -> Parcel:
+    def compute(self, request: Request, cancelled: threading.Event) -> Prefilled:
         """Try each engine that is up. Raises DeclinedError, with the last reason, if all fail."""
         sampling = request.sampling
         request = replace(
@@ -46,11 +46,11 @@ class Prefills:
             hold=not request.labels and sampling.max_new_tokens > 1,
         )
         untried, reason = list(self._links), "No Prompt engine is up."
-        while not given_up.is_set() and (link := self._take(untried, request.prompt)):
+        while not cancelled.is_set() and (link := self._take(untried, request.prompt)):
             try:
-                return _fetch(link.peer, request, given_up)
+                return _fetch(link.peer, request, cancelled)
             except LinkError as error:
-                self._lose(link, error)
+                self._mark_down(link, error)
             except DeclinedError as error:
                 reason = str(error)
             finally:
@@ -61,7 +61,7 @@ class Prefills:
     def close(self) -> None:
         self._closed.set()
 
-    def _take(self, untried: list[_Link], prompt: tuple[int, ...]) -> _Link | None:
+    def _take(self, untried: list[_PeerState], prompt: tuple[int, ...]) -> _PeerState | None:
         with self._lock:
             if not (up := [link for link in untried if link.problem is None]):
                 return None
@@ -71,17 +71,17 @@ class Prefills:
             untried.remove(link)
             return link
 
-    def _greet(self, link: _Link) -> None:
+    def _connect(self, link: _PeerState) -> None:
         try:
             link.peer.link("Prompt")
         except MismatchError as error:
             raise RefusedError(str(error)) from error
         except RowmillError as error:
-            self._lose(link, error)
+            self._mark_down(link, error)
         else:
             log.info("Linked to the Prompt engine at %s.", link.peer.address)
 
-    def _watch(self, link: _Link) -> None:
+    def _reconnect(self, link: _PeerState) -> None:
         while not self._closed.wait(RETRY_SECONDS):
             if link.problem is None:
                 continue
@@ -97,17 +97,17 @@ class Prefills:
                 link.problem = None
                 log.info("Linked to the Prompt engine at %s.", link.peer.address)
 
-    def _lose(self, link: _Link, error: RowmillError) -> None:
+    def _mark_down(self, link: _PeerState, error: RowmillError) -> None:
         with self._lock:
             was_up, link.problem = link.problem is None, str(error)
         if was_up:
             log.warning("%s Going on without it until it answers.", error)
 
 
-def _fetch(peer: Peer, request: Request, given_up: threading.Event) -> Parcel:
+def _fetch(peer: Peer, request: Request, cancelled: threading.Event) -> Prefilled:
     key = secrets.randbits(64)
     peer.start(key, request)
     try:
-        return peer.pull(key, len(request.prompt), given_up)
-    finally:  # no token need wait for this, least of all when the peer has gone silent
+        return peer.pull(key, len(request.prompt), cancelled)
+    finally:  # on a thread, so that decoding does not wait for a peer that has gone silent
         threading.Thread(target=peer.release, args=(key,), daemon=True).start()

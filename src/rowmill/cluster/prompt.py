@@ -8,8 +8,8 @@ from contextlib import ExitStack, closing, suppress
 
 from rowmill.cluster.address import Address
 from rowmill.cluster.driver import Driver
-from rowmill.cluster.listener import Listener, claim
-from rowmill.cluster.shelf import Shelf
+from rowmill.cluster.listener import LinkServer, claim
+from rowmill.cluster.store import PromptStore
 from rowmill.cluster.wire import difference, identify, shared_secret
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
@@ -22,7 +22,7 @@ EXPIRE_SECONDS = 30.0  # a serving Decoder that is alive asks for its prompts ev
 def serve_prompts(
     replicas: Sequence[EngineSettings], address: Address, secret: str | None, step_timeout: float
 ) -> None:
-    """Returns after SIGTERM or Ctrl-C. Decoders take what was unfinished elsewhere."""
+    """Returns after SIGTERM or Ctrl-C. Decoders send unfinished prompts to another engine."""
     secret = shared_secret(secret)
     with ExitStack() as opened:
         port = opened.enter_context(claim(address, secret))
@@ -33,8 +33,8 @@ def serve_prompts(
                 "These devices would run different backends or precisions, whose pages differ. "
                 "Give a Prompt engine devices of one kind."
             )
-        shelf = opened.enter_context(closing(Shelf(drivers, EXPIRE_SECONDS, step_timeout)))
-        listener = opened.enter_context(closing(Listener(port, secret, identity, shelf)))
+        store = opened.enter_context(closing(PromptStore(drivers, EXPIRE_SECONDS, step_timeout)))
+        listener = opened.enter_context(closing(LinkServer(port, secret, identity, store)))
         handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
         opened.callback(signal.signal, signal.SIGTERM, handler)
         with suppress(KeyboardInterrupt):

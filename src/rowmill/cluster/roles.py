@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from rowmill.cluster.driver import Driver, Ticket
 from rowmill.cluster.peer import Peer
-from rowmill.cluster.shelf import Shelf
+from rowmill.cluster.store import PromptStore
 from rowmill.cluster.values import LLMReq
 from rowmill.engine.request import Request, Result, Sampling
 from rowmill.errors import PromptError
@@ -29,21 +29,21 @@ def _results(calls: Calls, tickets: Sequence[Ticket]) -> list[Result]:
     return results
 
 
-class Prompting:
+class PromptRole:
     """A batch succeeds or fails as one: after a failure, none of its prompts is held."""
 
-    def __init__(self, shelf: Shelf, sampling: Sampling, cluster_id: int) -> None:
-        self._shelf = shelf
+    def __init__(self, store: PromptStore, sampling: Sampling, cluster_id: int) -> None:
+        self._store = store
         self._sampling = sampling
         self._cluster_id = cluster_id
 
     @property
     def computed_prompt_tokens(self) -> int:
-        return sum(driver.stats.computed_prompt_tokens for driver in self._shelf.drivers)
+        return sum(driver.stats.computed_prompt_tokens for driver in self._store.drivers)
 
     @property
     def moved_bytes(self) -> int:
-        return self._shelf.sent_bytes
+        return self._store.sent_bytes
 
     def predict(self, calls: Calls) -> list[int]:
         for req, tokens in calls.items():
@@ -57,7 +57,7 @@ class Prompting:
                     f"Request {req.req_id} has the prompt_length {req.prompt_length}, and was "
                     f"given {len(tokens)} tokens. Give its prompt, without padding."
                 )
-        tickets = self._shelf.start([one_token(*call, self._sampling) for call in calls.items()])
+        tickets = self._store.start([one_token(*call, self._sampling) for call in calls.items()])
         try:
             return [result.samples[0].token_ids[0] for result in _results(calls, tickets)]
         except BaseException:
@@ -67,17 +67,17 @@ class Prompting:
 
     def complete(self, req: LLMReq) -> None:
         if req.prompt_cluster_id == self._cluster_id:
-            self._shelf.release(req.req_id)
+            self._store.release(req.req_id)
 
 
 @dataclass(frozen=True)
 class _Cached:
     req: LLMReq  # as it was pulled, with its true length
     tokens: tuple[int, ...]
-    hold: int  # keeps their pages
+    hold: int  # the engine's id for the hold on their pages
 
 
-class Decoding:
+class DecoderRole:
     """A batch succeeds or fails as one: after a failure, the same call can be made again."""
 
     def __init__(self, driver: Driver, sampling: Sampling, peers: Mapping[int, Peer]) -> None:
@@ -147,12 +147,12 @@ class Decoding:
             )
         if req.prompt_length > self._driver.engine.context:
             raise PromptError(f"Request {req.req_id} has a prompt_length over the model's context.")
-        parcel = peer.pull(req.req_id, req.prompt_length, self._running[req])
-        prompt = parcel.computed.request.prompt
-        hold = self._driver.adopt(prompt, parcel.computed.request.adapter, parcel.pages)
+        prefilled = peer.pull(req.req_id, req.prompt_length, self._running[req])
+        prompt = prefilled.computed.request.prompt
+        hold = self._driver.adopt(prompt, prefilled.computed.request.adapter, prefilled.pages)
         with self._lock:
             self._cached[req] = _Cached(req, prompt, hold)
-            self.moved_bytes += len(parcel.pages)
+            self.moved_bytes += len(prefilled.pages)
         peer.release(req.req_id)
 
     def _forget(self, req: LLMReq) -> None:

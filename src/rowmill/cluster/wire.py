@@ -1,7 +1,8 @@
 """What linked engines say to each other over HTTP: JSON notes and raw pages, under a signature.
 
+A note is one of the dataclasses below, as JSON.
 A request's body is a note. A reply's is a note, then any pages. The headers sign the lengths and a
-digest, so that a stranger's message is refused before its body is read.
+digest, so that an unsigned message is refused before its body is read.
 """
 
 import hashlib
@@ -43,7 +44,7 @@ class MismatchError(LinkError):
 
 
 class DeclinedError(RowmillError):
-    """The other engine is sound, and says no to this one request."""
+    """The other engine is healthy, and refused this one request."""
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,10 @@ class Identity:
 
 
 @dataclass(frozen=True)
-class Order:
+class LinkCall:
     fingerprint: str  # the sender's: an address may come to serve another model
     key: int
-    request: Request | None = None  # to start
+    request: Request | None = None  # only for /start
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ def reader(kind: type) -> "TypeAdapter[Any]":
 
 @dataclass(frozen=True)
 class Envelope:
-    """What the headers promise of a body."""
+    """A body's lengths and digest, which the headers sign."""
 
     note_bytes: int
     page_bytes: int

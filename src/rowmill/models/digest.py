@@ -1,4 +1,4 @@
-"""Hashes of files' contents, remembered so that a large file is read for it only once."""
+"""Hashes of files' contents, cached so that a large file is read for it only once."""
 
 import contextlib
 import time
@@ -10,7 +10,7 @@ from rowmill.errors import RefusedError
 from rowmill.folders import cache_folder
 
 _BLOCK_BYTES = 2**20
-_REMEMBER_FROM_BYTES = 16 * 2**20
+_CACHE_FROM_BYTES = 16 * 2**20
 _CLOCK_TICK_SECONDS = 2.0  # FAT's, the coarsest: a write within one may not change the file's times
 _DIGITS = 32
 
@@ -19,13 +19,13 @@ def file_digest(path: Path) -> str:
     """The same for equal contents, on any machine."""
     try:
         status = path.stat()
-        if status.st_size < _REMEMBER_FROM_BYTES:
+        if status.st_size < _CACHE_FROM_BYTES:
             return _hash(path)
         identity = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
         note = cache_folder() / "digests" / text_digest(ascii((str(path.resolve()), identity)))
         with contextlib.suppress(OSError, ValueError):
-            if len(remembered := bytes.fromhex(note.read_text("ascii")).hex()) == _DIGITS:
-                return remembered
+            if len(cached := bytes.fromhex(note.read_text("ascii")).hex()) == _DIGITS:
+                return cached
         settled = abs(time.time() - status.st_mtime) > _CLOCK_TICK_SECONDS
         digest = _hash(path)
     except OSError as error:

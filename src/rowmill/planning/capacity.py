@@ -214,11 +214,11 @@ def refuse_unless_fits(settings: EngineSettings, devices: Sequence[str], tokens:
         if not site.fits(tokens):
             raise RefusedError("\n  ".join([site.shortfall(tokens), *site.remedies(tokens)]))
         room = site.room_pages * site.replica.page_bytes
-        if (settings.cache_memory or 0) > room and not site.replica.on_gpu:  # which says so itself
+        if (settings.cache_memory or 0) > room and not site.replica.on_gpu:  # a GPU warns at load
             excess = (
                 f"--cache-memory is {spell_bytes(settings.cache_memory or 0)}, and beside the "
                 f"model {site.name} has room for {spell_bytes(room)} a worker"
             )
-            if settings.use == "server":  # it comes to take all that it may
+            if settings.use == "server":  # a server's cache grows to the limit
                 raise RefusedError(f"{excess}. Use --cache-memory {room // 10**6}MB or less.")
             log.warning("%s. Rows that need more than that will make it swap.", excess)

@@ -83,7 +83,7 @@ class CostModel:
         return cost + self._matrices(min(steps, wave.drawn) * self._head, wave.drawn * self._head)
 
     def _decode(self, wave: Wave) -> Cost:
-        """As so many average steps. A shared prefix is read once a step, but attended to by all."""
+        """The average step, times the steps. A shared prefix is read once a step."""
         if not wave.decode_steps:
             return Cost()
         rows, written = wave.decoded / wave.decode_steps, wave.decoded / 2

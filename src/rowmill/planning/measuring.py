@@ -31,7 +31,7 @@ def free_bytes(device: str) -> int:
 
 
 def measure_rates(settings: EngineSettings) -> Rates:
-    """With the library that the backend of these settled settings computes with."""
+    """With the backend's own library. The settings must name a backend and a precision."""
     started, used = time.perf_counter(), time.process_time()
     rates = _measure(settings)
     share = (time.process_time() - used) / (time.perf_counter() - started)

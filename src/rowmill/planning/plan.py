@@ -17,7 +17,7 @@ from rowmill.planning.workload import Wave, Workload, pages_for, waves
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryEstimate:
     footprint: Footprint
     fits: bool
 
@@ -37,12 +37,12 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Estimate:
     site: Site  # the one with the least room
     workers: int  # on all devices
     workload: Workload
     tokens: int  # that the cache must hold for the longest sequence
-    memory: Mapping[str, Memory]  # by precision
+    memory: Mapping[str, MemoryEstimate]  # by precision
     timing: Timing | None
     notes: Sequence[str] = ()
 
@@ -94,7 +94,7 @@ def make_plan(
     workload: Workload,
     devices: Sequence[str] | None = None,
     hardware: Hardware | None = None,
-) -> Plan:
+) -> Estimate:
     """With `hardware`, each of `devices` stands for one such GPU."""
     if hardware is not None:
         sites = [named_site(network, settings, hardware)] * len(devices or ["one"])
@@ -113,7 +113,7 @@ def make_plan(
         name: _memory(site if name == site.replica.precision else site.at(name), workload, tokens)
         for name in names
     }
-    plan = Plan(site, sum(site.workers for site in sites), workload, tokens, memory, None)
+    plan = Estimate(site, sum(site.workers for site in sites), workload, tokens, memory, None)
     try:
         return replace(plan, timing=_timing(sites, workload, tokens, hardware))
     except RefusedError as error:  # such as a backend that is not installed
@@ -127,25 +127,25 @@ def _waves(site: Site, workload: Workload, tokens: int) -> list[Wave]:
     return list(waves(workload, replica.budget, replica.network.shape.context, pages))
 
 
-def _memory(site: Site, workload: Workload, tokens: int) -> Memory:
+def _memory(site: Site, workload: Workload, tokens: int) -> MemoryEstimate:
     if not site.fits(tokens):
-        return Memory(site.least(tokens), False)
+        return MemoryEstimate(site.least(tokens), False)
     taken = _waves(site, workload, tokens)
     pages = max(pages_for(tokens), *(wave.pages for wave in taken))
     if site.replica.on_gpu:  # where the scratch of the largest step is set aside at the start
-        return Memory(site.least(pages * PAGE_SIZE), True)
+        return MemoryEstimate(site.least(pages * PAGE_SIZE), True)
     footprint = site.footprint(
         pages,
         step_tokens=min(site.replica.budget.step_tokens, max(wave.computed for wave in taken)),
         sequences=max(wave.drawn for wave in taken) or 1,
     )
-    return Memory(footprint, True)
+    return MemoryEstimate(footprint, True)
 
 
 def _timing(
     sites: Sequence[Site], workload: Workload, tokens: int, hardware: Hardware | None
 ) -> Timing:
-    """Workers take rows as they get through them, and one prompt is never split between two."""
+    """Rows are shared in proportion to speed, and no prompt is split between workers."""
     alone: list[tuple[Phases, Rates]] = []
     for site in sites:
         rates = hardware.rates if hardware else measure_rates(site.replica.settings)

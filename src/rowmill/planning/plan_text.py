@@ -2,12 +2,12 @@
 
 from dataclasses import astuple
 
-from rowmill.planning.plan import Plan
+from rowmill.planning.plan import Estimate
 from rowmill.planning.subject import parameters
 from rowmill.planning.wording import spell_bytes, spell_rates, spell_seconds, table
 
 
-def describe(plan: Plan) -> str:
+def describe(plan: Estimate) -> str:
     site, replica = plan.site, plan.site.replica
     size = parameters(replica.network)
     count = f"{size / 1e9:,.1f} billion" if size >= 1e9 else f"{size / 1e6:,.1f} million"
@@ -21,7 +21,7 @@ def describe(plan: Plan) -> str:
     return "\n\n".join([*blocks, *(["\n".join(plan.notes)] if plan.notes else [])])
 
 
-def _memory(plan: Plan) -> str:
+def _memory(plan: Estimate) -> str:
     rows = [["precision", "weights", "cache", "scratch", "runtime", "peak", "fits"]]
     for name, memory in plan.memory.items():
         sizes = (*astuple(memory.footprint), memory.footprint.peak_bytes)
@@ -30,7 +30,7 @@ def _memory(plan: Plan) -> str:
     return table(rows)
 
 
-def _tokens(plan: Plan) -> str:
+def _tokens(plan: Estimate) -> str:
     counts = plan.counts()
     prompts, tokens = counts["prompts"], counts["prompt_tokens"]
     text = f"Tokens: {tokens:,} in {prompts:,} prompt{'s' * (prompts != 1)}"
@@ -40,7 +40,7 @@ def _tokens(plan: Plan) -> str:
     return text + (f"; up to {written:,} new." if written else "; labels are scored.")
 
 
-def _time(plan: Plan) -> str:
+def _time(plan: Estimate) -> str:
     if plan.timing is None:
         return ""
     phases, measured = plan.timing.phases, plan.timing.measured
@@ -59,7 +59,7 @@ def _time(plan: Plan) -> str:
     )
 
 
-def _verdict(plan: Plan) -> str:
+def _verdict(plan: Estimate) -> str:
     if plan.fits:
         return f"It fits in {plan.site.replica.precision}."
     return "\n  ".join([f"It does not fit. {plan.site.shortfall(plan.tokens)}", *plan.advice])

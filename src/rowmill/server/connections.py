@@ -1,4 +1,4 @@
-"""What both fronts do for a connection: count it, and drop it if its client stalls."""
+"""Counts the HTTP or TCP connections, and drops one whose client stalls."""
 
 import asyncio
 import socket
@@ -11,7 +11,7 @@ from contextlib import suppress
 from rowmill.openai import ApiError
 
 LINGER_SECONDS = 2.0  # closing with unread input would reset the connection, and lose our reply
-EVICTION_SECONDS = 2.0  # at the limit, a client that has kept us waiting this long makes way
+EVICTION_SECONDS = 2.0  # at the limit, a client whose request is this late is dropped
 _NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 
 
@@ -50,12 +50,12 @@ class Connections:
 
 
 class Connection:
-    """Two clocks: one while the client owes us a request, one while it leaves our bytes unread."""
+    """Two timers: one while a request is incomplete, one while the client leaves a reply unread."""
 
     def __init__(
-        self, among: Connections, transport: asyncio.Transport, on_timeout: Callable[[], None]
+        self, connections: Connections, transport: asyncio.Transport, on_timeout: Callable[[], None]
     ) -> None:
-        self._among = among
+        self._connections = connections
         self._transport = transport
         self._on_timeout = on_timeout
         self._loop = asyncio.get_running_loop()
@@ -64,21 +64,21 @@ class Connection:
         transport.set_write_buffer_limits(0)  # the protocol then hears of any unsent byte
 
     def await_request(self) -> None:
-        """Start the clock afresh. A whole request must come in time: a trickle does not stop it."""
+        """Restart the timer. Only a complete request stops it: single bytes do not."""
         self.got_request()
-        if self in self._among._open:
-            self._among._awaited[self] = time.monotonic()
-            self._reading = self._loop.call_later(self._among.timeout, self._on_timeout)
+        if self in self._connections._open:
+            self._connections._awaited[self] = time.monotonic()
+            self._reading = self._loop.call_later(self._connections.timeout, self._on_timeout)
 
     def got_request(self) -> None:
-        self._among._awaited.pop(self, None)
+        self._connections._awaited.pop(self, None)
         if self._reading is not None:
             self._reading.cancel()
             self._reading = None
 
     def writing_paused(self) -> None:
         unsent = self._transport.get_write_buffer_size()
-        self._writing = self._loop.call_later(self._among.timeout, self._check_reader, unsent)
+        self._writing = self._loop.call_later(self._connections.timeout, self._check_reader, unsent)
 
     def writing_resumed(self) -> None:
         if self._writing is not None:
@@ -92,7 +92,7 @@ class Connection:
     def forget(self) -> None:
         self.got_request()
         self.writing_resumed()
-        self._among._open.discard(self)
+        self._connections._open.discard(self)
 
     def _check_reader(self, unsent_before: int) -> None:
         if self._transport.get_write_buffer_size() < unsent_before:

@@ -14,9 +14,9 @@ from rowmill.server.metrics import Metrics
 
 
 class GuardedHttp(H11Protocol):
-    def __init__(self, among: Connections, metrics: Metrics, **arguments: Any) -> None:
+    def __init__(self, connections: Connections, metrics: Metrics, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._among = among
+        self._connections = connections
         self._metrics = metrics
         self._guard: Connection | None = None
         self._begun = False  # a request's first byte has come
@@ -25,7 +25,7 @@ class GuardedHttp(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         try:
-            self._guard = self._among.admit(transport, self._time_out)
+            self._guard = self._connections.admit(transport, self._time_out)
         except ApiError as error:
             self._refuse(error)
 
@@ -44,7 +44,7 @@ class GuardedHttp(H11Protocol):
         self._check_request()
 
     def on_response_complete(self) -> None:
-        if self._guard is not None and not self._client_owes():
+        if self._guard is not None and not self._request_incomplete():
             self._begun = False
             self._guard.await_request()
         super().on_response_complete()  # which starts on a pipelined request
@@ -63,16 +63,16 @@ class GuardedHttp(H11Protocol):
     def send_400_response(self, msg: str) -> None:
         self._refuse(ApiError("This is not valid HTTP/1.1, or its headers are too large."))
 
-    def _client_owes(self) -> bool:
+    def _request_incomplete(self) -> bool:
         return self.conn.their_state in (h11.IDLE, h11.SEND_BODY)
 
     def _check_request(self) -> None:
-        if self._guard is not None and not self._client_owes():
+        if self._guard is not None and not self._request_incomplete():
             self._guard.got_request()
 
     def _time_out(self) -> None:
         if self._begun:
-            message = f"The request did not arrive within {self._among.timeout:g} s."
+            message = f"The request did not arrive within {self._connections.timeout:g} s."
             self._refuse(ApiError(message, status=408, code="request_timeout"))
         else:
             self.transport.close()

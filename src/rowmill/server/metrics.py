@@ -71,7 +71,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     async def keep_sampling(self) -> None:
-        """The rate of tokens needs a past, however seldom it is asked for."""
+        """Records the token counts each second, so that a scrape at any time finds a rate."""
         while True:
             counts = [worker.stats.output_tokens for worker in self._service.workers()]
             self._outputs.append((time.monotonic(), counts))

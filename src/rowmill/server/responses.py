@@ -12,9 +12,9 @@ from starlette.types import Receive, Send
 from rowmill.openai import ApiError, Reply
 from rowmill.server.orders import Order, client_left
 
-# A stream's status waits this long for its first token, so that an early failure gets its own.
+# A stream's status waits this long for its first token, so an early failure sets the status.
 STATUS_SECONDS = 1.0
-MOST_DELTAS = 256  # in one write: a client that is catching up takes turns with the others
+MOST_DELTAS = 256  # in one write: a client that is catching up must not block the others
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),

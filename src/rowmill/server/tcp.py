@@ -131,7 +131,7 @@ class _Exchange(asyncio.Protocol):
             self._refuse(ApiError("The server failed. Its log says why.", status=500))
 
     async def _relay(self, unsent: str, order: Order) -> None:
-        """As it grows: a client that left looks like one that half-closed until a write fails."""
+        """Writes text as it comes, since only a failed write shows that a client has left."""
         while True:
             await order.news()
             if order.error is not None:

@@ -44,7 +44,7 @@ class Controls:
         return self.pattern.sub(stand_in, text)
 
     def trust(self, text: str) -> str:
-        """Mark the control tokens in `text` as meant."""
+        """Swap the control tokens in `text` for aliases, which `encode` turns into their ids."""
         return self.pattern.sub(lambda match: self._alias(self._ids[match[0]]), text)
 
     def encode(self, text: str) -> list[int]:

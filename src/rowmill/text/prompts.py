@@ -34,7 +34,7 @@ class Encoded:
 
 
 @dataclass(frozen=True, slots=True)
-class _Frame:
+class _EncodedTemplate:
     """What a chat template puts around one user message, already encoded.
 
     Tokenizers split at control tokens before all else, so the text beyond the two that are
@@ -50,7 +50,7 @@ class _Frame:
 
 
 class PromptEncoder:
-    """`date` is the template's today. `context` lets a huge prompt be refused at a glance."""
+    """`date` is the template's today. `context` lets a huge prompt be refused early."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class PromptEncoder:
         self._context = context
         self._controls = Controls(tokenizer)
         self._frame = lru_cache(maxsize=32)(self._make_frame)
-        self._said_plain = False
+        self._warned_plain = False
 
     def encode(
         self,
@@ -191,7 +191,7 @@ class PromptEncoder:
     def _conversation(self, messages: list[Message]) -> list[int]:
         self._check_size("".join(m["content"] for m in messages))
         if not self.chat:
-            self._say_plain()
+            self._warn_plain()
             return self.tokenizer.started(self._as_text(plain_text(messages)))
         # A template reads markup such as </think> in the assistant's own earlier turns.
         hidden = [self._hide(m, m["role"] == "assistant", _MAX_NESTING) for m in messages]
@@ -237,7 +237,7 @@ class PromptEncoder:
             return ""
         return " " if whole.startswith(f"{prompt} {_PROBE}") else ""
 
-    def _make_frame(self, system: str | None) -> _Frame | None:
+    def _make_frame(self, system: str | None) -> _EncodedTemplate | None:
         if system and (len(system) > _QUICK_CHARACTERS or self._controls.pattern.search(system)):
             return None
         whole = self._template.render(_one_turn(_PROBE, system))
@@ -248,7 +248,7 @@ class PromptEncoder:
             return None
         head, tail = before[: opening[-1].end()], after[closing.start() :]
         encode = self.tokenizer.encode
-        frame = _Frame(
+        frame = _EncodedTemplate(
             head=head,
             tail=tail,
             head_length=opening[-1].start(),
@@ -276,9 +276,9 @@ class PromptEncoder:
                 f"{advice}"
             )
 
-    def _say_plain(self) -> None:
-        if not self._said_plain:
-            self._said_plain = True
+    def _warn_plain(self) -> None:
+        if not self._warned_plain:
+            self._warned_plain = True
             logger.warning(
                 "This model has no chat template, so it gets each prompt as plain text to continue."
             )

@@ -11,7 +11,7 @@ from rowmill.backends.torch.staging import StagingBuffer, Tensors
 
 log = logging.getLogger(__name__)
 
-Forward = Callable[[Mapping[str, Tensors]], Tensor]
+ForwardPass = Callable[[Mapping[str, Tensors]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Graphs:
         self._graphs: dict[Hashable, _Graph] = {}
         self._may_capture = True
 
-    def run(self, forward: Forward, staged: StagingBuffer, chosen: Tensor | None) -> Tensor:
+    def run(self, forward: ForwardPass, staged: StagingBuffer, chosen: Tensor | None) -> Tensor:
         """The result must be used before the next call. `chosen` is as for `carry`."""
         if graph := self._graphs.get(form := staged.form):
             self._device.upload(staged.words, into=graph.words)

@@ -18,7 +18,7 @@ from rowmill.planning.subject import find_network
 from rowmill.planning.sweep.local import LocalTarget
 from rowmill.planning.sweep.outcome import Outcome
 from rowmill.planning.sweep.remote import RemoteTarget
-from rowmill.planning.sweep.trial import Point, Target, Trial
+from rowmill.planning.sweep.trial import Point, SweepTarget, Trial
 from rowmill.planning.sweep.verdict import Roofline
 from rowmill.planning.wording import spell_seconds
 
@@ -77,7 +77,7 @@ def sweep_server(
     else:
         roofline = _datasheet(settings, trial, hardware, notes)
     points = _measure(target, trial, counts)
-    if roofline and points[0].prompt_tokens:  # the server's tokenizer has the last word
+    if roofline and points[0].prompt_tokens:  # the server's own count is the true one
         roofline = replace(roofline, trial=replace(trial, prompt_tokens=points[0].prompt_tokens))
     if short := [p.n for p in points if (p.output_tokens or 2**62) < p.n * trial.new_tokens]:
         listed = ", ".join(map(str, short))
@@ -106,7 +106,7 @@ def _datasheet(
     return None
 
 
-def _measure(target: Target, trial: Trial, counts: Sequence[int]) -> list[Point]:
+def _measure(target: SweepTarget, trial: Trial, counts: Sequence[int]) -> list[Point]:
     """A short run at each n comes first, so that no point pays for pages, graphs or compiling."""
     short = replace(
         trial,

@@ -40,7 +40,7 @@ class Point:
     preemptions: int | None = None
 
 
-class Target(Protocol):
+class SweepTarget(Protocol):
     description: str
     notes: list[str]  # what a reader of its points should know
 

@@ -18,7 +18,7 @@ MAX_PROMPTS = 4096
 
 
 @dataclass
-class Held:
+class HeldPrompt:
     request: Request
     driver: Driver
     ticket: Ticket
@@ -35,7 +35,7 @@ class Held:
         return self._pages
 
 
-class Shelf:
+class PromptStore:
     """Safe in any thread. A prompt's key is its request's id."""
 
     def __init__(
@@ -46,10 +46,10 @@ class Shelf:
         self.sent_bytes = 0
         self._expire_seconds = expire_seconds
         self._step_timeout = step_timeout
-        self._held: dict[int, Held] = {}
+        self._held: dict[int, HeldPrompt] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        threading.Thread(target=self._sweep, name="rowmill-expiry", daemon=True).start()
+        threading.Thread(target=self._expire, name="rowmill-expiry", daemon=True).start()
 
     def __len__(self) -> int:
         return len(self._held)
@@ -71,21 +71,21 @@ class Shelf:
                 raise PromptError(f"A Prompt engine holds at most {MAX_PROMPTS:,} prompts at once.")
             stuck = self.stuck
             driver = min(self.drivers, key=lambda d: (d in stuck, self._tokens_to_compute(d)))
-            self._check_moving(driver)
+            self._check_not_stuck(driver)
             tickets = driver.start(requests)
             for request, ticket in zip(requests, tickets, strict=True):
-                held = self._held[request.id] = Held(request, driver, ticket)
+                held = self._held[request.id] = HeldPrompt(request, driver, ticket)
                 ticket.result.add_done_callback(held.touch)
         return tickets
 
-    def find(self, key: int) -> Held:
+    def find(self, key: int) -> HeldPrompt:
         """Asking for a prompt puts off its expiry. Raises PromptError."""
         if (held := self._held.get(key)) is None:
             raise PromptError(
                 f"It holds no request {key}: that was never computed there, was already pulled or "
                 f"completed, or expired after {self._expire_seconds:g} s."
             )
-        self._check_moving(held.driver)
+        self._check_not_stuck(held.driver)
         held.touch()
         return held
 
@@ -97,7 +97,7 @@ class Shelf:
     def close(self) -> None:
         self._closed.set()
 
-    def _check_moving(self, driver: Driver) -> None:
+    def _check_not_stuck(self, driver: Driver) -> None:
         if driver in self.stuck:
             raise PromptError(f"It has finished no step for {self._step_timeout:g} s. Restart it.")
 
@@ -105,7 +105,7 @@ class Shelf:
         mine = (held for held in self._held.values() if held.driver is driver)
         return sum(len(held.request.prompt) for held in mine if not held.ticket.result.done())
 
-    def _sweep(self) -> None:
+    def _expire(self) -> None:
         while not self._closed.wait(min(1.0, self._expire_seconds / 4)):
             with self._lock:
                 now, stale = time.monotonic(), []

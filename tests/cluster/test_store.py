@@ -7,7 +7,7 @@ import pytest
 from support.serving import eventually
 
 from rowmill.cluster.driver import Driver
-from rowmill.cluster.shelf import Shelf
+from rowmill.cluster.store import PromptStore
 from rowmill.engine.request import Request, Sampling
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import PromptError
@@ -26,16 +26,16 @@ def prompt(key):
 def test_a_stuck_step_turns_decoders_away_until_it_ends(driver, monkeypatch):
     freed, step = threading.Event(), driver.engine.step
     monkeypatch.setattr(driver.engine, "step", lambda: freed.wait(60) and step())
-    with closing(Shelf([driver], 60, step_timeout=0.05)) as shelf:
-        [ticket] = shelf.start(prompt(1))
-        eventually(lambda: shelf.stuck)
-        for call in (lambda: shelf.find(1), lambda: shelf.start(prompt(2))):
+    with closing(PromptStore([driver], 60, step_timeout=0.05)) as store:
+        [ticket] = store.start(prompt(1))
+        eventually(lambda: store.stuck)
+        for call in (lambda: store.find(1), lambda: store.start(prompt(2))):
             with pytest.raises(PromptError, match="finished no step"):
                 call()
         freed.set()
         assert ticket.result.result().error is None
-        eventually(lambda: not shelf.stuck)
-        assert shelf.find(1).pages().result()
+        eventually(lambda: not store.stuck)
+        assert store.find(1).pages().result()
 
 
 def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(driver, monkeypatch):
