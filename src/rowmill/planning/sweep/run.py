@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
@@ -17,10 +18,12 @@ from rowmill.planning.measuring import measure_rates
 from rowmill.planning.subject import find_network
 from rowmill.planning.sweep.local import LocalTarget
 from rowmill.planning.sweep.outcome import Outcome
-from rowmill.planning.sweep.remote import RemoteTarget
 from rowmill.planning.sweep.trial import Point, SweepTarget, Trial
 from rowmill.planning.sweep.verdict import Roofline
 from rowmill.planning.wording import spell_seconds
+
+if TYPE_CHECKING:
+    from rowmill.planning.sweep.remote import RemoteTarget
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +66,7 @@ def sweep_here(
 
 
 def sweep_server(
-    target: RemoteTarget,
+    target: "RemoteTarget",
     settings: EngineSettings,
     trial: Trial,
     counts: Sequence[int],
