@@ -55,8 +55,8 @@ void add_x86(std::vector<const Kernels*>& usable) {
   const Leaf features = cpuid(7);
   const unsigned saved = saved_registers();
   if (!has(saved, {kXmm, kYmm}) || !has(features.b, {kAvx2Bit})) return;
-  if (has(saved, {kMasks, kZmm, kHighZmm}) && has(features.b, {kF, kDq, kBw, kVl}) &&
-      has(features.c, {kVnni})) {
+  if (has(saved, {kMasks, kZmm, kHighZmm}) && has(features.b, {kF, kDq, kBw, kVl})) {
+    if (has(features.c, {kVnni})) usable.push_back(&kAvx512Vnni);
     usable.push_back(&kAvx512);
   }
   usable.push_back(&kAvx2);

@@ -138,6 +138,6 @@ struct Kernels {
   float (*read)(const float* data, size_t count);  // as fast as memory allows
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512, kNeon;
+extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Vnni, kNeon;
 
 }  // namespace rowmill

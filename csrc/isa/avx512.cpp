@@ -2,4 +2,4 @@
 
 #include "kernels/all.h"
 
-constexpr rowmill::Kernels rowmill::kAvx512 = rowmill::all_kernels("avx512-vnni");
+constexpr rowmill::Kernels rowmill::kAvx512 = rowmill::all_kernels("avx512");

@@ -1,4 +1,4 @@
-// AVX-512 with VNNI: a vector is one register.
+// AVX-512, with VNNI if ROWMILL_VNNI is defined: a vector is one register.
 #pragma once
 
 #include <immintrin.h>
@@ -10,6 +10,7 @@ namespace {
 
 // Of 32 registers, 24 hold sums: 12 cycles of work for two ports, well past vpdpwssd's latency.
 // Of the shapes with that many, 6 x 4 has the fewest loads, and measured 10% faster than 12 x 2.
+// That leaves 4 for weights, 1 for the input, and without VNNI 1 for the product.
 constexpr int kTileRows = 6, kTilePanels = 4;
 
 using F = __m512;
@@ -65,11 +66,18 @@ ROWMILL_INLINE W widen_pairs(const char* p) {
 }
 ROWMILL_INLINE Pair splat_pair(const Word* p) { return _mm512_set1_epi32(bits<int32_t>(*p)); }
 ROWMILL_INLINE I dot(I sums, W w, Pair x) {
-#if defined(__GNUC__)  // given the intrinsic, GCC copies every sum in and out of its register
+// Given the intrinsics, GCC copies every sum in and out of its register, or spills it.
+#if defined(__GNUC__) && defined(ROWMILL_VNNI)
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(x));
   return sums;
-#else
+#elif defined(__GNUC__)
+  I product;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(product) : "v"(w), "v"(x));
+  return sums;
+#elif defined(ROWMILL_VNNI)
   return _mm512_dpwssd_epi32(sums, w, x);
+#else
+  return _mm512_add_epi32(sums, _mm512_madd_epi16(w, x));
 #endif
 }
 // Rounds 32 floats to int16.
