@@ -17,7 +17,7 @@ bool within(const Ints& values, int64_t stop) {
 
 }  // namespace
 
-Batch::Batch(const Step& step, int adapter_count, int rotation_size) {
+Batch::Batch(const Step& step, int layers, int adapter_count, int rotation_size) {
   const size_t sequences = step.adapters.size(), count = step.tokens.size();
   require(sequences > 0 && step.starts.size() == sequences + 1 && step.positions.size() == count &&
               step.starts.front() == 0 && static_cast<size_t>(step.starts.back()) == count &&
@@ -37,6 +37,19 @@ Batch::Batch(const Step& step, int adapter_count, int rotation_size) {
     for (const int slot : *slots) last_page = std::max(last_page, slot / kLanes);
   }
 
+  require(step.depth == layers || step.outputs.empty(), "logits need every layer");
+  for (const Span& span : step.spans) {
+    const auto next = std::upper_bound(step.starts.begin(), step.starts.end(), span.start);
+    require(0 <= span.start && span.start < span.stop && next != step.starts.end() &&
+                span.stop <= *next,
+            "a span is not within one sequence");
+    for (const int layer : span.layers) {
+      require(0 < layer && layer <= step.depth, "a span's layer is not computed");
+      narrows &= layer < layers;
+    }
+  }
+
+  row_of.resize(count);
   tables.resize(sequences * stride);
   const auto table = [&](size_t sequence) { return tables.data() + sequence * stride; };
   for (size_t sequence = 0; sequence < sequences; ++sequence) {
@@ -61,6 +74,7 @@ Batch::Batch(const Step& step, int adapter_count, int rotation_size) {
       const size_t row = ids.size();
       const Token token{rotation_size ? &rotations[row * rotation_size] : nullptr, table(sequence),
                         step.positions[index], static_cast<int>(row)};
+      row_of[index] = token.row;
       ids.push_back(step.tokens[index]);
       all.tokens.push_back(token);
       ++all.adapter_starts[after];

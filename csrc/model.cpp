@@ -77,17 +77,25 @@ void Model::add_attend(Attention attention, int layer, int qkv, int out) {
     const Tensor from = slots_[qkv].tensor(), to = slots_[out].tensor();
     Attend job{&attention, batch.all.tokens.data(), cache_.pages(), from.data, from.stride, to.data,
                to.stride};
-    remember(job, layer, step);
+    store_keys(job, layer, step);
     attend(job, slots_[out].rows(batch));
   });
 }
 
 void Model::add_outputs(int x, int out) {
   operations_.push_back([=](const Step&, Batch& batch) {
-    for (int row = 0; row < batch.outputs.count(); ++row) {
-      std::copy_n(slots_[x].tensor().row(batch.outputs.tokens[row].row), slots_[x].width,
+    const Rows& rows = slots_[out].rows(batch);
+    for (int row = 0; row < rows.count(); ++row) {
+      std::copy_n(slots_[x].tensor().row(rows.tokens[row].row), slots_[x].width,
                   slots_[out].tensor().row(row));
     }
+  });
+}
+
+void Model::add_tap(int x, int layer) {
+  operations_.push_back([=](const Step& step, Batch& batch) {
+    pool_states(slots_[x], layer, step, batch);
+    batch.stopped = layer == step.depth;
   });
 }
 
@@ -102,14 +110,18 @@ void Model::set_head(Linear head, int x) {
 }
 
 void Model::run(const Step& step, std::vector<Query>& queries) {
-  Batch batch(step, shape_.adapters, 2 * static_cast<int>(frequencies_.size()));
+  Batch batch(step, shape_.layers, shape_.adapters, 2 * static_cast<int>(frequencies_.size()));
   const int outputs = batch.outputs.count();
   if (queries.size() != batch.queries.size()) throw std::invalid_argument("an output has no query");
   cache_.reach(batch.last_page);
   for (Slot& slot : slots_) {
     slot.memory.reserve<float>(slot.rows(batch).count() * stride_for(slot.width));
   }
-  for (const auto& operation : operations_) operation(step, batch);
+  for (size_t at = 0; at < operations_.size() && !batch.stopped; ++at) operations_[at](step, batch);
+  for (int row = 0; !batch.narrows && row < outputs; ++row) {  // each row moves up, or stays
+    const Tensor x = slots_[head_input_].tensor();
+    std::memmove(x.row(row), x.row(batch.outputs.tokens[row].row), width() * sizeof(float));
+  }
   for (int first = 0, left = divide_up(outputs, kLogitRows); left > 0; --left) {
     const int rows = (outputs - first) / left;
     answer(batch, first, rows, queries);
@@ -137,7 +149,7 @@ void Model::embed(const Embedding& embedding, const Slot& out, Batch& batch) {
   });
 }
 
-void Model::remember(const Attend& job, int layer, const Step& step) {
+void Model::store_keys(const Attend& job, int layer, const Step& step) {
   const Timed timed(seconds_.caching);
   pool_.each(static_cast<int>(step.tokens.size()), kTokensWorthATask,
              [&](int token, int) { arithmetic_.store(job, token); });
@@ -163,6 +175,23 @@ void Model::attend(Attend job, const Rows& rows) {
   });
 }
 
+// Tokens are added one by one, so a sum does not depend on where chunks end.
+void Model::pool_states(const Slot& x, int layer, const Step& step, const Batch& batch) {
+  pool_.each(static_cast<int>(step.spans.size()), kTokensWorthATask, [&](int index, int) {
+    const Span& span = step.spans[index];
+    for (size_t at = 0; at < span.layers.size(); ++at) {
+      if (span.layers[at] != layer) continue;
+      double* const sums = span.sums + at * x.width;
+      const float* state = nullptr;
+      for (int token = span.start; token < span.stop; ++token) {
+        state = x.tensor().row(batch.row_of[token]);
+        for (int column = 0; column < x.width; ++column) sums[column] += state[column];
+      }
+      std::copy_n(state, x.width, span.last + at * x.width);
+    }
+  });
+}
+
 // Adds to each probed logit what rounding took from its row of the head.
 void Model::refine(Query& query, const float* x, float* scratch) const {
   const int size = head_.matrix.inputs;
@@ -182,7 +211,7 @@ void Model::answer(const Batch& batch, int first, int rows, std::vector<Query>& 
   bool whole = false;  // otherwise only the blocks of the probed tokens are computed
   Ints blocks;
   for (int row = 0; row < rows; ++row) {
-    whole |= query_of(row).probed.empty();
+    whole |= query_of(row).probed.empty() || query_of(row).normalised;
     for (const int token : query_of(row).probed) blocks.push_back(token / kColumns);
   }
   std::sort(blocks.begin(), blocks.end());
@@ -211,6 +240,7 @@ void Model::answer(const Batch& batch, int first, int rows, std::vector<Query>& 
       query.logits[at] = logits.row(row)[column];
     }
     if (!query.exact_rows.empty()) refine(query, x.row(first + row), scratch_[thread].as<float>());
+    if (query.normalised) to_logprobs(kernels_.sampler, logits.row(row), shape_.vocabulary, query);
   });
 }
 

@@ -30,12 +30,14 @@ class Model {
   void add_linear(Linear linear, int x, int out, bool accumulate);
   void add_attend(Attention attention, int layer, int qkv, int out);
   void add_outputs(int x, int out);
+  void add_tap(int x, int layer);
   void set_rope(std::vector<float> frequencies) { frequencies_ = std::move(frequencies); }
   void set_head(Linear head, int x);
 
   void run(const Step& step, std::vector<Query>& queries);
 
   Cache& cache() { return cache_; }
+  int width() const { return slots_[head_input_].width; }
   const Shape& shape() const { return shape_; }
   const Seconds& seconds() const { return seconds_; }
 
@@ -46,12 +48,15 @@ class Model {
     Buffer memory;
 
     Tensor tensor() const { return {memory.as<float>(), stride_for(width)}; }
-    const Rows& rows(const Batch& batch) const { return outputs_only ? batch.outputs : batch.all; }
+    const Rows& rows(const Batch& batch) const {
+      return outputs_only && batch.narrows ? batch.outputs : batch.all;
+    }
   };
 
   void embed(const Embedding& embedding, const Slot& out, Batch& batch);
-  void remember(const Attend& job, int layer, const Step& step);
+  void store_keys(const Attend& job, int layer, const Step& step);
   void attend(Attend job, const Rows& rows);
+  void pool_states(const Slot& x, int layer, const Step& step, const Batch& batch);
   void refine(Query& query, const float* x, float* scratch) const;
   void answer(const Batch& batch, int first, int rows, std::vector<Query>& queries);
 

@@ -80,6 +80,7 @@ Query to_query(nb::handle asked, int vocabulary) {
   if (!nb::hasattr(asked, "temperature")) {
     query.probed = checked(nb::cast<Ints>(asked.attr("tokens")));
     query.logits.resize(query.probed.size());
+    query.normalised = nb::cast<bool>(asked.attr("normalised"));
     return query;
   }
   query.temperature = nb::cast<double>(asked.attr("temperature"));
@@ -102,13 +103,35 @@ Query to_query(nb::handle asked, int vocabulary) {
   return query;
 }
 
+template <class T>
+T* writable(nb::handle object, size_t size) {
+  const auto values = nb::cast<nb::ndarray<T, nb::c_contig, nb::device::cpu>>(object, false);
+  if (values.size() != size) throw std::invalid_argument("a span's array has the wrong size");
+  return values.data();
+}
+
+Span to_span(nb::handle asked, nb::handle pooled, int width) {
+  const auto layers = nb::cast<Ints>(asked.attr("layers"));
+  return {nb::cast<int>(asked.attr("start")), nb::cast<int>(asked.attr("stop")), layers,
+          writable<double>(pooled.attr("sums"), layers.size() * width),
+          writable<float>(pooled.attr("last"), layers.size() * width)};
+}
+
 // `exact` has for each query a list of the head's unrounded rows, which may be empty.
+// `pooled` has for each span a Pooled, whose arrays are filled in place.
 // The last three are the classes of backends/step.py, to answer with.
-nb::list run(Model& model, nb::handle asked, nb::handle exact, nb::handle choice,
+nb::list run(Model& model, nb::handle asked, nb::handle exact, nb::handle pooled, nb::handle choice,
              nb::handle candidate, nb::handle scores) {
   const auto ints = [&](const char* name) { return copied<int32_t>(asked.attr(name)); };
+  std::vector<Span> spans;
+  for (nb::handle span : asked.attr("spans")) {
+    spans.push_back(to_span(span, pooled[spans.size()], model.width()));
+  }
+  const int depth =
+      nb::cast<std::optional<int>>(asked.attr("depth")).value_or(model.shape().layers);
   const Step step{ints("tokens"),   ints("positions"), ints("starts"),  ints("page_tables"),
-                  ints("adapters"), ints("copy_from"), ints("copy_to"), ints("outputs")};
+                  ints("adapters"), ints("copy_from"), ints("copy_to"), ints("outputs"),
+                  std::move(spans), depth};
   std::vector<Query> queries;
   for (nb::handle query : asked.attr("queries")) {
     queries.push_back(to_query(query, model.shape().vocabulary));
@@ -208,6 +231,7 @@ void bind_model(nb::module_& module) {
            })
       .def("add_tensor", &Model::add_tensor)
       .def("add_outputs", &Model::add_outputs)
+      .def("add_tap", &Model::add_tap)
       .def("set_rope", &Model::set_rope)
       .def(
           "add_embed",

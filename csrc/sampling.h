@@ -25,6 +25,7 @@ struct Candidate {
 struct Query {
   Ints probed;                           // if any, their `logits` are wanted, and nothing is drawn
   std::vector<const float*> exact_rows;  // of the head, for each of `probed`; or empty
+  bool normalised = false;               // `logits` are wanted as log-probabilities
   double temperature = 0, top_p = 1, uniform = 0;
   int64_t top_k = 0;
   std::optional<Edits> edits;
@@ -40,5 +41,8 @@ inline size_t sampling_scratch_floats(int vocabulary) {
 
 // `logits` has room for a multiple of 16.
 void draw(const Sampler& sampler, float* logits, int vocabulary, Query& query, float* scratch);
+
+// Turns `query.logits` into log-probabilities. `logits` is their whole row, as for `draw`.
+void to_logprobs(const Sampler& sampler, float* logits, int vocabulary, Query& query);
 
 }  // namespace rowmill

@@ -27,6 +27,12 @@ class Ops(Protocol[T]):
     def outputs(self, x: T) -> T:
         """The rows of the step's outputs."""
 
+    def tap(self, x: T, layer: int) -> bool:
+        """Show the residual stream after `layer` layers to the step's spans. False ends the pass.
+
+        In a step that pools the last layer, `outputs` and `outputs_only` keep every token.
+        """
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -73,7 +79,7 @@ class Backend(Protocol):
         """Return how many pages may be used, given the largest step. None leaves it to us."""
 
     def run(self, step: Step) -> Callable[[], list[Answer]]:
-        """Start a step. Calling the result waits for it, and gives an answer for each query."""
+        """Start a step. Calling the result waits for it, and answers each query, then each span."""
 
     def read_pages(self, pages: Sequence[int], tokens: int) -> bytes:
         """`page_bytes` for each page, in the backend's own layout; zeros past `tokens` tokens."""

@@ -6,8 +6,8 @@ import numpy as np
 
 from rowmill.backends.memory import default_cache_bytes
 from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network
-from rowmill.backends.sampling import choose
-from rowmill.backends.step import Answer, Ints, Probe, Scores, Step
+from rowmill.backends.sampling import choose, probe
+from rowmill.backends.step import Answer, Ints, Pooled, Probe, Step
 from rowmill.backends.weights import Attention, Floats, Linear, Norm, Table, Weight, WeightSource
 
 
@@ -38,6 +38,8 @@ class ReferenceOps:
         self._page_size = page_size
         self._step = step
         self._owners = np.repeat(np.arange(len(step.adapters)), np.diff(step.starts))  # [tokens]
+        self.narrows = not step.pools(cache.shape[1])
+        self.pooled = [Pooled.before(span) for span in step.spans]
 
     def embed(self, tokens: Table, positions: Table | None = None) -> Floats:
         x = self._parameters.values[tokens][self._step.tokens]
@@ -46,7 +48,15 @@ class ReferenceOps:
         return x
 
     def outputs(self, x: Floats) -> Floats:
-        return x[self._step.outputs]
+        return x[self._step.outputs] if self.narrows else x
+
+    def tap(self, x: Floats, layer: int) -> bool:
+        for span, pooled in zip(self._step.spans, self.pooled, strict=True):
+            if layer in span.layers:
+                at = span.layers.index(layer)
+                pooled.sums[at] += x[span.start : span.stop].sum(axis=0, dtype=np.float64)
+                pooled.last[at] = x[span.stop - 1]
+        return layer != self._step.depth
 
     def linear(
         self, x: Floats, weight: Linear, *, norm: Norm | None = None, add: Floats | None = None
@@ -145,13 +155,16 @@ class ReferenceBackend:
         self._reach(int(step.page_tables.max()))
         network = self._network
         ops = ReferenceOps(self._parameters, self._cache, self.page_size, step)
-        logits = ops.linear(network.forward(ops), network.head, norm=network.final_norm)
-        answers: list[Answer] = [
-            Scores(tuple(row[list(query.tokens)].tolist()))
-            if isinstance(query, Probe)
-            else choose(row, query)
-            for row, query in zip(logits, step.queries, strict=True)
-        ]
+        x = network.forward(ops)
+        answers: list[Answer] = []
+        if step.queries:
+            x = x if ops.narrows else x[step.outputs]
+            logits = ops.linear(x, network.head, norm=network.final_norm)
+            for row, query in zip(logits, step.queries, strict=True):
+                answers.append(
+                    probe(row, query) if isinstance(query, Probe) else choose(row, query)
+                )
+        answers += ops.pooled
         return lambda: answers
 
     def read_pages(self, pages: Sequence[int], tokens: int) -> bytes:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rowmill.backends.step import Candidate, Choice, Draw, Edits
+from rowmill.backends.step import Candidate, Choice, Draw, Edits, Probe, Scores
 from rowmill.backends.weights import Floats
 
 
@@ -25,6 +25,11 @@ def likeliest(logits: Floats, count: int, log_total: float) -> tuple[Candidate, 
     tokens = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
     tokens = tokens[np.argsort(-logits[tokens], kind="stable")[:count]]
     return tuple(Candidate(int(t), float(logits[t]) - log_total) for t in tokens)
+
+
+def probe(logits: Floats, query: Probe) -> Scores:
+    log_total = np.logaddexp.reduce(logits.astype(np.float64)) if query.normalised else 0.0
+    return Scores(tuple((logits[list(query.tokens)].astype(np.float64) - log_total).tolist()))
 
 
 def choose(logits: Floats, draw: Draw) -> Choice:

@@ -10,6 +10,7 @@ from rowmill.backends.choice import Choice as Choice
 from rowmill.backends.weights import Floats
 
 Ints = NDArray[np.int32]
+Sums = NDArray[np.float64]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,17 +45,41 @@ class Probe:
     """Asks for the logits of a few tokens, which needs only their rows of the output head."""
 
     tokens: tuple[int, ...]
+    normalised: bool = False  # asks for log-probabilities instead, which needs the whole head
 
 
 @dataclass(frozen=True, slots=True)
 class Scores:
-    """Answers a Probe. Only the differences between its logits mean anything."""
+    """Answers a Probe. Unless it is normalised, only the differences between logits count."""
 
     logits: tuple[float, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Asks for the hidden states of the step's tokens `start` to `stop`, all of one sequence."""
+
+    start: int
+    stop: int
+    layers: tuple[int, ...]  # layer k is the residual stream after k layers
+    sums: Sums  # [layers, hidden], of the sequence's earlier tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Pooled:
+    """Answers a Span."""
+
+    sums: Sums  # the span's, with its tokens' states added
+    last: Floats  # [layers, hidden]: its last token's states
+
+    @classmethod
+    def before(cls, span: Span) -> "Pooled":
+        """The answer as it stands before any token, for a backend to fill in."""
+        return cls(span.sums.copy(), np.zeros(span.sums.shape, np.float32))
+
+
 Query = Draw | Probe
-Answer = Choice | Scores
+Answer = Choice | Scores | Pooled
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +99,14 @@ class Step:
     adapters: Ints  # [sequences]: an index into the adapters given to `load`
     copy_from: Ints  # [copies] slots; none of them is in `copy_to`
     copy_to: Ints  # [copies] slots
-    outputs: Ints  # [queries], rising: the tokens that need logits, each the last of its sequence
+    outputs: Ints  # [queries], rising: the tokens that need logits
     queries: tuple[Query, ...]
     # Only for a backend that `overlaps`: in place of `tokens`, token i is the one that the
     # previous step chose for its query number carried[i].
     carried: Ints | None = None
+    spans: tuple[Span, ...] = ()
+    # With no outputs, a step may stop after this many layers, and cache nothing for the others.
+    depth: int | None = None
+
+    def pools(self, layer: int) -> bool:
+        return any(layer in span.layers for span in self.spans)

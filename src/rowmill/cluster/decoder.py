@@ -57,6 +57,7 @@ class SplitEngine:
     def __init__(self, engine: Engine, prefills: PrefillRouter) -> None:
         self.description = engine.description
         self.context = engine.context
+        self.layers = engine.layers
         self._engine = engine
         self._prefills = prefills
         self._threads = ThreadPoolExecutor(MAX_REMOTE, "rowmill-prefill")
@@ -145,7 +146,7 @@ class SplitEngine:
                     room -= self._pages(request) + request.sampling.n
                     if room < 0 and self._engine.busy:
                         continue
-                if request.labels:
+                if not request.generates:
                     results.append(replace(prefilled.computed.result, id=request.id))
                 else:
                     self._start_decoding(request, prefilled)

@@ -43,7 +43,7 @@ class PrefillRouter:
         request = replace(
             request,
             sampling=replace(sampling, stop=(), logprobs=sampling.logprobs or 0),
-            hold=not request.labels and sampling.max_new_tokens > 1,
+            hold=request.generates and sampling.max_new_tokens > 1,
         )
         untried, reason = list(self._links), "No Prompt engine is up."
         while not cancelled.is_set() and (link := self._take(untried, request.prompt)):

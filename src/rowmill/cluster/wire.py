@@ -12,7 +12,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from rowmill.engine.request import Request, Result
 from rowmill.engine.settings import EngineSettings
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from rowmill.engine.engine import Engine
 
-VERSION = "1"  # goes up when a note changes, or a backend's layout of a page
+VERSION = "2"  # goes up when a note changes, or a backend's layout of a page
 MAX_NOTE_BYTES = 32 * 2**20  # a prompt of a million tokens takes 7 MB
 POLL_SECONDS = 1.0  # a pull is answered within this time, if only with "not yet"
 SECRET_VARIABLE = "ROWMILL_LINK_SECRET"
@@ -73,6 +73,8 @@ class LinkCall:
 class Computed:
     """A prompt that is ready. Its pages follow this note, if it has `hold`."""
 
+    __pydantic_config__: ClassVar = {"val_json_bytes": "hex"}  # as `write_note` spells states
+
     request: Request
     result: Result
 
@@ -118,7 +120,7 @@ def difference(ours: Identity, theirs: Identity) -> str | None:
 
 
 def write_note(note: Any) -> bytes:
-    return json.dumps(asdict(note), separators=(",", ":")).encode()
+    return json.dumps(asdict(note), separators=(",", ":"), default=bytes.hex).encode()
 
 
 def read_note(kind: type[T], data: bytes) -> T:

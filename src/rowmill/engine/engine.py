@@ -28,6 +28,7 @@ class Flight:
     """A step that the backend has started."""
 
     plan: Plan[Branch]
+    askers: list[Branch]  # one for each answer
     wait: Callable[[], list[Answer]]
 
 
@@ -50,6 +51,7 @@ class Engine:
         self.tokenizer = tokenizer
         self.description = backend.description
         self.context = shape.context
+        self.layers = shape.layers
         self.fingerprint = fingerprint  # engines with the same one can exchange pages
         self._intake = Intake(shape, end_tokens, tokenizer, adapters)
         largest = budget.step_budget(settings)
@@ -156,17 +158,20 @@ class Engine:
         if not plan.chunks:
             return
         try:
-            flight = flight or Flight(plan, self.backend.run(lay_out(plan, self._queries(plan))))
-            ahead = self._start_next(plan) if self.backend.overlaps else None
+            flight = flight or self._start(plan, self._queries(plan))
+            ahead = self._start_next(flight) if self.backend.overlaps else None
             answers = flight.wait()
         except DeviceMemoryError as error:
             self._shrink(plan, error)
             return
         self._scheduler.commit(plan)
         prompt_tokens = self._count(plan)
-        for chunk, answer in zip((c for c in plan.chunks if c.last), answers, strict=True):
-            if not chunk.sequence.done:
-                self._accept(chunk.sequence, answer)
+        replies = list(zip(flight.askers, answers, strict=True))
+        queries = sum(chunk.outputs for chunk in plan.chunks)
+        # States go first, since a branch's last logits finish it.
+        for branch, answer in replies[queries:] + replies[:queries]:
+            if not branch.done:
+                self._accept(branch, answer)
         if ahead is not None:
             self._scheduler.confirm(ahead.plan)
             self._ahead = ahead
@@ -188,12 +193,18 @@ class Engine:
         return plan
 
     def _queries(self, plan: Plan[Branch]) -> list[Query]:
-        return [chunk.sequence.query() for chunk in plan.chunks if chunk.last]
+        return [q for c in plan.chunks if c.outputs for q in c.sequence.queries(c.outputs)]
 
-    def _start_next(self, plan: Plan[Branch]) -> Flight | None:
-        """Queue the next decode step behind `plan`'s, so that the device never waits for us."""
+    def _start(
+        self, plan: Plan[Branch], queries: list[Query], carried: list[int] | None = None
+    ) -> Flight:
+        layout = lay_out(plan, queries, carried)
+        return Flight(plan, layout.askers, self.backend.run(layout.step))
+
+    def _start_next(self, flight: Flight) -> Flight | None:
+        """Queue the next decode step behind `flight`, so that the device never waits for us."""
         branches, queries, carried = [], [], []
-        for index, branch in enumerate(chunk.sequence for chunk in plan.chunks if chunk.last):
+        for index, branch in enumerate(flight.askers):
             if not branch.done and not branch.ends_next():
                 if (query := branch.query_ahead()) is None:
                     return None
@@ -203,7 +214,7 @@ class Engine:
         ahead = self._scheduler.plan_ahead(branches)
         if ahead is None:
             return None
-        return Flight(ahead, self.backend.run(lay_out(ahead, queries, carried)))
+        return self._start(ahead, queries, carried)
 
     def _shrink(self, plan: Plan[Branch], error: DeviceMemoryError) -> None:
         tokens = sum(chunk.stop - chunk.start for chunk in plan.chunks)
@@ -241,7 +252,7 @@ class Engine:
         except PromptError as error:
             self._fail(group, str(error))
             return
-        self._counts["output_tokens"] += not group.request.labels
+        self._counts["output_tokens"] += group.request.generates
         if delta is not None:
             self._events.append(delta)
         if branch.finished:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
-from rowmill.backends.step import Answer, Choice, Draw, Edits
+from rowmill.backends.step import Answer, Choice, Draw, Edits, Query
 from rowmill.engine.group import Branch, SequenceGroup
 from rowmill.engine.request import Delta, FinishReason, Request, Result, Sample
 from rowmill.errors import PromptError
@@ -64,8 +64,8 @@ class Sampler(Branch):
         counts_matter = sampling.presence_penalty or sampling.frequency_penalty
         self._counts: Counter[int] | None = Counter() if counts_matter else None
 
-    def query(self) -> Draw:
-        return self._draw(len(self._choices))
+    def queries(self, count: int) -> list[Query]:
+        return [self._draw(len(self._choices))]
 
     def ends_next(self) -> bool:
         return len(self._choices) + 1 >= self._generation.ending.new_tokens

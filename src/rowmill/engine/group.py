@@ -1,10 +1,14 @@
 """A request in progress, as the sequences that will answer it."""
 
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 from rowmill.backends.step import Answer, Query
 from rowmill.engine.request import Delta, Request, Result
 from rowmill.engine.sequence import Sequence
+
+if TYPE_CHECKING:
+    from rowmill.engine.pooling import StateSums
 
 
 class SequenceGroup(ABC):
@@ -30,16 +34,23 @@ class Branch(Sequence, ABC):
         super().__init__([*group.request.prompt, *beyond_prompt], adapter)
         self.group = group
         self.finished = False
+        self.sums: StateSums | None = None  # on the one branch that pools the prompt's states
         group.branches.append(self)
         group.unfinished += 1
 
+    @property
+    def reusable(self) -> int:
+        if self.sums is None or self.sums.states:
+            return self.first_output
+        return min(self.first_output, self.sums.position)
+
     @abstractmethod
-    def query(self) -> Query:
-        """What to ask of the logits after the last token."""
+    def queries(self, count: int) -> list[Query]:
+        """What to ask of the logits of `count` positions, from `first_output` on."""
 
     @abstractmethod
     def accept(self, answer: Answer) -> Delta | None:
-        """Gain a token, or become `finished`. Raises PromptError if the request has failed."""
+        """Take the next answer, and maybe become `finished`. Raises PromptError on a failure."""
 
     def ends_next(self) -> bool:
         """Whether the coming answer is sure to be the last."""

@@ -1,5 +1,6 @@
 """Checks a request against the model, and turns it into a group of sequences."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -7,7 +8,8 @@ from typing import TYPE_CHECKING
 from rowmill.backends.protocol import Shape
 from rowmill.engine.generation import Ending, Generation, Sampler
 from rowmill.engine.group import SequenceGroup
-from rowmill.engine.request import Request
+from rowmill.engine.pooling import StatesOnly, StateSums
+from rowmill.engine.request import Pooling, Request
 from rowmill.engine.scoring import Scoring
 from rowmill.errors import PromptError
 from rowmill.text.detokenizer import Detokenizer
@@ -34,9 +36,19 @@ class Intake:
         """Raises PromptError if the model cannot answer the request."""
         self.check_prompt(request.prompt)
         adapter = self.adapter_index(request.adapter)
-        return (
-            self._scoring(request, adapter) if request.labels else self._samples(request, adapter)
-        )
+        if request.generates:
+            return self._samples(request, adapter)
+        if request.started:
+            raise PromptError("A request for labels or hidden states cannot have first tokens.")
+        if (pooling := request.pooling) is None:
+            return self._scoring(request, adapter, None)
+        self._check_pooling(pooling, len(request.prompt))
+        sums = StateSums(pooling, len(request.prompt), self._shape.hidden)
+        if request.labels:
+            return self._scoring(request, adapter, sums)
+        # Held pages go on to other engines, so they need every layer.
+        whole = request.hold or self._shape.layers in pooling.layers
+        return StatesOnly(request, adapter, sums, math.inf if whole else max(pooling.layers))
 
     def adapter_index(self, name: str | None) -> int:
         if name not in self._adapters:
@@ -50,11 +62,9 @@ class Intake:
         self._check_length(len(prompt), 0)
         self._check_tokens("The prompt", prompt)
 
-    def _scoring(self, request: Request, adapter: int) -> Scoring:
-        if request.started:
-            raise PromptError("Labels are scored, so they cannot have first tokens.")
+    def _scoring(self, request: Request, adapter: int, sums: StateSums | None) -> Scoring:
         self._check_tokens("A label", [token for label in request.labels for token in label])
-        group = Scoring(request, adapter, self._end_tokens)
+        group = Scoring(request, adapter, self._end_tokens, sums)
         longest = max(len(branch.tokens) for branch in group.branches)
         self._check_length(len(request.prompt), longest - len(request.prompt))
         return group
@@ -82,6 +92,17 @@ class Intake:
 
         assert self._tokenizer is not None
         return Grammars(self._tokenizer, self._shape.vocabulary, sorted(self._end_tokens))
+
+    def _check_pooling(self, pooling: Pooling, length: int) -> None:
+        layers, deepest = pooling.layers, self._shape.layers
+        if not layers or len(set(layers) & set(range(1, deepest + 1))) < len(layers):
+            raise PromptError(
+                f"Hidden states need distinct layers from 1 to {deepest}, not {list(layers)}."
+            )
+        if not 0 <= pooling.start < length:
+            raise PromptError(
+                f"Hidden states cannot start at token {pooling.start:,} of a prompt of {length:,}."
+            )
 
     def _check_length(self, prompt: int, answer: int) -> None:
         context = self._shape.context

@@ -1,6 +1,7 @@
 """The cache's pages, arranged as a tree of the tokens that they hold."""
 
 import heapq
+import math
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ class Page:
     tokens: list[int] = field(default_factory=list)
     children: list["Page"] = field(default_factory=list)  # sorted by tokens; may hold twins
     users: int = 0
+    depth: float = math.inf  # the layers that are sure to be written; at most its parent's
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,23 +74,24 @@ class PrefixTree:
             self._roots[adapter] = Page(adapter, None)
         return self._roots[adapter]
 
-    def match(self, adapter: int, tokens: list[int], limit: int) -> Match:
-        """Find the longest cached prefix of tokens[:limit]."""
-        parents, depth = [self.root(adapter)], 0
+    def match(self, adapter: int, tokens: list[int], limit: int, depth: float = math.inf) -> Match:
+        """Find the longest prefix of tokens[:limit] that is cached for at least `depth` layers."""
+        parents, at = [self.root(adapter)], 0
         while True:
-            piece = tokens[depth : min(depth + self.page_size, limit)]
+            piece = tokens[at : min(at + self.page_size, limit)]
             whole, nearest = [], []
             for parent in parents:
                 siblings = parent.children
                 index = bisect_left(siblings, piece, key=by_tokens)
-                nearest += siblings[max(index - 1, 0) : index + 1]
+                nearest += neighbours(siblings, index - 1, index, depth)
                 if len(piece) == self.page_size:
                     while index < len(siblings) and siblings[index].tokens == piece:
-                        whole.append(siblings[index])
+                        if siblings[index].depth >= depth:
+                            whole.append(siblings[index])
                         index += 1
             if not whole:
                 break
-            parents, depth = whole, depth + self.page_size
+            parents, at = whole, at + self.page_size
         best = max(nearest, key=lambda page: common_length(page.tokens, piece), default=None)
         if best is None or (extra := common_length(best.tokens, piece)) == 0:
             return Match(path_to(parents[0]), None, 0)
@@ -110,7 +113,7 @@ class PrefixTree:
                 if not page.tokens:
                     self._free(page)
 
-    def new_page(self, parent: Page) -> Page:
+    def new_page(self, parent: Page, depth: float) -> Page:
         """An empty page with one user. The caller has checked `available_pages`."""
         if self.free_pages == 0:
             self._free(next(iter(self._idle)))
@@ -119,7 +122,7 @@ class PrefixTree:
         else:
             page_id = self._never_used
             self._never_used += 1
-        page = Page(page_id, parent, users=1)
+        page = Page(page_id, parent, users=1, depth=depth)
         parent.children.insert(0, page)
         self.held_pages += 1
         return page
@@ -146,8 +149,8 @@ class PrefixTree:
 
     def _is_needed(self, leaf: Page, wanted: Callable[[int, list[int]], bool]) -> bool:
         siblings, place = siblings_of(leaf), place_of(leaf)
-        neighbours = siblings[max(place - 1, 0) : place] + siblings[place + 1 : place + 2]
-        elsewhere = max((common_length(leaf.tokens, n.tokens) for n in neighbours), default=0)
+        beside = neighbours(siblings, place - 1, place + 1, leaf.depth)
+        elsewhere = max((common_length(leaf.tokens, page.tokens) for page in beside), default=0)
         if elsewhere == len(leaf.tokens):
             return False
         path = path_to(leaf)
@@ -162,6 +165,15 @@ class PrefixTree:
         del self._idle[leaf]
         del siblings_of(leaf)[place_of(leaf)]
         heapq.heappush(self._freed, leaf.id)
+
+
+def neighbours(siblings: list[Page], below: int, above: int, depth: float) -> list[Page]:
+    """The first page of at least `depth` layers from `below` down, and that from `above` up."""
+    while below >= 0 and siblings[below].depth < depth:
+        below -= 1
+    while above < len(siblings) and siblings[above].depth < depth:
+        above += 1
+    return siblings[max(below, 0) : below + 1] + siblings[above : above + 1]
 
 
 def path_to(page: Page) -> list[Page]:

@@ -17,6 +17,10 @@ class Stepper(Protocol):
         """The most tokens that a prompt and its output may have together."""
 
     @property
+    def layers(self) -> int:
+        """The deepest layer that a Pooling may name, or 0 if hidden states are not offered."""
+
+    @property
     def busy(self) -> bool:
         """Whether `step` has anything left to do or report."""
 

@@ -78,6 +78,17 @@ def check_number(name: str, value: object, low: float, high: float) -> None:
 
 
 @dataclass(frozen=True, slots=True)
+class Pooling:
+    """Asks for hidden states: each layer's mean over prompt[start:], and its last token's.
+
+    Only the tokens before `start` can be shared with other prompts.
+    """
+
+    layers: tuple[int, ...]  # layer k is the residual stream after k layers, before any norm
+    start: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     id: int  # unique among the requests that the engine has
     prompt: tuple[int, ...]
@@ -89,6 +100,11 @@ class Request:
     hold: bool = False  # keep the prompt's pages after the Result, until `abort`
     started: tuple[Choice, ...] = ()  # each sample's first token, if another engine chose it
     drawn: int = 0  # tokens at the prompt's end that earlier requests drew from the random stream
+    pooling: Pooling | None = None  # if given, nothing is generated
+
+    @property
+    def generates(self) -> bool:
+        return not self.labels and self.pooling is None
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +139,7 @@ class Result:
     label_probs: tuple[float, ...] = ()  # in the order of Request.labels
     error: str | None = None
     decode_seconds: float = field(default=0.0, compare=False)  # since its first token
+    states: bytes = field(default=b"", repr=False)  # for Request.pooling: see `unpack_states`
 
 
 Event = Delta | Result

@@ -23,7 +23,7 @@ class Chunk(Generic[S]):
     sequence: S
     start: int
     stop: int
-    last: bool  # it reaches the end of the sequence, and so needs logits
+    outputs: int  # how many of its last tokens need logits
 
 
 @dataclass
@@ -45,8 +45,8 @@ class Scheduler(Generic[S]):
         self.preemptions = 0
         self._untidy = False
 
-    def add(self, sequence: S) -> None:
-        self.waiting.add(sequence)
+    def add(self, sequence: S, *, first: bool = False) -> None:
+        self.waiting.add(sequence, first=first)
 
     def remove(self, sequence: S) -> None:
         """The sequence finished or was aborted."""
@@ -111,7 +111,7 @@ class Scheduler(Generic[S]):
         for sequence in sequences:
             if self._pages_short(sequence, 1):
                 self._add_page(sequence)
-        return Plan([Chunk(s, s.computed, s.computed + 1, True) for s in sequences])
+        return Plan([Chunk(s, s.computed, s.computed + 1, 1) for s in sequences])
 
     def confirm(self, ahead: Plan[S]) -> None:
         """The tokens that `plan_ahead` left open are now known."""
@@ -160,8 +160,7 @@ class Scheduler(Generic[S]):
 
     def _admit(self, sequence: S, plan: Plan[S]) -> bool:
         tree = self.tree
-        # The last token is always computed, since its logits are not cached.
-        match = tree.match(sequence.adapter, sequence.tokens, len(sequence.tokens) - 1)
+        match = tree.match(sequence.adapter, sequence.tokens, sequence.reusable, sequence.depth)
         needed = tree.pages_for(len(sequence.tokens)) - sum(page.users > 0 for page in match.pages)
         promised = sum(self._pages_short(s, s.pending) for s in self.running if s.pending)
         spare = tree.available_pages - promised - needed
@@ -195,7 +194,8 @@ class Scheduler(Generic[S]):
     def _advance(self, sequence: S, count: int, plan: Plan[S]) -> None:
         start = sequence.computed
         self.fill(sequence, count)
-        plan.chunks.append(Chunk(sequence, start, sequence.computed, sequence.pending == 0))
+        outputs = max(0, sequence.computed - sequence.first_output)
+        plan.chunks.append(Chunk(sequence, start, sequence.computed, outputs))
 
     def _preempt(self) -> S:
         sequence = self.running.pop()
@@ -213,7 +213,7 @@ class Scheduler(Generic[S]):
 
     def _add_page(self, sequence: Sequence) -> None:
         parent = sequence.pages[-1] if sequence.pages else self.tree.root(sequence.adapter)
-        page = self.tree.new_page(parent)
+        page = self.tree.new_page(parent, sequence.depth)
         sequence.pages.append(page)
         sequence.page_ids.append(page.id)
 
@@ -223,7 +223,8 @@ def overlaps(waiting: Sequence, running: Sequence) -> bool:
     at = running.computed
     return (
         waiting.adapter == running.adapter
-        and len(waiting.tokens) > at + 1
+        and waiting.depth <= running.depth
+        and waiting.reusable > at
         and waiting.tokens[at] == running.tokens[at]
         and waiting.tokens[:at] == running.tokens[:at]
     )

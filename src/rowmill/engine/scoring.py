@@ -9,9 +9,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
 
-from rowmill.backends.step import Answer, Probe, Scores
+from rowmill.backends.step import Answer, Pooled, Probe, Query, Scores
 from rowmill.engine.generation import NOT_FINITE
 from rowmill.engine.group import Branch, SequenceGroup
+from rowmill.engine.pooling import StateSums
 from rowmill.engine.request import Request, Result
 from rowmill.errors import PromptError
 
@@ -46,16 +47,24 @@ def junctions(labels: tuple[Tokens, ...], end_tokens: frozenset[int]) -> tuple[J
 
 
 class Scoring(SequenceGroup):
-    def __init__(self, request: Request, adapter: int, end_tokens: frozenset[int]) -> None:
+    def __init__(
+        self, request: Request, adapter: int, end_tokens: frozenset[int], sums: StateSums | None
+    ) -> None:
         super().__init__(request)
         # For each fork, the chance of each next token, and under None that of stopping.
         self.chances: dict[Tokens, dict[int | None, float]] = {}
         for junction in junctions(request.labels, end_tokens):
             Fork(self, adapter, junction)
+        self.sums = self.branches[0].sums = sums
 
     def result(self) -> Result:
         probs = tuple(self._probability(label) for label in self.request.labels)
-        return Result(self.request.id, len(self.request.prompt), label_probs=probs)
+        return Result(
+            self.request.id,
+            len(self.request.prompt),
+            label_probs=probs,
+            states=self.sums.states if self.sums else b"",
+        )
 
     def _probability(self, label: Tokens) -> float:
         turns = ((label[:length], token) for length, token in enumerate((*label, None)))
@@ -68,10 +77,14 @@ class Fork(Branch):
         self._scoring = group
         self._junction = junction
 
-    def query(self) -> Probe:
-        return Probe(self._junction.onward + self._junction.stops)
+    def queries(self, count: int) -> list[Query]:
+        return [Probe(self._junction.onward + self._junction.stops)]
 
     def accept(self, answer: Answer) -> None:
+        if isinstance(answer, Pooled):
+            assert self.sums is not None
+            self.sums.accept(answer)
+            return
         assert isinstance(answer, Scores)
         if not all(map(math.isfinite, answer.logits)):
             raise PromptError(NOT_FINITE)

@@ -1,5 +1,6 @@
 """A run of tokens on its way through the scheduler."""
 
+import math
 from array import array
 
 from rowmill.engine.prefix_tree import Page
@@ -8,12 +9,13 @@ from rowmill.engine.prefix_tree import Page
 class Sequence:
     """`pages` hold exactly tokens[:computed], or will once the planned step has run.
 
-    When `computed` reaches the end, the sequence gets logits; then it gains a token or is done.
+    Positions from `first_output` on get logits. At its end a sequence gains a token or is done.
     """
 
     def __init__(self, tokens: list[int], adapter: int = 0) -> None:
         self.tokens = tokens
         self.adapter = adapter
+        self.depth: float = math.inf  # the layers that it needs: all, unless it says fewer
         self.computed = 0
         self.pages: list[Page] = []
         self.page_ids = array("i")  # of `pages`, ready to copy into a page table
@@ -22,3 +24,13 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are still needed."""
+        return len(self.tokens) - 1
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the cache, which holds neither logits nor states."""
+        return self.first_output

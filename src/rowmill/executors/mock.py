@@ -85,6 +85,7 @@ class MockEngine:
     description = DESCRIPTION
     context = CONTEXT
     tokenizer: Any = MockEncoder()
+    layers = 0
 
     def __init__(self, settings: EngineSettings, labels: Sequence[str] = ()) -> None:
         self.sequences = settings.batch_size or SEQUENCES

@@ -11,10 +11,10 @@ from rowmill.backends.cpu import kernels
 from rowmill.backends.cpu.contents import Contents, Packed
 from rowmill.backends.cpu.packed import open_packed, pack_in_memory
 from rowmill.backends.cpu.packing import Matrix, pack_whole
-from rowmill.backends.cpu.program import Attend, Embed, Multiply, Program, Select
+from rowmill.backends.cpu.program import Attend, Embed, Multiply, Program, Select, Tap
 from rowmill.backends.memory import default_cache_bytes
 from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network
-from rowmill.backends.step import Answer, Candidate, Choice, Probe, Query, Scores, Step
+from rowmill.backends.step import Answer, Candidate, Choice, Pooled, Probe, Query, Scores, Step
 from rowmill.backends.weights import Floats, Linear, Weight, WeightSource
 from rowmill.errors import DeviceMemoryError, RefusedError
 
@@ -84,10 +84,12 @@ class CpuBackend:
 
     def run(self, step: Step) -> Callable[[], list[Answer]]:
         exact = [self._exact_rows(query) for query in step.queries]
+        pooled = [Pooled.before(span) for span in step.spans]
         try:
-            answers: list[Answer] = self._model.run(step, exact, Choice, Candidate, Scores)
+            answers: list[Answer] = self._model.run(step, exact, pooled, Choice, Candidate, Scores)
         except MemoryError as error:
             raise DeviceMemoryError("the system has no more to give") from error
+        answers += pooled
         return lambda: answers
 
     def read_pages(self, pages: Sequence[int], tokens: int) -> bytes:
@@ -130,6 +132,8 @@ class CpuBackend:
                         model.set_rope(attention.rope.tolist())
                 case Select(x, out):
                     model.add_outputs(slot[x], slot[out])
+                case Tap(x, layer):
+                    model.add_tap(slot[x], layer)
         head, norm = network.head, network.final_norm
         model.set_head(packed[head], packed[norm], self._terms[head], slot[program.result])
 

@@ -41,7 +41,17 @@ class Select:
     out: Tensor
 
 
-Operation = Embed | Multiply | Attend | Select
+@dataclass(frozen=True)
+class Tap:
+    x: Tensor
+    layer: int
+
+    @property
+    def out(self) -> Tensor:
+        return self.x
+
+
+Operation = Embed | Multiply | Attend | Select | Tap
 
 
 class Program:
@@ -65,6 +75,11 @@ class Program:
 
     def outputs(self, x: Tensor) -> Tensor:
         return self._record(Select(x, Tensor(x.width, True)))
+
+    def tap(self, x: Tensor, layer: int) -> bool:
+        """Every layer is recorded. The replay stops at each step's own depth."""
+        self._record(Tap(x, layer))
+        return True
 
     def homes(self) -> dict[Tensor, Tensor]:
         """For each tensor, the first of those that take turns in its memory."""

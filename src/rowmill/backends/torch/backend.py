@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +21,7 @@ from rowmill.backends.torch.layout import lay_out, only_decodes
 from rowmill.backends.torch.ops import TorchOps
 from rowmill.backends.torch.parameters import DeviceWeights
 from rowmill.backends.torch.plain import PlainKernels
+from rowmill.backends.torch.pooling import Pooler
 from rowmill.backends.torch.queries import answer_queries
 from rowmill.backends.torch.staging import Tensors
 from rowmill.backends.torch.warmup import worst_steps
@@ -101,7 +104,12 @@ class TorchBackend:
     def run(self, step: Step) -> Callable[[], list[Answer]]:
         device, padded = self._device, self._device.queued and only_decodes(step)
         chosen = None if step.carried is None else self._chosen
-        staged = lay_out(step, self.page_size, self._kernels, padded=padded)
+        pooler = Pooler(device, step) if step.spans or step.depth else None
+        narrows = not step.pools(self._network.shape.layers)
+        kept = (
+            step if narrows else replace(step, outputs=np.arange(len(step.tokens), dtype=np.int32))
+        )
+        staged = lay_out(kept, self.page_size, self._kernels, padded=padded)
         with self._on_device():
             if not device.queued:
                 self._grow_cache(int(step.page_tables.max()))
@@ -110,12 +118,15 @@ class TorchBackend:
             else:
                 sent = staged.send(device)
                 carry(sent["rows"]["tokens"], chosen)
-                hidden = self._forward(sent)
+                hidden = self._forward(sent, pooler)
+            if not narrows:
+                hidden = hidden[device.upload(step.outputs)]
+            pooled = pooler.download() if pooler else list
             adapters = step.adapters[step.starts.searchsorted(step.outputs, "right") - 1]
             head = self._parameters.matrices[self._network.head]
             pending = answer_queries(self._kernels, device, head, hidden, step.queries, adapters)
         self._chosen = pending.tokens
-        return pending.wait
+        return lambda: [*pending.wait(), *pooled()]
 
     def read_pages(self, pages: Sequence[int], tokens: int) -> bytes:
         with self._on_device():
@@ -135,8 +146,8 @@ class TorchBackend:
                 vars(self).pop(name, None)
             self._device.release()
 
-    def _forward(self, step: Mapping[str, Tensors]) -> Tensor:
-        ops = TorchOps(self._kernels, self._parameters, self._cache.memory, step)
+    def _forward(self, step: Mapping[str, Tensors], pooler: Pooler | None = None) -> Tensor:
+        ops = TorchOps(self._kernels, self._parameters, self._cache.memory, step, pooler)
         return ops.norm(self._network.forward(ops), self._network.final_norm)
 
     def _choose_kernels(self, shape: Shape) -> PlainKernels:

@@ -28,7 +28,8 @@ class AttentionPlanner(Protocol):
 
 
 def only_decodes(step: Step) -> bool:
-    return len(step.tokens) == len(step.outputs) and not len(step.copy_to)
+    one_each = len(step.tokens) == len(step.outputs) == len(step.adapters)
+    return one_each and not len(step.copy_to) and not step.spans
 
 
 def padded_rows(rows: int) -> int:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rowmill.backends.torch.parameters import DeviceWeights
 from rowmill.backends.torch.plain import PlainKernels, QKTransform
+from rowmill.backends.torch.pooling import Pooler
 from rowmill.backends.torch.staging import Tensors
 from rowmill.backends.weights import Attention, Linear, Norm, Table
 
@@ -20,7 +21,9 @@ class TorchOps:
         parameters: DeviceWeights,
         cache: Tensor,
         step: Mapping[str, Tensors],
+        pooler: Pooler | None = None,
     ) -> None:
+        self._pooler = pooler
         self._kernels = kernels
         self._parameters = parameters
         self._cache = cache
@@ -37,6 +40,9 @@ class TorchOps:
 
     def outputs(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._rows["outputs"]) if "outputs" in self._rows else x
+
+    def tap(self, x: Tensor, layer: int) -> bool:
+        return self._pooler is None or self._pooler.tap(x, layer)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._kernels.norm(x, self._parameters.gains[norm]) if len(x) else x

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from rowmill.backends.torch.staging import Arrays, StagingBuffer, Tensors
 
 _LEAST_TEMPERATURE = 1e-30  # well inside float32
 _BLOCK_ROWS = 32  # of masks and of alternatives, whose temporaries are several times the logits
+_WHOLE_ROWS = 256  # of normalised probes at a time: 156 MB of logits for 152,000 tokens
 
 
 @dataclass(frozen=True)
@@ -43,17 +45,26 @@ def answer_queries(
         return y
 
     draws = {row: query for row, query in enumerate(queries) if isinstance(query, Draw)}
-    probes = {row: query for row, query in enumerate(queries) if isinstance(query, Probe)}
+    probes = {r: q for r, q in enumerate(queries) if isinstance(q, Probe) and not q.normalised}
+    whole = {r: q for r, q in enumerate(queries) if isinstance(q, Probe) and q.normalised}
     tokens = choices = probed = None
     if draws:
         tokens, choices = choose(kernels, device, logits(head, list(draws)), list(draws.values()))
-        if probes:
+        if probes or whole:
             rows = device.upload(np.array(list(draws)))
             tokens = tokens.new_zeros(len(queries)).index_copy_(0, rows, tokens)
     wanted = sorted({token for probe in probes.values() for token in probe.tokens})
     if probes:
         few = head.rows(device.upload(np.array(wanted, np.int64)))
         probed = device.download([logits(few, list(probes))])
+    blocks = []
+    for start in range(0, len(whole), _WHOLE_ROWS):
+        block = list(whole)[start : start + _WHOLE_ROWS]
+        owners = np.arange(len(block)).repeat([len(whole[row].tokens) for row in block])
+        columns = np.concatenate([whole[row].tokens for row in block])
+        every = logits(head, block).log_softmax(dim=1)
+        blocks.append(every[device.upload(owners), device.upload(columns)])
+    normalised = device.download([torch.cat(blocks)]) if blocks else None
 
     def wait() -> list[Answer]:
         answers: dict[int, Answer] = dict(zip(draws, choices(), strict=True)) if choices else {}
@@ -61,6 +72,10 @@ def answer_queries(
             column = {token: index for index, token in enumerate(wanted)}
             for (row, probe), values in zip(probes.items(), probed()[0].tolist(), strict=True):
                 answers[row] = Scores(tuple(values[column[token]] for token in probe.tokens))
+        if normalised:
+            logprobs = iter(normalised()[0].tolist())
+            for row, probe in whole.items():
+                answers[row] = Scores(tuple(islice(logprobs, len(probe.tokens))))
         return [answers[row] for row in range(len(queries))]
 
     return PendingAnswers(wait, tokens)

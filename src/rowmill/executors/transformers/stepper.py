@@ -32,6 +32,8 @@ _LEAST_TURN = 32  # steps before a batch may be broken up, which costs its rows 
 
 
 class TransformersStepper:
+    layers = 0
+
     def __init__(self, loaded: Loaded, tokenizer: Tokenizer, settings: EngineSettings) -> None:
         shape = loaded.shape
         self.tokenizer = tokenizer
@@ -78,6 +80,11 @@ class TransformersStepper:
         try:
             if request.hold or request.started:
                 raise PromptError("The transformers backend cannot split prefill from decode.")
+            if request.pooling:
+                raise PromptError(
+                    "The transformers backend gives no hidden states. The cpu and torch backends "
+                    "do, for the architectures that they run."
+                )
             group = self._intake.group(request)
         except (PromptError, RefusedError) as error:
             self._events.append(Result(request.id, len(request.prompt), error=str(error)))
@@ -150,7 +157,7 @@ class TransformersStepper:
 
     def _answers(self, decoding: Decoding) -> dict[int, Answer]:
         logits = decoding.logits([PAD if b.done else b.tokens[-1] for b in self._batch])
-        queries = {row: branch.query() for row, branch in enumerate(self._batch) if not branch.done}
+        queries = {row: b.queries(1)[0] for row, b in enumerate(self._batch) if not b.done}
         answers: dict[int, Answer] = {}
         with self._device.active():
             if draws := {row: q for row, q in queries.items() if isinstance(q, Draw)}:

@@ -58,11 +58,13 @@ class Decoder:
 
     def forward(self, ops: Ops[T]) -> T:
         x = ops.embed(self.tokens, self.positions)
-        for layer in self.layers:
+        for depth, layer in enumerate(self.layers, 1):
             # Past the last layer's keys and values, only the tokens that need logits matter.
             last = layer is self.layers[-1]
             qkv = ops.linear(x, layer.qkv, norm=layer.attention_norm)
             attended = ops.attend(qkv, layer.attention, outputs_only=last)
             x = ops.linear(attended, layer.out, add=ops.outputs(x) if last else x)
             x = ops.linear(ops.linear(x, layer.up, norm=layer.mlp_norm), layer.down, add=x)
+            if not ops.tap(x, depth):
+                break
         return x
