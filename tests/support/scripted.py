@@ -3,8 +3,8 @@
 import numpy as np
 
 from rowmill.backends.protocol import Shape
-from rowmill.backends.sampling import choose
-from rowmill.backends.step import Probe, Scores
+from rowmill.backends.sampling import choose, probe
+from rowmill.backends.step import Probe
 from rowmill.engine.engine import Engine
 from rowmill.engine.request import Result
 from rowmill.engine.settings import EngineSettings
@@ -62,9 +62,10 @@ class ScriptedBackend:
         assert [self._cache[slots, 1].tolist() for slots in seen] == hashes
 
         owners = np.searchsorted(step.starts, step.outputs, side="right") - 1
+        ends = step.positions[step.outputs] + 1
         self._answers = answers = [
-            answer(np.asarray(self.logits(adapters[owner], texts[owner]), np.float32), query)
-            for owner, query in zip(owners, step.queries, strict=True)
+            answer(np.asarray(self.logits(adapters[owner], texts[owner][:end]), np.float32), query)
+            for owner, end, query in zip(owners, ends, step.queries, strict=True)
         ]
         self.steps.append(step)
         return lambda: answers
@@ -95,7 +96,7 @@ def prefix_hashes(adapter, tokens):
 
 def answer(logits, query):
     if isinstance(query, Probe):
-        return Scores(tuple(logits[list(query.tokens)].tolist()))
+        return probe(logits, query)
     return choose(logits, query)
 
 

@@ -257,6 +257,9 @@ class Engine:
             self._events.append(delta)
         if branch.finished:
             group.unfinished -= 1
+            if group.unfinished == 0:
+                for later in group.next_round():  # first in line, while the prompt is cached
+                    self._scheduler.add(later, first=True)
             if group.request.hold and group.unfinished == 0 and branch.pages:
                 self._holds.keep(group.request.id, branch, len(group.request.prompt))
             self._scheduler.remove(branch)

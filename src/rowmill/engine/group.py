@@ -20,13 +20,17 @@ class SequenceGroup(ABC):
         self.cached_prompt_tokens: int | None = None  # None until a branch is admitted
         self.first_answer_at: float | None = None
 
+    def next_round(self) -> "list[Branch]":
+        """Called when every branch has finished. Makes and returns any more that are needed."""
+        return []
+
     @abstractmethod
     def result(self) -> Result:
         """The answer, once every branch has finished. The engine adds the token counts."""
 
 
 class Branch(Sequence, ABC):
-    """One sample of a request, or one fork in its labels."""
+    """One sample of a request, one node of its labels' tree, or its prompt alone."""
 
     def __init__(
         self, group: SequenceGroup, adapter: int, beyond_prompt: tuple[int, ...] = ()

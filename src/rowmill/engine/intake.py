@@ -9,7 +9,7 @@ from rowmill.backends.protocol import Shape
 from rowmill.engine.generation import Ending, Generation, Sampler
 from rowmill.engine.group import SequenceGroup
 from rowmill.engine.pooling import StatesOnly, StateSums
-from rowmill.engine.request import Pooling, Request
+from rowmill.engine.request import MAX_LABEL_BIAS, Pooling, Request
 from rowmill.engine.scoring import Scoring
 from rowmill.errors import PromptError
 from rowmill.text.detokenizer import Detokenizer
@@ -64,10 +64,13 @@ class Intake:
 
     def _scoring(self, request: Request, adapter: int, sums: StateSums | None) -> Scoring:
         self._check_tokens("A label", [token for label in request.labels for token in label])
-        group = Scoring(request, adapter, self._end_tokens, sums)
-        longest = max(len(branch.tokens) for branch in group.branches)
-        self._check_length(len(request.prompt), longest - len(request.prompt))
-        return group
+        self._check_length(len(request.prompt), max(map(len, request.labels)) - 1)
+        bias = request.label_bias
+        if bias and len(bias) != len(request.labels):
+            raise PromptError(f"{len(request.labels)} labels got {len(bias)} biases.")
+        if not all(abs(value) <= MAX_LABEL_BIAS for value in bias):
+            raise PromptError(f"A label's bias must be a number within {MAX_LABEL_BIAS:,} of 0.")
+        return Scoring(request, adapter, sums)
 
     def _samples(self, request: Request, adapter: int) -> Generation:
         sampling, tokenizer = request.sampling, self._tokenizer

@@ -10,6 +10,7 @@ from rowmill.errors import RefusedError
 
 MAX_SAMPLES = 1024
 MAX_LOGPROBS = 100
+MAX_LABEL_BIAS = 1_000_000
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
@@ -101,6 +102,8 @@ class Request:
     started: tuple[Choice, ...] = ()  # each sample's first token, if another engine chose it
     drawn: int = 0  # tokens at the prompt's end that earlier requests drew from the random stream
     pooling: Pooling | None = None  # if given, nothing is generated
+    label_bias: tuple[float, ...] = ()  # added to each label's log-probability, if given
+    exact_labels: bool = False  # prune no label, and report Result.label_mass
 
     @property
     def generates(self) -> bool:
@@ -140,6 +143,10 @@ class Result:
     error: str | None = None
     decode_seconds: float = field(default=0.0, compare=False)  # since its first token
     states: bytes = field(default=b"", repr=False)  # for Request.pooling: see `unpack_states`
+    # The logarithms of label_probs, always finite. Below that of scoring.PRUNING_ERROR they may be
+    # estimates, unless the request is exact.
+    label_scores: tuple[float, ...] = ()
+    label_mass: float | None = None  # the labels' total probability, before any bias
 
 
 Event = Delta | Result

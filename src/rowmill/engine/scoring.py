@@ -1,84 +1,131 @@
-"""Scoring labels: each one's probability if decoding could spell nothing but the labels.
+"""Scoring labels: the probability that the model's answer begins with each, renormalised.
 
-The labels' tokens form a tree, and only its forks need the model. Where one label is the start of
-another, the model's end tokens stand for stopping there.
+Where one label begins another, an answer counts for the longest label that it begins with.
+
+The tree of the labels' tokens is opened in rounds. The probability of a node's first token bounds
+that of all the labels below it, so nodes that cannot matter stay closed. A round is chosen only
+when the one before is complete, so the result does not depend on how steps are batched.
 """
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Collection, Sequence
 
 from rowmill.backends.step import Answer, Pooled, Probe, Query, Scores
 from rowmill.engine.generation import NOT_FINITE
 from rowmill.engine.group import Branch, SequenceGroup
+from rowmill.engine.label_tree import Node, label_tree
 from rowmill.engine.pooling import StateSums
 from rowmill.engine.request import Request, Result
 from rowmill.errors import PromptError
 
-Tokens = tuple[int, ...]
+PRUNING_ERROR = 1e-3  # the most that closed nodes can change any label's probability
+_LEAST_SHARE = 1e-6  # that longer labels leave to one that begins them: float32 resolves no less
 
 
-@dataclass(frozen=True, slots=True)
-class Junction:
-    """A place where the labels part."""
-
-    path: Tokens
-    onward: Tokens
-    stops: Tokens  # the end tokens, if a label ends here
-
-
-@lru_cache(maxsize=8)
-def junctions(labels: tuple[Tokens, ...], end_tokens: frozenset[int]) -> tuple[Junction, ...]:
-    whole = set(labels)
-    if () in whole or len(whole) < len(labels):
-        raise PromptError("Labels must not be empty, and no two may have the same tokens.")
-    onward: defaultdict[Tokens, set[int]] = defaultdict(set)
-    for label in labels:
-        for length, token in enumerate(label):
-            onward[label[:length]].add(token)
-    if not end_tokens and not whole.isdisjoint(onward):
-        raise PromptError("One label starts another, and the model has no end token.")
-    return tuple(
-        Junction(path, tuple(sorted(tokens)), tuple(sorted(end_tokens)) if path in whole else ())
-        for path, tokens in sorted(onward.items())
-        if path in whole or len(tokens) > 1 or (not path and len(labels) == 1)
-    )
+def log_sum(logs: Collection[float]) -> float:
+    top = max(logs)
+    return top + math.log(math.fsum(math.exp(value - top) for value in logs))
 
 
 class Scoring(SequenceGroup):
-    def __init__(
-        self, request: Request, adapter: int, end_tokens: frozenset[int], sums: StateSums | None
-    ) -> None:
+    """Unless the request is exact, all log-probabilities here lack one common term."""
+
+    def __init__(self, request: Request, adapter: int, sums: StateSums | None) -> None:
         super().__init__(request)
-        # For each fork, the chance of each next token, and under None that of stopping.
-        self.chances: dict[Tokens, dict[int | None, float]] = {}
-        for junction in junctions(request.labels, end_tokens):
-            Fork(self, adapter, junction)
-        self.sums = self.branches[0].sums = sums
+        self._adapter = adapter
+        self._sums = sums
+        self._bias = request.label_bias or (0.0,) * len(request.labels)
+        self._opened: dict[Node, float] = {}  # the log-probability of its path; parents first
+        self._closed: dict[Node, float] = {}  # that of its path[:start]
+        root = label_tree(request.labels)
+        probes = root.probes
+        if not request.exact_labels:
+            # What comes before the first fork, and the softmax's total there, scale every label
+            # alike. A label that ends at the fork needs the total, to know what is left for it.
+            probes = (Probe(probes[-1].tokens, normalised=root.label is not None),)
+        Opening(self, adapter, root, 0.0, probes).sums = sums
+
+    def opened(self, node: Node, logprob: float, onward: Sequence[float]) -> None:
+        """`logprob` is that of the node's path, and `onward` has each child's first token's."""
+        self._opened[node] = logprob
+        for child, step in zip(node.children, onward, strict=True):
+            (self._closed if child.probes else self._opened)[child] = logprob + step
+
+    def next_round(self) -> list[Branch]:
+        if not self._closed:
+            return []
+        wanted = list(self._closed) if self.request.exact_labels else self._worth_opening()
+        return [
+            Opening(self, self._adapter, node, self._closed.pop(node), node.probes)
+            for node in wanted
+        ]
 
     def result(self) -> Result:
-        probs = tuple(self._probability(label) for label in self.request.labels)
+        logprobs = self._logprobs()
+        scores = [logprob + bias for logprob, bias in zip(logprobs, self._bias, strict=True)]
+        top = max(scores)
+        mass = [math.exp(score - top) for score in scores]
+        total = math.fsum(mass)
         return Result(
             self.request.id,
             len(self.request.prompt),
-            label_probs=probs,
-            states=self.sums.states if self.sums else b"",
+            label_probs=tuple(share / total for share in mass),
+            label_scores=tuple(score - top - math.log(total) for score in scores),
+            label_mass=min(1.0, math.exp(log_sum(logprobs))) if self.request.exact_labels else None,
+            states=self._sums.states if self._sums else b"",
         )
 
-    def _probability(self, label: Tokens) -> float:
-        turns = ((label[:length], token) for length, token in enumerate((*label, None)))
-        return math.prod(self.chances[path][token] for path, token in turns if path in self.chances)
+    def _logprobs(self) -> list[float]:
+        """The labels below a closed node share its probability equally."""
+        logprobs = [0.0] * len(self._bias)
+        for node, logprob in self._closed.items():
+            for member in node.members:
+                logprobs[member] = logprob - math.log(len(node.members))
+        for node, logprob in reversed(self._opened.items()):
+            if node.label is not None:
+                if node.children:
+                    longer = log_sum([logprobs[m] for m in node.members if m != node.label])
+                    logprob += math.log(max(-math.expm1(longer - logprob), _LEAST_SHARE))
+                logprobs[node.label] = logprob
+        return logprobs
+
+    def _worth_opening(self) -> list[Node]:
+        """All but the least likely closed nodes, whose bounds together are negligible."""
+        bias, logprobs = self._bias, self._logprobs()
+        bounds = {}
+        for node, logprob in self._closed.items():
+            # What the node's labels do not take falls to the label above, with that one's bias.
+            takers = node.members if node.above is None else [*node.members, node.above]
+            bounds[node] = logprob + max(bias[label] for label in takers)
+        known = [logprobs[n.label] + bias[n.label] for n in self._opened if n.label is not None]
+        most = log_sum([*known, *bounds.values()])
+        nodes = sorted(bounds, key=lambda node: (bounds[node], node.path))
+        skipped = 0.0
+        for index, node in enumerate(nodes):
+            skipped += math.exp(bounds[node] - most)
+            if skipped > PRUNING_ERROR * (1 - skipped):
+                return nodes[index:]
+        return []
 
 
-class Fork(Branch):
-    def __init__(self, group: Scoring, adapter: int, junction: Junction) -> None:
-        super().__init__(group, adapter, junction.path)
+class Opening(Branch):
+    """Computes a node's path in one pass, with a probe at each of its last positions."""
+
+    def __init__(
+        self, group: Scoring, adapter: int, node: Node, logprob: float, probes: Sequence[Probe]
+    ) -> None:
+        super().__init__(group, adapter, node.path if node.children else node.path[:-1])
         self._scoring = group
-        self._junction = junction
+        self._node = node
+        self._logprob = logprob
+        self._probes = list(probes)  # those not yet answered
+
+    @property
+    def first_output(self) -> int:
+        return len(self.tokens) - len(self._probes)
 
     def queries(self, count: int) -> list[Query]:
-        return [Probe(self._junction.onward + self._junction.stops)]
+        return [*self._probes[:count]]
 
     def accept(self, answer: Answer) -> None:
         if isinstance(answer, Pooled):
@@ -88,13 +135,10 @@ class Fork(Branch):
         assert isinstance(answer, Scores)
         if not all(map(math.isfinite, answer.logits)):
             raise PromptError(NOT_FINITE)
-        onward = self._junction.onward
-        top = max(answer.logits)
-        mass = [math.exp(logit - top) for logit in answer.logits]
-        total = math.fsum(mass)
-        chances: dict[int | None, float] = {
-            token: share / total for token, share in zip(onward, mass, strict=False)
-        }
-        chances[None] = math.fsum(mass[len(onward) :]) / total
-        self._scoring.chances[self._junction.path] = chances
-        self.finished = True
+        del self._probes[0]
+        self.finished = not self._probes
+        forks = self.finished and bool(self._node.children)
+        if not forks:
+            self._logprob += answer.logits[0]
+        if self.finished:
+            self._scoring.opened(self._node, self._logprob, answer.logits if forks else ())

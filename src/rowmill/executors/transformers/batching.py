@@ -16,11 +16,16 @@ class Limits:
     pads: bool
 
 
+def prefill_length(branch: Branch) -> int:
+    """How many tokens lead up to the first logits that the branch needs."""
+    return branch.first_output + 1
+
+
 def tokens_to_come(branch: Branch) -> int:
-    """At most. A label's fork counts its one pass."""
+    """At most. A label's tokens are fed one a step, as if they were drawn."""
     request = branch.group.request
     if request.labels:
-        return 1
+        return len(branch.tokens) - branch.first_output
     return request.sampling.max_new_tokens - (len(branch.tokens) - len(request.prompt))
 
 
@@ -28,11 +33,11 @@ def next_batch(waiting: Sequence[Branch], limits: Limits) -> list[Branch]:
     """The first in line, so that none starves, and those that are nearest to it in length."""
     first = waiting[0]
     alike = [branch for branch in waiting[1:] if branch.adapter == first.adapter]
-    alike.sort(key=lambda branch: abs(len(branch.tokens) - len(first.tokens)))
+    alike.sort(key=lambda branch: abs(prefill_length(branch) - prefill_length(first)))
     batch, steps = [first], tokens_to_come(first)
-    shortest = longest = len(first.tokens)
+    shortest = longest = prefill_length(first)
     for branch in alike[: limits.rows - 1]:
-        shortest, longest = min(shortest, len(branch.tokens)), max(longest, len(branch.tokens))
+        shortest, longest = min(shortest, prefill_length(branch)), max(longest, prefill_length(branch))
         rows, steps = len(batch) + 1, max(steps, tokens_to_come(branch))
         if (
             longest - shortest > (_MOST_PADDING * (longest + steps) if limits.pads else 0)

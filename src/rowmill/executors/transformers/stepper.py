@@ -18,7 +18,7 @@ from rowmill.engine.request import EngineStats, Event, Request, Result
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import PromptError, RefusedError
 from rowmill.executors.transformers.adapters import select
-from rowmill.executors.transformers.batching import Limits, next_batch, tokens_to_come
+from rowmill.executors.transformers.batching import Limits, next_batch, prefill_length, tokens_to_come
 from rowmill.executors.transformers.decoding import PAD, Decoding
 from rowmill.executors.transformers.loading import Loaded
 from rowmill.text.tokenizer import Tokenizer
@@ -150,13 +150,14 @@ class TransformersStepper:
         if self._settings.adapters:
             select(self._model, batch[0].adapter)
         # Even a row that is done moves on a position a step, and none may leave the context.
-        room = self.context - max(len(branch.tokens) for branch in batch)
+        room = self.context - max(map(prefill_length, batch))
         steps = max(1, min(room, max(map(tokens_to_come, batch))))
-        self._decoding = Decoding(self._model, [branch.tokens for branch in batch], steps)
+        rows = [branch.tokens[: prefill_length(branch)] for branch in batch]
+        self._decoding = Decoding(self._model, rows, steps)
         return self._decoding
 
     def _answers(self, decoding: Decoding) -> dict[int, Answer]:
-        logits = decoding.logits([PAD if b.done else b.tokens[-1] for b in self._batch])
+        logits = decoding.logits([PAD if b.done else b.tokens[b.first_output] for b in self._batch])
         queries = {row: b.queries(1)[0] for row, b in enumerate(self._batch) if not b.done}
         answers: dict[int, Answer] = {}
         with self._device.active():
@@ -167,7 +168,8 @@ class TransformersStepper:
                 answers.update(zip(draws, wait(), strict=True))
             for row, query in queries.items():
                 if isinstance(query, Probe):
-                    answers[row] = Scores(tuple(logits[row, list(query.tokens)].tolist()))
+                    values = logits[row].log_softmax(dim=0) if query.normalised else logits[row]
+                    answers[row] = Scores(tuple(values[list(query.tokens)].tolist()))
         return answers
 
     def _should_end(self, decoding: Decoding) -> bool:
@@ -212,6 +214,8 @@ class TransformersStepper:
         self._counts["output_tokens"] += not group.request.labels
         branch.done = branch.finished
         group.unfinished -= branch.finished
+        if not group.unfinished:
+            self._waiting[:0] = group.next_round()
         if not group.unfinished:
             self._withdraw(group)
             result = replace(group.result(), computed_prompt_tokens=group.computed_prompt_tokens)
