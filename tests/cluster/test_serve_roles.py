@@ -2,14 +2,19 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 from support.checkpoints import write_adapter
+from support.scripted import results_of
 from support.serving import HOST, eventually, http_bytes, running_server
 from support.split import Relay, cut_pages_short, dead_port
 
 from rowmill.cli.main import main
+from rowmill.cluster.decoder import decoder_loader
+from rowmill.engine.request import Pooling, Request
+from rowmill.engine.settings import EngineSettings
+from rowmill.executors.loader import load_native
 
 SECRET = ("--link-secret", "shared by all")
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
@@ -71,6 +76,20 @@ def computed(server):
 def is_empty(prompt):
     health = prompt.get("/health")[1]
     return not health["held_prompts"] and not any(w["held_pages"] for w in health["workers"])
+
+
+def test_states_and_label_scores_come_whole_from_a_prompt_engine(tiny_model, flags, prompt):
+    adapters = dict([flags[1].split("=", 1)])
+    settings = EngineSettings(str(tiny_model), threads=1, adapters=adapters)
+    labelled = {"labels": ((7,), (8, 9)), "label_bias": (0.0, 4.0), "exact_labels": True}
+    requests = [
+        Request(0, (3, 4, 5), pooling=Pooling((1,), 1)),
+        Request(1, (6, 4, 5), pooling=Pooling((1, 2)), **labelled),
+    ]
+    load_split = decoder_loader([f"{HOST}:{prompt.port}"], SECRET[1])
+    with closing(load_native(settings)) as whole, closing(load_split(settings)) as split:
+        assert results_of(split, requests) == results_of(whole, requests)
+        assert split.stats().steps == 0
 
 
 def test_a_split_server_answers_as_a_single_one_and_outlives_its_prompt_engines(

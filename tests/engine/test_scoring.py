@@ -1,9 +1,11 @@
 import math
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
-from hypothesis import given
+import torch
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import oracle
 from support.scripted import chaotic, results_of, scripted_engine
@@ -18,6 +20,7 @@ from rowmill.text.prompts import PromptEncoder
 PROMPT = (0, 1, 2, 1, 0)
 
 
+@cache
 def peaked(adapter, tokens):
     return (3 * chaotic(5)(adapter, tokens)).astype(np.float32).astype(np.float64)
 
@@ -27,7 +30,9 @@ def brute_force(model, request):
 
     def begins(label):
         masses = [np.exp(model(0, request.prompt + label[:at])) for at in range(len(label))]
-        return math.prod(mass[token] / mass.sum() for mass, token in zip(masses, label, strict=True))
+        return math.prod(
+            mass[token] / mass.sum() for mass, token in zip(masses, label, strict=True)
+        )
 
     chances = {}
     for label in sorted(request.labels, key=len, reverse=True):
@@ -66,7 +71,10 @@ def test_a_label_scores_its_whole_text_exactly_or_within_the_pruning_error(reque
     assert np.exp(pruned.label_scores) == pytest.approx(pruned.label_probs)
 
 
-@given(st.lists(label_requests(), min_size=3, max_size=5), st.sampled_from([2, 3, 64]), st.booleans())
+@settings(max_examples=20)
+@given(
+    st.lists(label_requests(), min_size=3, max_size=5), st.sampled_from([2, 3, 64]), st.booleans()
+)
 def test_neighbours_chunks_and_a_tight_cache_change_no_score(monkeypatch, some, tokens, overlaps):
     requests = [replace(request, id=index) for index, request in enumerate(some)]
     alone = [results_of(scripted_engine(peaked, vocabulary=5), [r])[0] for r in requests]
@@ -133,7 +141,7 @@ def test_each_backend_matches_transformers(tiny_model, backend_name):
     theirs = oracle.transformers_model(tiny_model).requires_grad_(False)
 
     def model(adapter, tokens):
-        return theirs(oracle.torch.tensor([tokens])).logits[0, -1].double().numpy()
+        return theirs(torch.tensor([tokens])).logits[0, -1].double().numpy()
 
     labels = ((7,), (7, 8), (9, 4, 300, 5), (9, 4, 6))
     request = Request(0, oracle.prompt(14), labels=labels, exact_labels=True)

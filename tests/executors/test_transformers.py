@@ -11,7 +11,7 @@ from support.checkpoints import write_adapter, write_tokenizer
 from support.torch_backend import finish
 
 import rowmill
-from rowmill.engine.request import Delta, Request, Sampling
+from rowmill.engine.request import Delta, Pooling, Request, Sampling
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.loader import load_engine
@@ -107,10 +107,19 @@ def test_the_generation_settings_act_as_in_our_engine(tiny_model, sampling):
 
 
 def test_labels_that_begin_alike_are_scored_as_in_our_engine(tiny_model):
-    asked = [replace(r, labels=((7,), (7, 8), (9, 4))) for r in requests()]
+    labels = ((7,), (7, 8), (9, 4, 5, 6), (9, 4, 3))
+    asked = [replace(r, labels=labels, exact_labels=r.id % 2 == 0) for r in requests()]
     theirs, ours = (finish(stepper(tiny_model, b), asked) for b in ("transformers", "reference"))
     for got, expected in zip(theirs, ours, strict=True):
         assert got.label_probs == pytest.approx(expected.label_probs, abs=1e-4)
+        assert got.label_scores == pytest.approx(expected.label_scores, abs=1e-3)
+
+
+def test_hidden_states_are_refused_with_the_way_out(tiny_model):
+    theirs = stepper(tiny_model)
+    (result,) = finish(theirs, [Request(0, (3, 4), pooling=Pooling((1,)))])
+    assert theirs.layers == 0
+    assert "The cpu and torch backends" in result.error
 
 
 def test_the_checkpoints_own_generation_settings_are_ignored(tiny_model, tmp_path):

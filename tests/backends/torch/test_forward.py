@@ -1,3 +1,5 @@
+from dataclasses import asdict, replace
+
 import numpy as np
 import pytest
 from support.torch_backend import (
@@ -8,9 +10,10 @@ from support.torch_backend import (
     make_step,
     opened,
     pair,
+    queued_device,
 )
 
-from rowmill.backends.step import Draw, Probe
+from rowmill.backends.step import Draw, Probe, Span
 from rowmill.backends.torch import plain
 from rowmill.backends.torch.backend import TorchBackend
 from rowmill.backends.torch.devices import default_precision
@@ -84,6 +87,23 @@ def test_a_prompt_in_chunks_that_need_no_logits_matches_the_reference(triton):
     assert ours.run(first)() == reference.run(first)() == []
     second = make_step([(tokens(5), 20, [0, 1])])
     np.testing.assert_allclose(logits(ours, second), logits(reference, second), atol=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "layers"), [([0, 1, 2, 3, 4], ()), ([1, 2, 4], (1,)), ([1, 2, 4], (2, 1))]
+)
+def test_any_tokens_give_log_probabilities_beside_pooled_states(outputs, layers):
+    ours, reference = pair(device=queued_device())
+    sums = np.ones((len(layers), CONFIGS["llama"]["hidden_size"]))
+    step = replace(
+        make_step([(tokens(3), 0, [0]), (tokens(2), 0, [1])], adapters=[1, 0]),
+        outputs=np.array(outputs, np.int32),
+        queries=tuple(Probe((9, 4, 150)[: 1 + at % 3], normalised=at != 2) for at in outputs),
+        spans=(Span(1, 3, layers, sums), Span(3, 5, layers[:1], sums[:1])) if layers else (),
+    )
+    for got, expected in zip(ours.run(step)(), reference.run(step)(), strict=True):
+        for name, values in asdict(expected).items():
+            np.testing.assert_allclose(getattr(got, name), values, atol=5e-4)
 
 
 def test_draws_and_probes_mix_in_one_step(triton):

@@ -37,7 +37,10 @@ def next_batch(waiting: Sequence[Branch], limits: Limits) -> list[Branch]:
     batch, steps = [first], tokens_to_come(first)
     shortest = longest = prefill_length(first)
     for branch in alike[: limits.rows - 1]:
-        shortest, longest = min(shortest, prefill_length(branch)), max(longest, prefill_length(branch))
+        shortest, longest = (
+            min(shortest, prefill_length(branch)),
+            max(longest, prefill_length(branch)),
+        )
         rows, steps = len(batch) + 1, max(steps, tokens_to_come(branch))
         if (
             longest - shortest > (_MOST_PADDING * (longest + steps) if limits.pads else 0)

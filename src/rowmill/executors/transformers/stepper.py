@@ -18,7 +18,12 @@ from rowmill.engine.request import EngineStats, Event, Request, Result
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import PromptError, RefusedError
 from rowmill.executors.transformers.adapters import select
-from rowmill.executors.transformers.batching import Limits, next_batch, prefill_length, tokens_to_come
+from rowmill.executors.transformers.batching import (
+    Limits,
+    next_batch,
+    prefill_length,
+    tokens_to_come,
+)
 from rowmill.executors.transformers.decoding import PAD, Decoding
 from rowmill.executors.transformers.loading import Loaded
 from rowmill.text.tokenizer import Tokenizer
