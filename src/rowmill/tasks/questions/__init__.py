@@ -1,0 +1,1 @@
+"""Typed questions, whose prompts rowmill writes."""
