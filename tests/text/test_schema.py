@@ -226,6 +226,7 @@ DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
     [
         (pydantic.TypeAdapter(set[int]).json_schema(), [1, 2], [1, 1], "uniqueItems at x"),
         ({"oneOf": [WHOLE, {"type": "number"}]}, 1.5, 1, "oneOf"),
+        ({"oneOf": [record(a=WHOLE), record(a=WHOLE, b=WHOLE)]}, A, AB, "oneOf"),
         ({"type": "string", "not": {"const": "a"}}, "b", "a", "not"),
         ({"type": "array", "contains": TEXT}, [1, "a"], [1], "contains"),
         (DECIMAL, "-1.5", "-", "pattern"),

@@ -61,14 +61,17 @@ def reason(message: str) -> str:
 def _compile(schema: str, *, close: bool) -> Grammar:
     document = Document(json.loads(schema))
     _check_choices(document)
-    if close:
-        close_objects(document)
     exact = True
     for node in document.nodes:
         if "format" in node and not _knows_format(str(node["format"])):
             del node["format"]  # an annotation, so there is nothing to check either
         if _drop_spent_patterns(node):
             exact = False
+    # Closed alternatives may exclude each other where the schema's own do not.
+    if any("oneOf" in node for node in document.nodes) and _problem(document.root):
+        exact = False
+    if close:
+        close_objects(document)
     if not _problem(document.root):
         return Grammar(_source(document.root), exact)
     for node in document.nodes:
