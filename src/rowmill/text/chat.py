@@ -1,16 +1,20 @@
 """Conversations: their checks, and the checkpoint's chat template that lays them out."""
 
+import dataclasses
 import datetime
 import json
 import logging
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.exceptions
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+import jinja2.utils
 
 from rowmill.errors import PromptError, RefusedError
 
@@ -30,6 +34,32 @@ class _GenerationTag(jinja2.ext.Extension):
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
         return jinja2.nodes.Scope(body, lineno=line)
+
+
+class _DictMaker:
+    """Stands for `dict`. The class itself offers `dict.update(x)`, which the sandbox lets by."""
+
+    def __call__(self, /, *pairs: Any, **values: Any) -> dict[Any, Any]:
+        return dict(*pairs, **values)
+
+    def fromkeys(self, keys: Any, value: object = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Python finds a namespace's entries as attributes, so none may pose as a special method."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise jinja2.exceptions.SecurityError(f"the name {name!r} is unsafe in a namespace")
+        super().__setitem__(name, value)
+
+
+def _namespace(*pairs: Any, **values: Any) -> _Namespace:
+    namespace = _Namespace()
+    for name, value in dict(*pairs, **values).items():
+        namespace[name] = value
+    return namespace
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -53,6 +83,7 @@ class ChatTemplate:
             extensions=[_GenerationTag, jinja2.ext.loopcontrols],
         )
         environment.filters["tojson"] = _to_json
+        environment.globals.update(dict=_DictMaker(), namespace=_namespace)
         try:
             self._template = environment.from_string(source)
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
@@ -108,7 +139,7 @@ def plain_text(messages: Sequence[Message]) -> str:
 
 
 def checked_messages(messages: Sequence[object]) -> list[Message]:
-    """Copies in which the role and the content are strings."""
+    """Copies of plain data, in which the role and the content are strings."""
     if len(messages) > MAX_MESSAGES:
         raise PromptError(f"There are {len(messages):,} messages. The limit is {MAX_MESSAGES:,}.")
     return [_checked(message, number) for number, message in enumerate(messages, 1)]
@@ -128,4 +159,25 @@ def _checked(message: object, number: int) -> Message:
         content = "\n".join(texts)
     if not isinstance(content, str):
         raise PromptError(f"The content of message {number} must be a string.")
-    return {**message, "role": "system" if role == "developer" else role, "content": content}
+    checked = {**message, "role": "system" if role == "developer" else role, "content": content}
+    try:
+        return {key: _plain(value) for key, value in checked.items()}
+    except RecursionError:
+        raise PromptError(f"Message {number} is nested too deep, or holds itself.") from None
+
+
+def _plain(value: Any) -> Any:
+    """A template may call any public method of what it is given, so it gets only JSON's types."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(member) for member in value]
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if dataclasses.is_dataclass(value):
+        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    return _plain(value.model_dump()) if hasattr(value, "model_dump") else str(value)
