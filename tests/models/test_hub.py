@@ -3,47 +3,69 @@
 import hashlib
 import json
 import socket
+import subprocess
+import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot_download
 from support.checkpoints import write_adapter
 
 from rowmill.errors import RefusedError
-from rowmill.models.hub import locate, locate_adapter, on_disk
+from rowmill.models.hub import locate, locate_adapter, on_disk, pin, plain_name
+from rowmill.text.tokenizer import Tokenizer
 
-COMMIT = "c" * 40
+COMMIT, LATER = "c" * 40, "d" * 40
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Every repository has two commits, whose files differ by the server's `changes`."""
+
     def do_GET(self):
         hub = self.server
         hub.asked.append(self.path)
-        path = self.path.partition("?")[0]
-        name = "/".join(path.removeprefix("/api/models").split("/")[1:3])
-        file = path.partition("/resolve/")[2].partition("/")[2]
-        if hub.status:
-            self.reply(hub.status)
+        steps = self.path.partition("?")[0].removeprefix("/api/models").split("/")[1:]
+        name, (verb, revision, *file) = "/".join(steps[:2]), steps[2:] or ("revision", "main")
+        revision = unquote(revision)
+        known = (commit for commit in (COMMIT, LATER) if commit.startswith(revision))
+        self.commit = hub.forced_commit or hub.refs.get(revision) or next(known, None)
+        files = hub.repositories.get(name, {}) | (hub.changes if self.commit == LATER else {})
+        if status := hub.status or hub.failures.pop((self.command, verb), None):
+            self.reply(status)
         elif name not in hub.repositories:
             self.reply(401, code="RepoNotFound")
-        elif path.startswith("/api/"):
-            siblings = [{"rfilename": each} for each in hub.repositories[name]]
-            self.reply(200, json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode())
+        elif not self.commit:
+            self.reply(404, code="RevisionNotFound")
+        elif verb == "revision":
+            listing = {
+                "id": name,
+                "sha": self.commit,
+                "siblings": [{"rfilename": f} for f in files],
+            }
+            hub.refs |= hub.moves
+            self.reply(200, json.dumps(listing).encode())
+        elif verb == "tree":
+            tree = [{"type": "file", "path": f, "size": len(files[f]), "oid": f} for f in files]
+            self.reply(200, json.dumps(tree).encode())
         elif "gated" in name:
             self.reply(401, code="GatedRepo")
         else:
-            self.reply(200, hub.repositories[name][file])
+            self.reply(200, files[file[0]])
 
     do_HEAD = do_GET
 
     def reply(self, status, body=b"", code=None):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.commit or "")
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
         if code:
             self.send_header("X-Error-Code", code)
+        if status == 429:
+            self.send_header("Retry-After", "7")
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
@@ -65,7 +87,12 @@ def contents(folder):
 @pytest.fixture
 def hub(tiny_model, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.asked, server.status = [], None
+    server.asked, server.waits, server.status, server.forced_commit = [], [], None, None
+    server.refs = {"main": COMMIT, "refs/pr/1": LATER}
+    server.moves = {}  # refs that change once a listing has been made
+    server.failures = {}  # by method and route, a status that is given once
+    server.changes = {"model.safetensors": b"later", "adapter_model.safetensors": b"later"}
+    monkeypatch.setattr(time, "sleep", server.waits.append)
     server.repositories = {"mill/tiny": contents(tiny_model) | {"pytorch_model.bin": b"pickle"}}
     address = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -142,8 +169,9 @@ def test_offline_a_model_that_is_not_cached_is_refused(hub, monkeypatch):
 
 def test_a_hub_that_is_down_is_not_mistaken_for_a_missing_model(hub):
     hub.status = 503
-    with pytest.raises(RefusedError, match="cannot be reached"):
+    with pytest.raises(RefusedError, match=r"busy or down \(HTTP 503\). Try again later"):
         locate("mill/tiny")
+    assert len(hub.asked) == 4
 
 
 def test_a_cache_that_another_program_filled_serves_while_the_hub_is_down(hub):
@@ -151,7 +179,9 @@ def test_a_cache_that_another_program_filled_serves_while_the_hub_is_down(hub):
     for note in (folder.parents[1] / ".no_exist" / COMMIT).iterdir():
         note.unlink()
     hub.status = 503
-    assert locate("mill/tiny") == folder
+    hub.asked.clear()
+    assert locate("mill/tiny") == locate("mill/tiny") == folder
+    assert len(hub.asked) == 1
 
 
 def test_an_adapter_comes_from_the_hub_and_then_from_the_cache(hub, tiny_model, tmp_path):
@@ -174,3 +204,186 @@ def test_a_missing_folder_is_not_looked_for_on_the_hub(hub, given):
     with pytest.raises(RefusedError, match="There is no folder"):
         locate(given)
     assert hub.asked == []
+
+
+def download_elsewhere(hub, cache, names=None):
+    """Fills the cache file by file, as another program does, with no record of absent files."""
+    for name in names or hub.repositories["mill/tiny"]:
+        hf_hub_download("mill/tiny", name, cache_dir=cache)
+    hub.asked.clear()
+    return cache / "models--mill--tiny"
+
+
+@pytest.mark.parametrize("names", [None, ["config.json"]], ids=["whole", "config alone"])
+@pytest.mark.parametrize("weights", [False, True])
+def test_the_cached_commit_is_used_after_main_has_moved(hub, tmp_path, names, weights):
+    storage = download_elsewhere(hub, tmp_path / "hub", names)
+    hub.refs["main"] = LATER
+    assert locate("mill/tiny", weights=weights).name == COMMIT
+    assert hub.asked and all(COMMIT in path for path in hub.asked)
+    assert (storage / "refs" / "main").read_text() == COMMIT
+    assert [path.name for path in (storage / "snapshots").iterdir()] == [COMMIT]
+
+
+def test_a_model_from_hf_download_needs_no_request(hub, tmp_path):
+    folder = snapshot_download("mill/tiny", cache_dir=tmp_path / "hub")
+    hub.refs["main"] = LATER
+    hub.asked.clear()
+    assert str(locate(pin("mill/tiny"))) == folder
+    assert hub.asked == []
+
+
+def test_a_cached_model_is_pinned_and_found_without_the_client(hub):
+    locate("mill/tiny")
+    program = """
+import sys
+sys.modules["huggingface_hub"] = None
+from rowmill.models.hub import locate, pin
+print(locate(pin("mill/tiny")).name)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == COMMIT
+
+
+def test_main_may_move_during_a_download(hub, tiny_model):
+    hub.moves = {"main": LATER}
+    locate("mill/tiny", weights=False)
+    assert contents(locate("mill/tiny")) == contents(tiny_model)
+
+
+def test_a_pinned_name_means_one_commit_on_a_machine_that_has_another(hub, tmp_path, monkeypatch):
+    hub.repositories["mill/lora"] = {
+        "adapter_config.json": b"{}",
+        "adapter_model.safetensors": b"1",
+    }
+    model, adapter = pin("mill/tiny"), pin("mill/lora")
+    assert (plain_name(model), plain_name(adapter)) == ("mill/tiny", "mill/lora")
+    hub.refs["main"] = LATER
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "node"))
+    assert locate("mill/tiny").name == locate_adapter("mill/lora").name == LATER
+    assert on_disk(model) is None
+    assert locate(model).name == on_disk(model).name == locate_adapter(adapter).name == COMMIT
+    assert locate("mill/tiny").name == LATER
+
+
+@pytest.mark.parametrize("revision", ["refs/pr/1", LATER, LATER[:7]])
+def test_a_revision_is_fetched_once_and_leaves_main_alone(hub, tmp_path, revision):
+    locate("mill/tiny")
+    assert contents(locate(pin("mill/tiny", revision)))["model.safetensors"] == b"later"
+    hub.asked.clear()
+    assert locate(pin("mill/tiny", revision)) == locate(f"mill/tiny@{revision}")
+    assert pin("mill/tiny") == f"mill/tiny@{COMMIT}"
+    assert hub.asked == []
+    assert scan_cache_dir(tmp_path / "hub").warnings == []
+
+
+def test_pinning_leaves_no_ref_without_a_snapshot(hub, tmp_path):
+    hub.repositories["mill/gguf"] = {"model.gguf": b""}
+    assert pin("mill/gguf") == f"mill/gguf@{COMMIT}"
+    pin("mill/tiny")
+    cache = scan_cache_dir(tmp_path / "hub")
+    assert (cache.warnings, [list(repo.refs) for repo in cache.repos]) == ([], [["main"]])
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "message"),
+    [
+        ("mill/tiny", "v9", "has no revision v9"),
+        ("mill/tiny", "../../x", "cannot be a revision"),
+        ("mill/tiny", "", "cannot be a revision"),
+        ("mill/tiny@v1", "v2", "Give one"),
+        ("mill/typo", None, "no such model"),
+        (".", "main", "is a path"),
+    ],
+)
+def test_a_revision_that_cannot_be_had_is_refused(hub, model, revision, message):
+    with pytest.raises(RefusedError, match=message):
+        pin(model, revision)
+
+
+def test_a_folder_keeps_its_name(hub, tmp_path, monkeypatch):
+    (tmp_path / "run@2").mkdir()
+    monkeypatch.chdir(tmp_path)
+    for folder in ("run@2", "/only/on/the/nodes@2"):
+        assert pin(folder) == plain_name(folder) == folder
+    assert hub.asked == []
+
+
+def test_a_machine_that_cannot_learn_the_commit_says_so(hub, monkeypatch, caplog):
+    assert pin("mill/private", remote=True) == "mill/private"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert pin("mill/tiny", "v2") == "mill/tiny@v2"
+    assert pin("mill/tiny", LATER) == f"mill/tiny@{LATER}"
+    assert caplog.text.count("each machine that loads it will use its own") == 2
+
+
+def test_a_mirror_that_serves_another_commit_is_refused(hub):
+    hub.forced_commit = LATER
+    with pytest.raises(RefusedError, match="did not answer with that commit"):
+        locate(f"mill/tiny@{COMMIT}")
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again(hub, tiny_model, status):
+    hub.failures = dict.fromkeys(
+        [("GET", "revision"), ("HEAD", "resolve"), ("GET", "resolve")], status
+    )
+    assert contents(locate("mill/tiny")) == contents(tiny_model)
+    assert (hub.failures, hub.waits[0]) == ({}, 7 if status == 429 else 1)
+
+
+def test_a_tokenizer_of_the_older_kind_is_fetched(hub):
+    vocabulary = {"a": 0, "b": 1, "ab": 2}
+    hub.repositories["mill/old"] = {
+        "config.json": b"{}",
+        "vocab.json": json.dumps(vocabulary).encode(),
+        "merges.txt": b"#version: 0.2\na b\n",
+        "added_tokens.json": b'{"<pad>": 4, "<new>": 3}',
+        "tokenizer_config.json": b'{"pad_token": "<pad>"}',
+    }
+    tokenizer = Tokenizer(locate("mill/old", weights=False))
+    assert tokenizer.backend.encode("ab<new>").ids == [2, 3]
+    assert tokenizer.backend.token_to_id("<pad>") == 4
+    hub.asked.clear()
+    locate("mill/old", weights=False)
+    assert hub.asked == []
+
+
+@pytest.mark.parametrize(
+    ("absent", "message"),
+    [
+        ("chat_template.jinja", "no chat template"),
+        ("tokenizer_config.json", "no tokenizer_config.json"),
+        ("tokenizer.json", "no tokenizer for"),
+    ],
+)
+def test_a_cache_that_lacks_a_needed_file_is_refused_offline_and_completed_online(
+    hub, tmp_path, monkeypatch, absent, message
+):
+    files = hub.repositories["mill/tiny"]
+    files |= {"tokenizer_config.json": b"{}", "chat_template.jinja": b"{{ messages }}"}
+    download_elsewhere(hub, tmp_path / "hub", files.keys() - {absent})
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(RefusedError, match=f"{message}.*Go online once"):
+        locate("mill/tiny")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert (locate("mill/tiny") / absent).is_file()
+
+
+@pytest.mark.parametrize(
+    ("config", "kind"),
+    [
+        ({"model_type": "t5", "is_encoder_decoder": True}, r"an encoder-decoder model \(t5\)"),
+        ({"model_type": "distilbert"}, r"an encoder \(distilbert\)"),
+        ({"model_type": "novel", "architectures": ["NovelForMaskedLM"]}, "an encoder"),
+        ({"model_type": "opt", "architectures": ["OPTForSequenceClassification"]}, "a classifier"),
+    ],
+)
+def test_a_model_that_writes_no_text_is_refused_by_its_kind_from_the_config(hub, config, kind):
+    hub.repositories["mill/tiny"]["config.json"] = json.dumps(config).encode()
+    with pytest.raises(RefusedError, match=f"^mill/tiny is {kind}"):
+        locate("mill/tiny")
+    folder = on_disk("mill/tiny")
+    assert list(contents(folder)) == ["config.json"]
+    for model in (pin("mill/tiny"), folder):
+        with pytest.raises(RefusedError, match=kind):
+            locate(model, weights=False)

@@ -1,15 +1,27 @@
 """Downloads from the Hugging Face Hub. Imported only when the cache lacks something."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import errors
 
 from rowmill.errors import RefusedError
+from rowmill.models.hub_cache import COMMIT, Snapshot, cache_root
+
+log = logging.getLogger(__name__)
 
 _LISTING_SECONDS = 20
+_BUSY = (429, 500, 502, 503, 504)
+_RETRY_SECONDS = (1, 3, 9)  # the waits, unless the Hub asks for longer
+_LONGEST_WAIT_SECONDS = 60
+
+Reply = TypeVar("Reply")
 
 
 class UnreachableError(RefusedError):
@@ -17,29 +29,46 @@ class UnreachableError(RefusedError):
 
 
 class Repository:
-    def __init__(self, name: str, cache: Path) -> None:
+    """One commit. Files are asked for by its hash, so the client moves no ref in the cache."""
+
+    def __init__(self, name: str, revision: str, *, retry: bool = True) -> None:
         self._name = name
-        self._cache = cache
-        with self._explained():
-            listing = huggingface_hub.HfApi().model_info(name, timeout=_LISTING_SECONDS)
+        self._revision = revision
+        self._cache = cache_root()
+        ask = partial(huggingface_hub.HfApi().model_info, name, timeout=_LISTING_SECONDS)
+        listing = self._request(partial(ask, revision=revision), retry=retry)
+        commit = listing.sha or ""
+        if not COMMIT.fullmatch(commit) or (COMMIT.fullmatch(revision) and commit != revision):
+            raise self._other_commit(revision)
+        self.snapshot = Snapshot(name, commit)
         self.names = {file.rfilename for file in listing.siblings or ()}
 
-    def fetch(self, names: Sequence[str]) -> Path:
-        """Download those of `names` that exist, and return the folder that they are in."""
-        present = [name for name in names if name in self.names]
-        if not present:
-            raise RefusedError(f"{self._name} has no file {names[0]}.")
+    def fetch(self, names: Iterable[str]) -> None:
+        commit = self.snapshot.commit
+        download = partial(huggingface_hub.hf_hub_download, revision=commit, cache_dir=self._cache)
+        for name in sorted(names):
+            path = self._request(partial(download, self._name, name))
+            if Path(str(path)).parent.name != commit:
+                raise self._other_commit(commit)
+
+    def _request(self, send: Callable[[], Reply], *, retry: bool = True) -> Reply:
         with self._explained():
-            for name in present:
-                path = huggingface_hub.hf_hub_download(self._name, name, cache_dir=self._cache)
-        snapshot = Path(path).parent
-        # The cache's own way to record a missing file, so that no later start has to ask.
-        absent = snapshot.parents[1] / ".no_exist" / snapshot.name
-        with contextlib.suppress(OSError):
-            for name in set(names) - self.names:
-                absent.mkdir(parents=True, exist_ok=True)
-                (absent / name).touch()
-        return snapshot
+            for seconds in _RETRY_SECONDS if retry else ():
+                try:
+                    return send()
+                except Exception as error:
+                    response = _response(error)
+                    if response is None or response.status_code not in _BUSY:
+                        raise
+                asked = response.headers.get("Retry-After", "")
+                wait = min(
+                    max(seconds, int(asked) if asked.isdecimal() else 0), _LONGEST_WAIT_SECONDS
+                )
+                log.info(
+                    "The Hub is busy (HTTP %d). Trying again in %d s.", response.status_code, wait
+                )
+                time.sleep(wait)
+            return send()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -51,11 +80,21 @@ class Repository:
                 f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
                 "then run `hf auth login` or set HF_TOKEN."
             ) from error
+        except errors.RevisionNotFoundError as error:
+            way_out = f"Its branches and tags are listed at https://huggingface.co/{name}."
+            if COMMIT.fullmatch(self._revision):
+                way_out = f"Check the hash. If it is the cache's, run `hf download {name}`."
+            raise RefusedError(f"{name} has no revision {self._revision}. {way_out}") from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             raise self._missing() from error
         except Exception as error:  # the HTTP library, and so its errors, varies with the version
             cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-            status = getattr(getattr(cause, "response", None), "status_code", None)
+            status = getattr(_response(error), "status_code", None)
+            if status in _BUSY:
+                raise UnreachableError(
+                    f"{name} is not all in the cache, and the Hub is busy or down (HTTP {status}). "
+                    "Try again later, or give a folder that holds it."
+                ) from error
             if status == 404:
                 raise self._missing() from error
             if status in (401, 403):
@@ -76,8 +115,20 @@ class Repository:
                 "Go online once to download it, or give a folder that holds it."
             ) from error
 
+    def _other_commit(self, revision: str) -> RefusedError:
+        return RefusedError(
+            f"The Hub was asked for {self._name} at {revision}, and did not answer with that "
+            "commit. If HF_ENDPOINT names a mirror, unset it, or give a folder that holds it."
+        )
+
     def _missing(self) -> RefusedError:
         return RefusedError(
             f"There is no folder {self._name}, and the Hub has no such model. Check the spelling; "
             "if it is private, run `hf auth login` or set HF_TOKEN."
         )
+
+
+def _response(error: Exception) -> Any:
+    """The HTTP response behind an error, or None."""
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    return getattr(cause, "response", None)

@@ -1,12 +1,24 @@
-"""Finds a model or an adapter: in a folder, in the Hugging Face cache, or else on the Hub."""
+"""Finds a model or an adapter: in a folder, in the Hugging Face cache, or else on the Hub.
+
+A Hub id may carry a revision, as in `owner/name@v2`. Without one it means `main`. A branch means
+the commit that the cache has for it, and the Hub's newest only where the cache has none.
+"""
 
 import logging
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rowmill.errors import RefusedError
 from rowmill.models import files
+from rowmill.models.config import read_config, read_json
+from rowmill.models.hub_cache import Snapshot, find_snapshot
+from rowmill.models.kinds import check_kind
+
+if TYPE_CHECKING:
+    from rowmill.models.download import Repository
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +34,54 @@ _COMPANIONS = (
     "chat_template.jinja",
     "chat_template.json",
 )
+_OLDER_TOKENIZER = ("vocab.json", "merges.txt", "added_tokens.json")  # in place of tokenizer.json
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_REVISION = re.compile(r"\w[\w.+-]{0,99}(/\w[\w.+-]{0,99}){0,4}")
+# Snapshots in use although the Hub could not confirm them. A start locates its model many times.
+_unconfirmed: set[Path] = set()
+
+
+def pin(model: str, revision: str | None = None, *, remote: bool = False) -> str:
+    """A name for a model or an adapter that means the same commit on every machine.
+
+    A folder stays as it is. If the commit cannot be learnt because the Hub is out of reach, the
+    name keeps its branch, with a warning. `remote` says that other machines load the model: they
+    may have a token or a folder that this one lacks, so the Hub's refusal is a warning too.
+    """
+    if not _is_hub_id(model):
+        if revision is not None:
+            raise RefusedError(
+                f"--revision is for a model on the Hub, and {model!r:.200} is a path. "
+                "Leave it out, or give the model's Hub id (owner/name)."
+            )
+        return model
+    if revision is not None:
+        name, at, carried = model.partition("@")
+        if at and carried != revision:
+            raise RefusedError(f"{model} names a revision, and so does --revision. Give one.")
+        model = f"{name}@{revision.strip()}"
+    name, revision = _split(model)
+    if snapshot := find_snapshot(name, revision):
+        return f"{name}@{snapshot.commit}"
+
+    from rowmill.models.download import UnreachableError
+
+    try:
+        return f"{name}@{_open(name, revision).snapshot.commit}"
+    except RefusedError as error:
+        if not remote and not isinstance(error, UnreachableError):
+            raise
+        log.warning(
+            "This machine cannot learn which commit of %s is %s, so each machine that loads it "
+            "will use its own. To be sure of one, give its full hash to --revision.",
+            *(name, revision),
+        )
+        return model
+
+
+def plain_name(model: str) -> str:
+    """The name without its revision, for messages and reports."""
+    return model.partition("@")[0] if _is_hub_id(model) else model
 
 
 def locate(model: str | Path, *, weights: bool = True) -> Path:
@@ -30,63 +89,122 @@ def locate(model: str | Path, *, weights: bool = True) -> Path:
     if folder := _local_folder(model):
         if not (folder / CONFIG).is_file():
             raise files.no_config(str(folder), (path.name for path in folder.iterdir()))
+        check_kind(str(folder), read_config(folder))
         if weights:
             files.weight_files(folder)
         return folder
 
-    name = str(model)
-    cached = _snapshot(name)
-    if cached and not ((cached / CONFIG).is_file() and (not weights or _has_weights(cached))):
-        cached = None
-    if cached and all(_is_settled(cached, companion) for companion in _COMPANIONS):
-        return cached
+    name, revision = _split(str(model))
+    cached = find_snapshot(name, revision)
+    if cached and cached.has(CONFIG):
+        check_kind(name, read_config(cached.folder))
+        if not weights or _has_weights(cached.folder):
+            return _completed(cached)
 
-    from rowmill.models.download import Repository, UnreachableError
-
-    try:
-        repository = Repository(name, _cache_root())
-    except UnreachableError:
-        # Another program filled the cache, and left no record of which files the model lacks.
-        if cached and (cached / "tokenizer.json").is_file():
-            log.info("The Hub cannot be reached: using the cached files of %s.", name)
-            return cached
-        raise
+    repository = _open(name, revision)
+    folder = repository.snapshot.folder
     if CONFIG not in repository.names:
         raise files.no_config(name, repository.names)
+    check_kind(name, read_config(folder))
     if weights and not {files.WEIGHTS, files.INDEX} & repository.names:
         raise files.no_weights(name, repository.names)
-    folder = repository.fetch([CONFIG, *_COMPANIONS])
+    _fetch_companions(repository)
     if weights and not _has_weights(folder):
-        log.info("Downloading the weights of %s.", name)
-        if files.WEIGHTS in repository.names:
-            return repository.fetch([files.WEIGHTS])
-        shards = files.shard_names(repository.fetch([files.INDEX]) / files.INDEX)
-        if missing := sorted(set(shards) - repository.names):
-            raise RefusedError(f"{name} lacks its shard {missing[0]}. Use another copy of it.")
-        return repository.fetch(shards)
+        _fetch_weights(repository)
     return folder
 
 
 def on_disk(model: str | Path) -> Path | None:
     """The folder of a model whose config is on this machine. It never asks the Hub."""
-    folder = _local_folder(model) or _snapshot(str(model))
+    folder = _local_folder(model)
+    if not folder and (cached := find_snapshot(*_split(str(model)))):
+        folder = cached.folder
     return folder if folder and (folder / CONFIG).is_file() else None
 
 
 def locate_adapter(adapter: str | Path) -> Path:
-    wanted = {ADAPTER_CONFIG, ADAPTER_WEIGHTS}
     if folder := _local_folder(adapter):
         _check_adapter_files(str(folder), {path.name for path in folder.iterdir()})
         return folder
-    cached = _snapshot(str(adapter))
-    if cached and all((cached / name).is_file() for name in wanted):
-        return cached
+    name, revision = _split(str(adapter))
+    cached = find_snapshot(name, revision)
+    if cached and cached.has(ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        return cached.folder
+    repository = _open(name, revision)
+    _check_adapter_files(name, repository.names)
+    repository.fetch([ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+    return repository.snapshot.folder
+
+
+def _open(name: str, revision: str) -> "Repository":
+    """The commit that a revision means here, with its config fetched."""
+    from rowmill.models.download import Repository
+
+    cached = find_snapshot(name, revision)
+    repository = Repository(name, cached.commit if cached else revision)
+    repository.fetch({CONFIG, ADAPTER_CONFIG} & repository.names)
+    repository.snapshot.add_ref(revision)
+    return repository
+
+
+def _completed(cached: Snapshot) -> Path:
+    """Another program may have fetched only some small files, with no record of the others."""
+    wanted = _companions(["tokenizer.json"] if cached.has("tokenizer.json") else [])
+    unknown = [file for file in wanted if not cached.is_settled(file)]
+    if not unknown or cached.folder in _unconfirmed:
+        return cached.folder
 
     from rowmill.models.download import Repository
 
-    repository = Repository(str(adapter), _cache_root())
-    _check_adapter_files(str(adapter), repository.names)
-    return repository.fetch(sorted(wanted))
+    lacking = _essential(cached, unknown)
+    try:
+        repository = Repository(cached.name, cached.commit, retry=lacking is not None)
+    except RefusedError as error:
+        if lacking:
+            raise RefusedError(
+                f"The cache has no {lacking} for {cached.name}, and no record that the model has "
+                f"none. If it has none, give {cached.folder} to --model. {error}"
+            ) from error
+        log.info("The Hub did not list the files of %s: using those in the cache.", cached.name)
+        _unconfirmed.add(cached.folder)
+    else:
+        _fetch_companions(repository)
+    return cached.folder
+
+
+def _essential(cached: Snapshot, unknown: list[str]) -> str | None:
+    """What the model may have, and would give wrong answers without."""
+    if not cached.has("tokenizer.json") and not cached.has("vocab.json", "merges.txt"):
+        return "tokenizer"
+    if "tokenizer_config.json" in unknown:
+        return "tokenizer_config.json"
+    if "chat_template.jinja" in unknown and not cached.has("chat_template.json"):
+        settings = cached.folder / "tokenizer_config.json"
+        if not (settings.is_file() and read_json(settings).get("chat_template")):
+            return "chat template"
+    return None
+
+
+def _companions(present: Iterable[str]) -> tuple[str, ...]:
+    return _COMPANIONS if "tokenizer.json" in present else _COMPANIONS + _OLDER_TOKENIZER
+
+
+def _fetch_companions(repository: "Repository") -> None:
+    wanted = set(_companions(repository.names))
+    repository.fetch(wanted & repository.names)
+    repository.snapshot.note_absent(wanted - repository.names)
+
+
+def _fetch_weights(repository: "Repository") -> None:
+    name = repository.snapshot.name
+    log.info("Downloading the weights of %s.", name)
+    shards = [files.WEIGHTS]
+    if files.WEIGHTS not in repository.names:
+        repository.fetch([files.INDEX])
+        shards = files.shard_names(repository.snapshot.folder / files.INDEX)
+    if missing := sorted(set(shards) - repository.names):
+        raise RefusedError(f"{name} lacks its shard {missing[0]}. Use another copy of it.")
+    repository.fetch(shards)
 
 
 def _check_adapter_files(adapter: str, names: set[str]) -> None:
@@ -109,34 +227,27 @@ def _local_folder(given: str | Path) -> Path | None:
         return path
     if os.path.isfile(path):  # noqa: PTH113
         raise RefusedError(f"{path} is a file. Give the folder that holds the config and weights.")
-    if isinstance(given, Path) or not _HUB_ID.fullmatch(text) or "--" in text or ".." in text:
+    if isinstance(given, Path) or not _is_hub_id(text):
         raise RefusedError(
             f"There is no folder {text!r:.200}, and it is not a Hub id (owner/name)."
         )
     return None
 
 
-def _cache_root() -> Path:
-    """Where huggingface_hub keeps its cache. Asking it would cost a large part of a start."""
-    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    home = os.environ.get("HF_HOME") or f"{user_cache}/huggingface"
-    root = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
-    return Path(os.path.expandvars(root or f"{home}/hub")).expanduser()
+def _is_hub_id(text: str) -> bool:
+    name = text.partition("@")[0]
+    spelled = _HUB_ID.fullmatch(name) and "--" not in name and ".." not in name
+    return bool(spelled) and not os.path.exists(text)  # noqa: PTH110 (as above)
 
 
-def _snapshot(name: str) -> Path | None:
-    repository = _cache_root() / f"models--{name.replace('/', '--')}"
-    try:
-        commit = (repository / "refs" / "main").read_text("ascii").strip()
-    except (OSError, ValueError):
-        return None
-    return repository / "snapshots" / commit if commit.isalnum() else None
-
-
-def _is_settled(snapshot: Path, name: str) -> bool:
-    """Whether the cache holds a file, or knows that the repository has none."""
-    absent = snapshot.parents[1] / ".no_exist" / snapshot.name / name
-    return (snapshot / name).is_file() or absent.is_file()
+def _split(model: str) -> tuple[str, str]:
+    """A Hub id's name and revision."""
+    name, at, revision = model.partition("@")
+    if at and not _REVISION.fullmatch(revision):
+        raise RefusedError(
+            f"{revision!r:.200} cannot be a revision of {name}. Give a branch, a tag or a commit."
+        )
+    return name, revision if at else "main"
 
 
 def _has_weights(snapshot: Path) -> bool:

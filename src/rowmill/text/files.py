@@ -112,6 +112,11 @@ def _byte_level_bpe(
     backend.decoder = tokenizers.decoders.ByteLevel()
     if backend.token_to_id("<|endoftext|>") is not None:
         backend.add_special_tokens(["<|endoftext|>"])
+    if "added_tokens_decoder" not in settings:
+        added = _read_object(vocabulary.with_name("added_tokens.json"))
+        special = _special_spellings(settings)
+        for spelling in sorted(added, key=added.__getitem__):  # ids are given out in order
+            backend.add_tokens([tokenizers.AddedToken(spelling, special=spelling in special)])
     return backend
 
 
@@ -124,9 +129,13 @@ def _add_declared_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]
             flags = {flag: entry[flag] for flag in _FLAGS if flag in entry}
             known[entry["content"]] = tokenizers.AddedToken(entry["content"], **flags)
             backend.add_tokens([known[entry["content"]]])
+    if missing := [spelling for spelling in _special_spellings(settings) if spelling not in known]:
+        backend.add_special_tokens(missing)
+
+
+def _special_spellings(settings: dict[str, Any]) -> list[str]:
     spellings: list[str | None] = [*special_names(settings).values()]
     for key in ("additional_special_tokens", "extra_special_tokens"):
         if isinstance(settings.get(key), list):
             spellings += map(_spelling, settings[key])
-    if missing := [s for s in dict.fromkeys(spellings) if s and s not in known]:
-        backend.add_special_tokens(missing)
+    return [spelling for spelling in dict.fromkeys(spellings) if spelling]
