@@ -5,7 +5,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, MontecloraConfig, PeftModel, get_peft_model
 from safetensors.numpy import load_file, save_file
 from support.checkpoints import write_adapter, write_model
 from support.oracle import (
@@ -35,7 +35,7 @@ def peft_adapter(folder, model, seed=0, **options):
     options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | options
     adapted = get_peft_model(transformers_model(model), LoraConfig(**options))
     for name, parameter in adapted.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or ("lora_A" in name and not parameter.any()):
             torch.nn.init.normal_(parameter, std=0.4 * parameter.shape[-1] ** -0.5)
     adapted.save_pretrained(folder)
     return PeftModel.from_pretrained(transformers_model(model), folder).eval()
@@ -107,6 +107,45 @@ def test_an_option_that_changes_the_arithmetic_matches_peft(options, tiny_model,
     assert worst_distance(tiny_model, oracle, adapter=str(tmp_path)) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init_lora_weights": "mica"},
+        {"init_lora_weights": "nora"},
+        {"init_lora_weights": "Gaussian"},
+        {"velora_config": {"num_groups": 2}},
+        {"monteclora_config": MontecloraConfig(buffer_size=2)},
+        {"ensure_weight_tying": True},
+        {"bias": "all"},  # the model has no biases
+        {"modules_to_save": ["classifier", "score"]},  # nor these modules
+    ],
+    ids=lambda options: str(options)[:32],
+)
+def test_an_option_that_leaves_inference_plain_lora_matches_peft(options, tiny_model, tmp_path):
+    oracle = peft_adapter(tmp_path, tiny_model, **options)
+    assert worst_distance(tiny_model, oracle, adapter=str(tmp_path)) < TOLERANCE
+    assert worst_distance(tiny_model, oracle) > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bias": "all"},
+        {"modules_to_save": ["ln_f"]},
+        {"ensure_weight_tying": True, "target_modules": ["lm_head"]},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_such_an_option_is_refused_where_it_does_more(options, tmp_path):
+    model = write(tmp_path / "model", CONFIGS["gpt2"])
+    write_adapter(tmp_path / "a", model, targets=["c_attn", "lm_head"], **options)
+    path = tmp_path / "a" / "adapter_model.safetensors"
+    whole = {"base_model.model.transformer.ln_f.bias": np.ones(4, np.float32)}
+    save_file(load_file(path) | whole, path)
+    with pytest.raises(RefusedError, match=f"^{next(iter(options))} in .*merge_and_unload"):
+        load(tmp_path / "a", model)
+
+
 def load(adapter, model):
     return load_adapter(adapter, build_network(read_config(model)))
 
@@ -116,9 +155,7 @@ def load(adapter, model):
     [
         ("peft_type", "IA3"),
         ("use_dora", True),
-        ("bias", "all"),
         ("lora_bias", True),
-        ("modules_to_save", ["lm_head"]),
         ("init_lora_weights", "pissa"),
         ("layer_replication", [[0, 2], [1, 2]]),
         ("trainable_token_indices", [0]),

@@ -13,13 +13,14 @@ from rowmill.backends.protocol import Adapter, Network
 from rowmill.backends.weights import Linear, LowRank, Table
 from rowmill.errors import RefusedError
 from rowmill.models.digest import file_digest, text_digest
-from rowmill.models.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate_adapter
+from rowmill.models.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate_adapter, plain_name
 from rowmill.models.lora_config import LoraConfig
 from rowmill.models.tensors import StoredTensor, list_tensors
 
 log = logging.getLogger(__name__)
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+?)(?:\.(lora_A|lora_B|base_layer))?\.weight")
+_TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")  # inference reads none
 
 
 @dataclass(frozen=True)
@@ -42,17 +43,22 @@ def adapter_bytes(adapter: str | Path) -> int:
 
 
 def load_adapter(adapter: str | Path, network: Network) -> LoadedAdapter:
-    """Every tensor of the adapter is put to use, or the adapter is refused."""
+    """Every tensor that inference reads is put to use, or the adapter is refused."""
     folder = locate_adapter(adapter)
+    adapter = plain_name(str(adapter))
     config = LoraConfig(folder / ADAPTER_CONFIG)
     linears = [weight for weight in network.weights if isinstance(weight, Linear)]
     shapes = {part.name: (part.outputs, w.inputs) for w in linears for part in w.parts}
     embeddings = {w.name: (w.rows, w.width) for w in network.weights if isinstance(w, Table)}
     embeddings[network.head.name] = shapes[network.head.name]
 
+    tied_head = network.head.name if network.head and network.head.tied else None
     halves: dict[str, dict[str, StoredTensor]] = {}
     base_copies = {}
     for name, tensor in list_tensors(folder / ADAPTER_WEIGHTS).items():
+        if _TRAINING_STATE.search(name):
+            continue
+        config.check_tensor(name, tied_head)
         module, role = match.groups() if (match := _TENSOR_NAME.fullmatch(name)) else ("", "")
         if role in ("lora_A", "lora_B") and module in shapes:
             halves.setdefault(module, {})[role] = tensor

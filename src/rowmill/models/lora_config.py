@@ -19,12 +19,14 @@ _IDLE = frozenset(
     {"auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type"}
     | {"inference_mode", "lora_dropout", "fan_in_fan_out", "runtime_config", "megatron_core"}
     | {"qalora_group_size", "eva_config", "corda_config", "loftq_config", "lora_ga_config"}
+    | {"astra_config", "velora_config", "monteclora_config"}
 )
-# Other initialisations (PiSSA, OLoRA, LoftQ, CorDA) change the base weights as well.
+# These act only on some models. The adapter's tensors show whether they did.
+_CONDITIONAL = frozenset({"bias", "modules_to_save", "ensure_weight_tying"})
+# Other initialisations (PiSSA, OLoRA, LoftQ, CorDA, Astra, LoRA-GA) change the base weights as well.
 _ALLOWED: Mapping[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
-    "bias": ("none", None),
-    "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),
+    "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
 
 
@@ -33,13 +35,28 @@ class LoraConfig:
         values = read_json(path)
         self._options = Options(values, str(path))
         # An option that is unknown here may come from a later PEFT: it is safe only when off.
-        for name in sorted(values.keys() - _FOLLOWED - _IDLE, key=lambda n: (n != "peft_type", n)):
-            if values[name] not in _ALLOWED.get(name, (None, False, [], {})):
-                raise RefusedError(
-                    f"{name} in {path} is {json.dumps(values[name])[:80]}, which rowmill does not "
-                    "implement. Merge the adapter with PEFT's merge_and_unload, save the result, "
-                    "and give that folder to --model."
-                )
+        others = values.keys() - _FOLLOWED - _IDLE - _CONDITIONAL
+        for name in sorted(others, key=lambda name: (name != "peft_type", name)):
+            value = values[name]
+            if name == "init_lora_weights" and isinstance(value, str):
+                value = value.lower()
+            if value not in _ALLOWED.get(name, (None, False, [], {})):
+                raise self._refusal(name)
+
+    def check_tensor(self, name: str, tied_head: str | None) -> None:
+        """Refuse the option that made PEFT save this tensor, if it is more than plain LoRA.
+
+        `tied_head` names the output head, if it shares the embedding's weights.
+        """
+        values = self._options.values
+        if name.endswith(".bias") and values.get("bias") not in (None, "none"):
+            raise self._refusal("bias")
+        saved = values.get("modules_to_save") or []
+        modules = saved if isinstance(saved, list) else [saved]
+        if any(f"{module}." in name for module in modules):
+            raise self._refusal("modules_to_save")
+        if tied_head and values.get("ensure_weight_tying") and f".{tied_head}.lora_" in name:
+            raise self._refusal("ensure_weight_tying")  # PEFT then adapts the embedding as well
 
     def rank(self, module: str) -> int:
         pattern = self._options.section("rank_pattern")
@@ -67,6 +84,14 @@ class LoraConfig:
             return True
         index = re.search(r"\.(\d+)\.", module)
         return bool(index and int(index[1]) in (layers if isinstance(layers, list) else [layers]))
+
+    def _refusal(self, name: str) -> RefusedError:
+        value = json.dumps(self._options.values[name])[:80]
+        return RefusedError(
+            f"{name} in {self._options.source} is {value}, which rowmill does not implement. Merge "
+            "the adapter with PEFT's merge_and_unload, save the result, and give that folder to "
+            "--model."
+        )
 
     def _selects(self, selector: Any, module: str) -> bool:
         if isinstance(selector, list):
