@@ -26,6 +26,16 @@ FOREIGN = {
         "init_std": 0.3,
     },
     "mamba": {"state_size": 4, "initializer_range": 0.5},
+    "gemma4_text": {  # its head size differs by layer
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "intermediate_size": 64,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "vocab_size_per_layer_input": 384,
+        "hidden_size_per_layer_input": 8,
+    },
     "rwkv": {},  # it takes no notice of the attention mask
 }
 PROMPTS = [tuple(range(10 + n, 10 + 2 * n)) for n in (9, 1, 30, 8, 7)]
@@ -65,9 +75,9 @@ def changed_copy(folder, target, **config):
 
 @pytest.mark.parametrize("kind", FOREIGN)
 def test_a_batch_gives_each_row_what_the_model_gives_it_alone(foreign, kind, caplog):
-    engine = stepper(foreign[kind], backend=None)
+    engine = stepper(foreign[kind], backend="transformers" if kind == "gemma4_text" else None)
     assert engine.description == f"transformers ({kind}, float32)"
-    assert "transformers backend" in caplog.text
+    assert ("transformers backend" in caplog.text) == (kind != "gemma4_text")
     assert ("one length" in caplog.text) == (kind == "rwkv")
     model = transformers.AutoModelForCausalLM.from_pretrained(foreign[kind])
     results = finish(engine, requests(ignore_eos=True, logprobs=0))
@@ -209,6 +219,8 @@ def test_running_out_of_memory_halves_the_batch_and_loses_nothing(tiny_model, mo
         ({"model_type": "novel"}, "no causal language model of type 'novel'"),
         ({"architectures": ["OPTForSequenceClassification"]}, "Use a causal language model"),
         ({"transformers_weights": "adapter_model.bin"}, "not in safetensors"),
+        ({"hidden_size": "wide"}, "cannot read the config.json of .*hidden_size"),
+        ({"architectures": 5}, "Use a causal language model"),
         ({"num_hidden_layers": 3}, "has no tensor model.decoder.layers.2"),
     ],
 )

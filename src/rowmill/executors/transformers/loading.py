@@ -21,7 +21,7 @@ from rowmill.errors import RefusedError
 from rowmill.executors.transformers.adapters import with_adapters
 from rowmill.executors.transformers.decoding import PAD, Decoding
 from rowmill.models.config import end_tokens, read_config, stated_context
-from rowmill.models.hub import locate
+from rowmill.models.hub import locate, plain_name
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,9 @@ def load_model(settings: EngineSettings) -> Loaded:
             "The transformers backend has no int8. Use --precision float32, bfloat16 or float16."
         )
     dtype = activation_type(settings.device, precision)
-    _check_config(settings.model, read_config(locate(settings.model, weights=False)))
+    name, folder = plain_name(settings.model), locate(settings.model, weights=False)
+    _check_config(name, read_config(folder))
+    _check_readable(name, folder)
     folder = locate(settings.model)
     if settings.threads:
         torch.set_num_threads(settings.threads)
@@ -54,21 +56,22 @@ def load_model(settings: EngineSettings) -> Loaded:
         try:
             model = with_adapters(_read(folder, dtype), settings).to(settings.device).eval()
             vocabulary, pads = _try_out(model)
+            config = model.config.get_text_config(decoder=True)
+            shape = _shape(config, vocabulary)
         except RefusedError:
             raise
         except Exception as error:  # each architecture, quantiser and version raises its own
             reason = str(error).strip().partition("\n")[0].rstrip(".")
             way_out = "Use a larger device" if is_out_of_memory(error) else "Upgrade Transformers"
             raise RefusedError(
-                f"Transformers cannot run {settings.model} on {settings.device} "
+                f"Transformers cannot run {name} on {settings.device} "
                 f"({type(error).__name__}: {reason}). {way_out}, or use another model."
             ) from error
     if not pads:
         log.warning("Padding changes this model's results, so a batch holds prompts of one length.")
-    config = model.config.get_text_config(decoder=True)
     nested = getattr(config, "eos_token_id", None)
     ends = (*end_tokens(folder), *([nested] if isinstance(nested, int) else nested or ()))
-    return Loaded(model, _shape(config, vocabulary), precision, ends, pads)
+    return Loaded(model, shape, precision, ends, pads)
 
 
 def _check_config(name: str, config: dict[str, Any]) -> None:
@@ -85,12 +88,27 @@ def _check_config(name: str, config: dict[str, Any]) -> None:
             f"{kind!r:.80}, which {name} is. Upgrade Transformers, or use another model."
         )
     classes = config.get("architectures") or []
-    if config.get("is_encoder_decoder") or not all(str(c).endswith(_GENERATING) for c in classes):
-        raise RefusedError(f"{name} is {classes or kind}. Use a causal language model.")
+    if not isinstance(classes, list) or not all(str(c).endswith(_GENERATING) for c in classes):
+        raise RefusedError(f"{name} is {classes!s:.200}. Use a causal language model.")
     if not str(config.get("transformers_weights", ".safetensors")).endswith(
         (".safetensors", ".safetensors.index.json")
     ):
         raise RefusedError(f"{name}'s config.json names weights that are not in safetensors.")
+
+
+def _check_readable(name: str, folder: Path) -> None:
+    """Before the weights are downloaded."""
+    with _quiet():
+        try:
+            transformers.AutoConfig.from_pretrained(
+                folder, trust_remote_code=False, local_files_only=True
+            )
+        except Exception as error:  # each architecture checks its options in its own way
+            reason = " ".join(str(error).split())[:300].rstrip(".")
+            raise RefusedError(
+                f"Transformers {transformers.__version__} cannot read the config.json of {name} "
+                f"({reason}). Correct that file, upgrade Transformers, or use another model."
+            ) from error
 
 
 def _read(folder: Path, dtype: torch.dtype) -> Any:
@@ -135,9 +153,12 @@ def _try_out(model: Any) -> tuple[int, bool]:
 
 
 def _shape(config: Any, vocabulary: int) -> Shape:
-    def size(*names: str, default: int) -> int:
-        values = (getattr(config, name, None) for name in names)
-        return next((value for value in values if isinstance(value, int) and value > 0), default)
+    """Where layers differ, each size is the largest, so that memory is not underestimated."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+
+    def size(name: str, default: int) -> int:
+        values = (getattr(layer, name, None) for layer in layers)
+        return max((v for v in values if isinstance(v, int) and v > 0), default=default)
 
     hidden, heads = size("hidden_size", default=1), size("num_attention_heads", default=1)
     return Shape(
