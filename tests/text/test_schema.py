@@ -294,10 +294,11 @@ DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
     [
         record(n=DIGIT) | {"additionalProperties": False, "patternProperties": {"^n$": WHOLE}},
         record(n=DIGIT, m=DIGIT) | {"patternProperties": {"^(n|m)$": WHOLE}},
+        record(m=DIGIT) | {"allOf": [record(n=DIGIT)], "patternProperties": {"^n$": WHOLE}},
         {"type": "object", "properties": {f"f{n}": DIGIT for n in range(501)}},
         {"anyOf": [record(**{f"f{n}": DIGIT}) for n in range(700)]},
     ],
-    ids=["pattern of one key", "pattern of two keys", "optional fields", "alternatives"],
+    ids=["one key", "two keys", "a joined key", "optional fields", "alternatives"],
 )
 def test_any_allowed_token_leads_on_to_a_valid_value(families, schema):
     tokenizer, text, choose = families["chatml"], schema_text(schema), random.Random(0).choice

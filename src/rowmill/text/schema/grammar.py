@@ -65,13 +65,14 @@ def _compile(schema: str, *, close: bool) -> Grammar:
     for node in document.nodes:
         if "format" in node and not _knows_format(str(node["format"])):
             del node["format"]  # an annotation, so there is nothing to check either
-        if _drop_spent_patterns(node):
-            exact = False
     # Closed alternatives may exclude each other where the schema's own do not.
     if any("oneOf" in node for node in document.nodes) and _problem(document.root):
         exact = False
     if close:
         close_objects(document)
+    for node in document.nodes:
+        if _drop_spent_patterns(node):
+            exact = False
     if not _problem(document.root):
         return Grammar(_source(document.root), exact)
     for node in document.nodes:
