@@ -95,7 +95,7 @@ def locate(model: str | Path, *, weights: bool = True) -> Path:
         return folder
 
     name, revision = _split(str(model))
-    cached = find_snapshot(name, revision)
+    cached = _snapshot(model)
     if cached and cached.has(CONFIG):
         check_kind(name, read_config(cached.folder))
         if not weights or _has_weights(cached.folder):
@@ -117,7 +117,7 @@ def locate(model: str | Path, *, weights: bool = True) -> Path:
 def on_disk(model: str | Path) -> Path | None:
     """The folder of a model whose config is on this machine. It never asks the Hub."""
     folder = _local_folder(model)
-    if not folder and (cached := find_snapshot(*_split(str(model)))):
+    if not folder and (cached := _snapshot(model)):
         folder = cached.folder
     return folder if folder and (folder / CONFIG).is_file() else None
 
@@ -127,7 +127,7 @@ def locate_adapter(adapter: str | Path) -> Path:
         _check_adapter_files(str(folder), {path.name for path in folder.iterdir()})
         return folder
     name, revision = _split(str(adapter))
-    cached = find_snapshot(name, revision)
+    cached = _snapshot(adapter)
     if cached and cached.has(ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         return cached.folder
     repository = _open(name, revision)
@@ -248,6 +248,10 @@ def _split(model: str) -> tuple[str, str]:
             f"{revision!r:.200} cannot be a revision of {name}. Give a branch, a tag or a commit."
         )
     return name, revision if at else "main"
+
+
+def _snapshot(model: str | Path) -> Snapshot | None:
+    return find_snapshot(*_split(str(model)))
 
 
 def _has_weights(snapshot: Path) -> bool:

@@ -23,7 +23,7 @@ _IDLE = frozenset(
 )
 # These act only on some models. The adapter's tensors show whether they did.
 _CONDITIONAL = frozenset({"bias", "modules_to_save", "ensure_weight_tying"})
-# Other initialisations (PiSSA, OLoRA, LoftQ, CorDA, Astra, LoRA-GA) change the base weights as well.
+# Other initialisations (PiSSA, OLoRA, LoftQ, CorDA, Astra, LoRA-GA) change the base weights too.
 _ALLOWED: Mapping[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora"),
