@@ -15,3 +15,7 @@ class PromptError(RowmillError):
 
 class DeviceMemoryError(RowmillError):
     """A step did not fit on the device. A smaller one may."""
+
+
+class UnsupportedModelError(RefusedError):
+    """The model may be sound, but it needs arithmetic that rowmill's own engine lacks."""

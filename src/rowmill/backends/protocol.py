@@ -1,11 +1,24 @@
 """What an architecture asks of a backend, and what the engine asks of one."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
+from rowmill.backends.split import CacheSplit
 from rowmill.backends.step import Answer, Step
-from rowmill.backends.weights import Attention, Linear, LowRank, Norm, Table, Weight, WeightSource
+from rowmill.backends.weights import (
+    Attention,
+    Experts,
+    Linear,
+    LowRank,
+    Norm,
+    Recurrence,
+    Table,
+    Vector,
+    Weight,
+    WeightSource,
+)
 
 PAGE_SIZE = 16  # tokens in a page of the cache
 
@@ -22,7 +35,10 @@ class Ops(Protocol[T]):
         """add + activation(norm(x) @ weight.T + bias + each row's adapter). May overwrite `add`."""
 
     def attend(self, qkv: T, attention: Attention, *, outputs_only: bool = False) -> T:
-        """Cache every token's key and value; attend for them all, or for the step's outputs."""
+        """Cache every token's key and value; attend for them all, or for the step's outputs.
+
+        A `borrowed` attention caches nothing, so its input has only the rows that it attends for.
+        """
 
     def outputs(self, x: T) -> T:
         """The rows of the step's outputs."""
@@ -30,13 +46,55 @@ class Ops(Protocol[T]):
     def tap(self, x: T, layer: int) -> bool:
         """Show the residual stream after `layer` layers to the step's spans. False ends the pass.
 
-        In a step that pools the last layer, `outputs` and `outputs_only` keep every token.
+        If a step pools layer `Shape.narrow_from` or a later one, `outputs` and `outputs_only` keep
+        every token.
         """
+
+    # Only a network with the matching `Feature` calls the next four.
+
+    def normalise(
+        self, x: T, norm: Norm, *, add: T | None = None, scale: Vector | None = None
+    ) -> T:
+        """(add + norm(x)) * scale[0], over each run of `norm.size` values. May overwrite `add`."""
+
+    def gate(self, x: T, gates: T, first: int, count: int) -> T:
+        """x * gates[:, first : first + count], where count is x's width or 1. May overwrite x."""
+
+    def route(self, x: T, experts: Experts, *, norm: Norm, add: T | None = None) -> T:
+        """add + experts(norm(x)). May overwrite `add`, which may be x."""
+
+    def recur(self, x: T, recurrence: Recurrence) -> T:
+        """Run each sequence's chunk from its state in `Step.states`, and store the new state."""
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """A token has a key and a value for each of `kv_heads`."""
+
+    kv_heads: int
+    head_size: int
+    window: int | None = None  # no query reads further back
+
+    @property
+    def values(self) -> int:
+        return 2 * self.kv_heads * self.head_size
+
+
+@dataclass(frozen=True)
+class LayerState:
+    """The shapes of what a recurrent layer keeps for a sequence, in float32 at any precision."""
+
+    history: tuple[int, int]  # the convolution's
+    memory: tuple[int, int, int]
+
+    @property
+    def values(self) -> int:
+        return math.prod(self.history) + math.prod(self.memory)
 
 
 @dataclass(frozen=True)
 class Shape:
-    """The sizes that memory and time follow from."""
+    """The sizes that memory and time follow from. Where layers differ, heads are the largest."""
 
     layers: int
     hidden: int
@@ -45,6 +103,32 @@ class Shape:
     head_size: int
     vocabulary: int
     context: int
+    caches: tuple[LayerCache, ...] = ()  # by `Attention.layer`; by default one for every layer
+    states: tuple[LayerState, ...] = ()  # by a Recurrence's `layer`
+    causal: bool = True  # an encoder's sequence is one chunk, and shares nothing
+    borrowing_layers: int = 0  # at the end: they cache nothing, so only the outputs need them
+    stream_scale: float = 1.0  # the model's hidden states are the residual stream times this
+    long_after: int | None = None  # a sequence of more tokens has LongRoPE's long frequencies
+
+    def __post_init__(self) -> None:
+        if not self.caches:
+            alike = (LayerCache(self.kv_heads, self.head_size),) * self.layers
+            object.__setattr__(self, "caches", alike)
+
+    @property
+    def narrow_from(self) -> int:
+        """The first layer, counted from 1, whose result has only the outputs' rows."""
+        return self.layers - self.borrowing_layers
+
+    @property
+    def window(self) -> int | None:
+        """The widest of the caches that have one."""
+        return max((cache.window for cache in self.caches if cache.window), default=None)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence."""
+        return 4 * sum(state.values for state in self.states)
 
 
 class Network(Protocol):
@@ -52,11 +136,23 @@ class Network(Protocol):
 
     shape: Shape
     weights: Sequence[Weight]  # all of them, the next two included
-    final_norm: Norm
-    head: Linear
+
+    @property
+    def final_norm(self) -> Norm | None:
+        """An encoder has none, since each of its layers ends in a norm."""
+
+    @property
+    def head(self) -> Linear | None:
+        """An encoder has none, so its steps have spans and no queries."""
 
     def forward(self, ops: Ops[T]) -> T:
         """The residual stream of the step's outputs, before `final_norm` and `head`."""
+
+
+def output_of(network: Network) -> tuple[Norm, Linear]:
+    """The final norm and the head of a network that is no encoder."""
+    assert network.final_norm and network.head
+    return network.final_norm, network.head
 
 
 class Backend(Protocol):
@@ -87,3 +183,23 @@ class Backend(Protocol):
     def write_pages(self, pages: Sequence[int], data: bytes) -> None: ...
 
     def close(self) -> None: ...
+
+
+class StatefulBackend(Backend, Protocol):
+    """What a backend adds if it runs recurrent layers."""
+
+    def open_states(self, limit_bytes: int | None, most: int) -> int:
+        """Return how many states may be used: `most`, or as many as fit. Precedes `open_cache`.
+
+        Each takes `Shape.state_bytes`. With None, they get half of what the cache would have.
+        """
+
+
+@runtime_checkable
+class WindowedBackend(Backend, Protocol):
+    """What a backend adds if it obeys `Step.windowed`. Without it, no page is freed early."""
+
+    def open_split_cache(
+        self, limit_bytes: int | None, step_tokens: int, sequences: int
+    ) -> CacheSplit:
+        """In place of `open_cache`, for a network with a window. See `split_cache`."""

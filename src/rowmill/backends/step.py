@@ -83,6 +83,31 @@ Answer = Choice | Scores | Pooled
 
 
 @dataclass(frozen=True, slots=True)
+class Paging:
+    """The pages of the caches that have a window. The fields mean what a Step's do.
+
+    These pages are numbered apart from the others. Where no query of the chunk can see a page, its
+    entry in the table is 0, and that page may hold anything.
+    """
+
+    page_tables: Ints
+    copy_from: Ints
+    copy_to: Ints
+
+
+@dataclass(frozen=True, slots=True)
+class States:
+    """Where each sequence's recurrent state is before its chunk, and where it is to be after.
+
+    A chunk at position 0 starts from zeros. Several sequences may read one state. A state that is
+    written is no other sequence's `before` or `after`, so the sequences can run in any order.
+    """
+
+    before: Ints  # [sequences]
+    after: Ints  # [sequences]
+
+
+@dataclass(frozen=True, slots=True)
 class Step:
     """A chunk of each of several sequences, laid end to end with no padding.
 
@@ -107,6 +132,10 @@ class Step:
     spans: tuple[Span, ...] = ()
     # With no outputs, a step may stop after this many layers, and cache nothing for the others.
     depth: int | None = None
+    windowed: Paging | None = None  # with None, caches that have a window use the fields above
+    states: States | None = None  # if the network has recurrent layers
+    long: NDArray[np.bool_] | None = None  # [sequences]: which use `Attention.long_rope`
 
     def pools(self, layer: int) -> bool:
-        return any(layer in span.layers for span in self.spans)
+        """Whether a span asks for that layer or a later one."""
+        return any(max(span.layers) >= layer for span in self.spans)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rowmill.backends.cpu import kernels
+from rowmill.backends.features import check_features
 from rowmill.backends.protocol import Backend, Network
 from rowmill.engine.engine import Engine
 from rowmill.engine.protocol import Stepper
@@ -59,6 +60,7 @@ def prepare(settings: EngineSettings) -> None:
 
         assert settings.precision is not None
         network = build_network(read_config(folder))
+        check_features(network, settings.backend)
         open_packed(network, _checkpoint(settings, folder, network), settings.precision)
 
 
@@ -80,12 +82,13 @@ def load_native(settings: EngineSettings) -> Engine:
     if route.backend == "transformers":
         raise RefusedError(
             f"{settings.model} would run on the transformers backend, which cannot do this. "
-            "Use a Llama, Qwen2, Qwen3 or GPT-2 model on another backend."
+            "Use a model that rowmill's own engine runs, on another backend."
         )
     if route.remark:
         log.warning("%s", route.remark)
     config = read_config(folder)
     network = build_network(config)
+    check_features(network, route.backend)
     adapters = [load_adapter(path, network) for path in settings.adapters.values()]
     folder = locate(settings.model)
     checkpoint = _checkpoint(settings, folder, network)
@@ -117,8 +120,9 @@ def _route(settings: EngineSettings) -> _Route:
     if settings.backend is not None:
         return _Route(settings.backend)
     config = read_config(locate(settings.model, weights=False))
+    route = _native_route(settings)
     try:
-        build_network(config)
+        check_features(build_network(config), route.backend)
     except UnsupportedModelError as error:
         if not _installed("transformers"):
             raise UnsupportedModelError(
@@ -126,6 +130,10 @@ def _route(settings: EngineSettings) -> _Route:
             ) from error
         reason = str(error).partition(". Use ")[0]
         return _Route("transformers", f"{reason}. Running on the slower transformers backend.")
+    return route
+
+
+def _native_route(settings: EngineSettings) -> _Route:
     if settings.device != "cpu" or settings.precision in ("bfloat16", "float16"):
         return _Route("torch")
     if kernels.available():

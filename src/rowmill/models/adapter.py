@@ -48,9 +48,11 @@ def load_adapter(adapter: str | Path, network: Network) -> LoadedAdapter:
     adapter = plain_name(str(adapter))
     config = LoraConfig(folder / ADAPTER_CONFIG)
     linears = [weight for weight in network.weights if isinstance(weight, Linear)]
+    owners = {part.name: weight for weight in linears for part in weight.parts}
     shapes = {part.name: (part.outputs, w.inputs) for w in linears for part in w.parts}
     embeddings = {w.name: (w.rows, w.width) for w in network.weights if isinstance(w, Table)}
-    embeddings[network.head.name] = shapes[network.head.name]
+    if network.head:
+        embeddings[network.head.name] = shapes[network.head.name]
 
     tied_head = network.head.name if network.head and network.head.tied else None
     halves: dict[str, dict[str, StoredTensor]] = {}
@@ -60,6 +62,11 @@ def load_adapter(adapter: str | Path, network: Network) -> LoadedAdapter:
             continue
         config.check_tensor(name, tied_head)
         module, role = match.groups() if (match := _TENSOR_NAME.fullmatch(name)) else ("", "")
+        if ".experts." in name or (module in owners and not owners[module].adaptable):
+            raise RefusedError(
+                f"{adapter} adapts an expert or its router ({name}), which rowmill cannot do. "
+                "Merge it with PEFT's merge_and_unload, and give the saved folder to --model."
+            )
         if role in ("lora_A", "lora_B") and module in shapes:
             halves.setdefault(module, {})[role] = tensor
         elif role in ("base_layer", None) and module in embeddings:
@@ -90,7 +97,7 @@ def load_adapter(adapter: str | Path, network: Network) -> LoadedAdapter:
         (outputs, inputs), rank = shapes[module], config.rank(module)
         pair["lora_A"].check((rank, inputs), f"this model at rank {rank}")
         pair["lora_B"].check((outputs, rank), f"this model at rank {rank}")
-        up = pair["lora_B"].read() * np.float32(config.scale(module))
+        up = pair["lora_B"].read() * np.float32(config.scale(module) * owners[module].scale)
         terms[module] = LowRank(down=pair["lora_A"].read(), up=up)
     if not any(term.up.any() for term in terms.values()):
         log.warning(

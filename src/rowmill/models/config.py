@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rowmill.errors import RefusedError
+from rowmill.errors import UnsupportedModelError as UnsupportedModelError
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_SIZE = 2**24  # of any one dimension
@@ -18,10 +19,6 @@ _CONTEXT_NAMES = (
     "seq_length",
     "context_length",
 )
-
-
-class UnsupportedModelError(RefusedError):
-    """The model may be sound, but it needs arithmetic that rowmill's own engine lacks."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -52,7 +49,10 @@ def end_tokens(folder: str | Path) -> tuple[int, ...]:
     """Every token that either config says ends a text."""
     tokens: list[int] = []
     for path in (Path(folder) / "config.json", Path(folder) / "generation_config.json"):
-        value = read_json(path).get("eos_token_id") if path.is_file() else None
+        config = read_json(path) if path.is_file() else {}
+        value = config.get("eos_token_id")
+        if value is None:
+            value = Options(config).section("text_config").values.get("eos_token_id")
         listed = [] if value is None else value if isinstance(value, list) else [value]
         if not all(type(token) is int for token in listed):
             raise RefusedError(f"eos_token_id in {path} must be token ids, not {value!r}.")
@@ -67,11 +67,36 @@ class Options:
     values: Mapping[str, Any]
     source: str = "config.json"
 
-    def size(self, name: str, default: int | None = None, *, most: int = MAX_SIZE) -> int:
+    def with_defaults(self, **defaults: object) -> "Options":
+        """For the options that are absent. One that is null stays so, which may turn it off."""
+        return Options({**defaults, **self.values}, self.source)
+
+    def has(self, name: str) -> bool:
+        return self.values.get(name) is not None
+
+    def size(
+        self, name: str, default: int | None = None, *, least: int = 1, most: int = MAX_SIZE
+    ) -> int:
         value = self._get(name, default)
-        if type(value) is not int or not 1 <= value <= most:
-            raise self._wrong(name, f"a whole number from 1 to {most:,}")
+        if type(value) is not int or not least <= value <= most:
+            raise self._wrong(name, f"a whole number from {least} to {most:,}")
         return value
+
+    def items(self, name: str, count: int | None = None) -> list[Any]:
+        """A list, which is empty by default."""
+        value = self._get(name, [])
+        if not isinstance(value, list) or count not in (None, len(value)):
+            raise self._wrong(name, "a list" if count is None else f"a list of {count} entries")
+        return value
+
+    def numbers(self, name: str, count: int) -> list[float]:
+        return [Options({name: item}, self.source).number(name) for item in self.items(name, count)]
+
+    def check_divides(self, name: str, part: int, whole_name: str, whole: int) -> None:
+        if whole % part:
+            raise RefusedError(
+                f"{name} ({part}) in {self.source} must divide {whole_name} ({whole})."
+            )
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self._get(name, default)

@@ -6,11 +6,12 @@ memory. Plain reads keep a load near the size of the packed weights.
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rowmill.backends.weights import Floats
 from rowmill.errors import RefusedError
@@ -21,6 +22,9 @@ _STORAGE: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
     "BF16": np.dtype("<u2"),
 }
+_ELEMENTS = _STORAGE | {"U8": np.dtype("u1")}
+_FP4 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+_FP4_PAIRS = np.array([(low, high) for high in _FP4 for low in _FP4], np.float32)  # by byte
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -44,10 +48,21 @@ class StoredTensor:
                 f"but {according_to} calls for {list(shape)}."
             )
 
+    def entry(self, index: int) -> "StoredTensor":
+        """One entry of the first axis."""
+        size = math.prod(self.shape[1:]) * _ELEMENTS[self.dtype].itemsize
+        return replace(self, shape=self.shape[1:], offset=self.offset + index * size)
+
     def read(self, start: int = 0, stop: int | None = None) -> Floats:
         """A range of the first axis, as float32."""
+        stored = self.read_raw(start, stop)
+        if self.dtype == "BF16":  # the upper half of a float32
+            return _finite(self, np.left_shift(stored, 16, dtype=np.uint32).view(np.float32))
+        return _finite(self, stored.astype(np.float32, copy=False))
+
+    def read_raw(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         stop = self.shape[0] if stop is None else stop
-        stored = np.empty((stop - start, *self.shape[1:]), _STORAGE[self.dtype])
+        stored = np.empty((stop - start, *self.shape[1:]), _ELEMENTS[self.dtype])
         try:
             with self.path.open("rb") as file:
                 file.seek(self.offset + start * math.prod(self.shape[1:]) * stored.itemsize)
@@ -56,13 +71,40 @@ class StoredTensor:
             raise RefusedError(f"{self.path} cannot be read: {error.strerror}.") from error
         if count != stored.nbytes:
             raise _damaged(self.path, f"it ends inside {self.name}")
-        if self.dtype == "BF16":  # the upper half of a float32
-            values: Floats = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
-        else:
-            values = stored.astype(np.float32, copy=False)
-        if not np.isfinite(values).all():
-            raise _damaged(self.path, f"{self.name} holds NaN or infinity")
-        return values
+        return stored
+
+
+@dataclass(frozen=True)
+class Mxfp4Tensor:
+    """[..., rows, columns] in blocks of 32 four-bit floats, each with a power of two as scale."""
+
+    blocks: StoredTensor  # [..., rows, columns / 32, 16] bytes, the low half of a byte first
+    scales: StoredTensor  # [..., rows, columns / 32]: the exponent, plus 127
+
+    def check(self, shape: tuple[int, ...], according_to: str) -> None:
+        groups = (*shape[:-1], shape[-1] / 32)
+        for tensor, wanted in ((self.blocks, (*groups, 16)), (self.scales, groups)):
+            if (tensor.dtype, tensor.shape) != ("U8", wanted):
+                raise RefusedError(
+                    f"{tensor.name} in {tensor.path} is {tensor.dtype} {list(tensor.shape)}, but "
+                    f"{according_to} calls for {list(shape)} in MXFP4."
+                )
+
+    def entry(self, index: int) -> "Mxfp4Tensor":
+        return Mxfp4Tensor(self.blocks.entry(index), self.scales.entry(index))
+
+    def read(self, start: int = 0, stop: int | None = None) -> Floats:
+        blocks, exponents = self.blocks.read_raw(start, stop), self.scales.read_raw(start, stop)
+        values = _FP4_PAIRS[blocks].reshape(*exponents.shape, 32)
+        with np.errstate(over="ignore"):
+            values = np.ldexp(values, exponents[..., None].astype(np.int32) - 127)
+        return _finite(self.scales, values.reshape(*exponents.shape[:-1], -1))
+
+
+def _finite(tensor: StoredTensor, values: Floats) -> Floats:
+    if not np.isfinite(values).all():
+        raise _damaged(tensor.path, f"{tensor.name} holds NaN or infinity")
+    return values
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
@@ -99,7 +141,7 @@ def _parse(path: Path, name: str, entry: Any, data_start: int) -> StoredTensor:
     dtype, shape = entry["dtype"], tuple(entry["shape"])
     if not all(type(number) is int and number >= 0 for number in (begin, end, *shape)):
         raise ValueError(name)
-    if dtype in _STORAGE and end - begin != math.prod(shape) * _STORAGE[dtype].itemsize:
+    if dtype in _ELEMENTS and end - begin != math.prod(shape) * _ELEMENTS[dtype].itemsize:
         raise ValueError(name)
     return StoredTensor(path, name, dtype, shape, data_start + begin)
 

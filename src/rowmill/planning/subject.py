@@ -7,7 +7,7 @@ from typing import Any
 
 from rowmill.backends.cpu import kernels
 from rowmill.backends.protocol import Network
-from rowmill.backends.weights import Linear, Norm, Table, Weight
+from rowmill.backends.weights import Linear, Norm, Table, Vector, Weight
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.loader import resolve
@@ -75,6 +75,8 @@ def parameters(network: Network) -> int:
 def _values(weight: Weight) -> int:
     if isinstance(weight, Table):
         return weight.rows * weight.width
+    if isinstance(weight, Vector):
+        return weight.size
     if isinstance(weight, Norm):
         return weight.size * (1 + weight.centred)
     return 0 if weight.tied else weight.outputs * (weight.inputs + weight.bias)

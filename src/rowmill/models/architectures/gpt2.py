@@ -1,7 +1,7 @@
 """GPT-2: LayerNorm, learned positions and GELU, with matrices stored transposed."""
 
 from rowmill.backends.weights import Activation, Attention, Linear, Norm, Part, Table
-from rowmill.errors import RefusedError
+from rowmill.models.architectures.blocks import Mixer, Mlp
 from rowmill.models.architectures.decoder import MAX_LAYERS, Decoder, Layer
 from rowmill.models.config import Options
 
@@ -12,8 +12,7 @@ def gpt2(config: Options) -> Decoder:
     if config.values.get("pruned_heads"):
         raise config.unsupported("pruned_heads", "has the same heads in every layer")
     hidden, heads = config.size("n_embd"), config.size("n_head")
-    if hidden % heads:
-        raise RefusedError(f"n_head ({heads}) in config.json must divide n_embd ({hidden}).")
+    config.check_divides("n_head", heads, "n_embd", hidden)
     head_size, inner = hidden // heads, config.size("n_inner", 4 * hidden)
     eps = config.number("layer_norm_epsilon", 1e-5)
     scale = head_size**-0.5 if config.flag("scale_attn_weights", True) else 1.0
@@ -26,13 +25,17 @@ def gpt2(config: Options) -> Decoder:
         base = f"transformer.h.{index}"
         layer_scale = scale / (index + 1) if by_depth else scale
         return Layer(
-            attention_norm=Norm(f"{base}.ln_1", hidden, eps, centred=True),
-            qkv=conv(f"{base}.attn.c_attn", hidden, 3 * hidden),
-            attention=Attention(index, heads, heads, head_size, layer_scale),
-            out=conv(f"{base}.attn.c_proj", hidden, hidden),
-            mlp_norm=Norm(f"{base}.ln_2", hidden, eps, centred=True),
-            up=conv(f"{base}.mlp.c_fc", hidden, inner, "gelu_tanh"),
-            down=conv(f"{base}.mlp.c_proj", inner, hidden),
+            Mixer(
+                Norm(f"{base}.ln_1", hidden, eps, centred=True),
+                conv(f"{base}.attn.c_attn", hidden, 3 * hidden),
+                Attention(index, heads, heads, head_size, layer_scale),
+                conv(f"{base}.attn.c_proj", hidden, hidden),
+            ),
+            Mlp(
+                Norm(f"{base}.ln_2", hidden, eps, centred=True),
+                conv(f"{base}.mlp.c_fc", hidden, inner, "gelu_tanh"),
+                conv(f"{base}.mlp.c_proj", inner, hidden),
+            ),
         )
 
     tokens = Table("transformer.wte", config.size("vocab_size"), hidden)
