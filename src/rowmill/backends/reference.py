@@ -87,7 +87,7 @@ class ReferenceOps:
 
     def attend(self, qkv: Floats, attention: Attention, *, outputs_only: bool = False) -> Floats:
         step, heads, size = self._step, attention.heads, attention.head_size
-        tokens = np.arange(len(step.tokens))
+        tokens: Ints = np.arange(len(step.tokens), dtype=np.int32)
         if attention.borrowed and outputs_only and self.narrows:
             tokens = step.outputs
         owners, positions = self._owners[tokens], step.positions[tokens]
@@ -174,7 +174,9 @@ class ReferenceOps:
         runs = formulas.unit_rms(runs, norm.eps) * self._parameters.values[norm]
         return (runs + self._parameters.biases.get(norm, 0)).reshape(x.shape)
 
-    def _rotate(self, x: Floats, attention: Attention, owners: Ints, positions: Ints) -> Floats:
+    def _rotate(
+        self, x: Floats, attention: Attention, owners: np.ndarray, positions: Ints
+    ) -> Floats:
         rope = attention.rope
         if rope is None:
             return x

@@ -63,4 +63,4 @@ class Memory:
             cache[slots] = values.reshape(-1, *cache.shape[1:])
 
     def _slots(self, pages: Sequence[int]) -> np.ndarray:
-        return (np.array(pages)[:, None] * self._page_size + np.arange(self._page_size)).ravel()
+        return np.ravel(np.array(pages)[:, None] * self._page_size + np.arange(self._page_size))

@@ -224,6 +224,11 @@ class ShortConvolution:
         return 0, 0, 0
 
     @property
+    def width(self) -> int:
+        """Of the result."""
+        return self.convolution.kernel.shape[0]
+
+    @property
     def weights(self) -> list["Weight"]:
         return self.convolution.weights
 
@@ -255,6 +260,10 @@ class Mamba2:
         return self.heads, self.state_size, self.head_size
 
     @property
+    def width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
     def weights(self) -> list["Weight"]:
         return [*self.convolution.weights, self.dt_bias, self.a_log, self.skip, self.norm]
 
@@ -284,6 +293,10 @@ class DeltaRule:
     def memory(self) -> tuple[int, int, int]:
         """The shape of S."""
         return self.heads, self.key_size, self.head_size
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_size
 
     @property
     def weights(self) -> list["Weight"]:

@@ -36,7 +36,7 @@ def decoder_loader(links: Sequence[str], secret: str | None) -> Callable[[Engine
 
 
 def _load(links: Sequence[Address], secret: str | None, settings: EngineSettings) -> Stepper:
-    engine = load_native(settings)
+    engine = load_native(settings, movable=True)
     identity = wire.identify(engine, settings, "Decoder", 0)
     wire.reader(wire.Computed)  # built now, and not between two tokens of a stream
     return SplitEngine(

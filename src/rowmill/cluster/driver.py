@@ -107,7 +107,7 @@ class Driver:
 
     def _live(self, loaded: Future[Engine]) -> None:
         try:
-            engine = load_native(self.settings)
+            engine = load_native(self.settings, movable=True)
         except BaseException as error:
             loaded.set_exception(error)
             return

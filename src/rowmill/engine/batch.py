@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from rowmill.backends.step import Ints, Query, Span, Step
+from rowmill.backends.step import Ints, Paging, Query, Span, States, Step
 from rowmill.engine.group import Branch
 from rowmill.engine.scheduler import Plan
 
@@ -44,6 +44,7 @@ def lay_out(
         if branch.sums and (span := branch.sums.span(chunk.start, chunk.stop, end - chunk.stop)):
             spans[branch] = span
     depth = max(chunk.sequence.depth for chunk in chunks)
+    long = [chunk.sequence.long for chunk in chunks]
     step = Step(
         tokens=ints(tokens),
         positions=ints(positions),
@@ -56,6 +57,18 @@ def lay_out(
         queries=tuple(queries),
         carried=None if carried is None else ints(carried),
         spans=tuple(spans.values()),
+        windowed=_windowed(plan, page_tables) if chunks[0].sequence.windowed_ids else None,
+        states=States(ints(plan.states_before), ints(plan.states_after))
+        if plan.states_after
+        else None,
+        long=np.array(long) if any(long) else None,
         depth=None if depth == math.inf else int(depth),
     )
     return Layout(step, [*askers, *spans])
+
+
+def _windowed(plan: Plan[Branch], page_tables: Ints) -> Paging:
+    tables = np.zeros_like(page_tables)
+    for row, chunk in zip(tables, plan.chunks, strict=True):
+        row[: len(chunk.sequence.windowed_ids)] = chunk.sequence.windowed_ids
+    return Paging(tables, ints(plan.windowed_copies.values()), ints(plan.windowed_copies))

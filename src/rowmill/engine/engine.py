@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from rowmill.backends.protocol import Backend, Shape
 from rowmill.backends.step import Answer, Query
 from rowmill.engine import budget
+from rowmill.engine.allotment import allot
 from rowmill.engine.batch import lay_out
 from rowmill.engine.group import Branch, SequenceGroup
 from rowmill.engine.holds import Holds
 from rowmill.engine.intake import Intake
-from rowmill.engine.prefix_tree import PrefixTree
 from rowmill.engine.request import EngineStats, Event, Request, Result
-from rowmill.engine.scheduler import Plan, Scheduler
+from rowmill.engine.scheduler import Plan
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import DeviceMemoryError, PromptError, RefusedError
 from rowmill.text.tokenizer import Tokenizer
@@ -33,7 +33,10 @@ class Flight:
 
 
 class Engine:
-    """A Stepper over a loaded backend. `adapters` names the backend's, after the base model."""
+    """A Stepper over a loaded backend. `adapters` names the backend's, after the base model.
+
+    `movable` asks that any prompt's pages can go to another engine, so none is freed early.
+    """
 
     def __init__(
         self,
@@ -45,6 +48,7 @@ class Engine:
         tokenizer: Tokenizer | None = None,
         adapters: Sequence[str] = (),
         fingerprint: str = "",
+        movable: bool = False,
     ) -> None:
         self.backend = backend
         self.shape = shape
@@ -55,23 +59,19 @@ class Engine:
         self.fingerprint = fingerprint  # engines with the same one can exchange pages
         self._intake = Intake(shape, end_tokens, tokenizer, adapters)
         largest = budget.step_budget(settings)
-        self._pages = backend.open_cache(
-            settings.cache_memory, largest.step_tokens, largest.sequences
+        self._allotment = allot(backend, shape, settings.cache_memory, largest, movable=movable)
+        self._budget = self._allotment.fit(
+            budget.with_idle_pages(settings, self._allotment.pages, backend.page_bytes)
         )
-        if self._pages < 1:
-            raise RefusedError(
-                f"The cache has no room for a single page of {backend.page_bytes:,} bytes. "
-                "Raise --cache-memory."
-            )
-        self._budget = budget.with_idle_pages(settings, self._pages, backend.page_bytes)
         self._counts: Counter[str] = Counter()
         self._prefill_seconds = self._decode_seconds = 0.0
         self.reset()
 
     def reset(self) -> None:
         """Forget every request and page, whatever state an interrupted call left them in."""
-        tree = PrefixTree(self._pages, self.backend.page_size)
-        self._scheduler: Scheduler[Branch] = Scheduler(tree, self._budget)
+        self._scheduler = self._allotment.scheduler(
+            self.shape, self.backend.page_size, self._budget
+        )
         self._holds = Holds(self._scheduler, self.backend)
         self._groups: dict[int, SequenceGroup] = {}
         self._events: list[Event] = []
@@ -90,6 +90,8 @@ class Engine:
         if request.id in self._groups or request.id in self._holds:
             raise ValueError(f"request {request.id} is already in the engine")
         try:
+            if request.hold:
+                self._check_movable()
             group = self._intake.group(request)
         except (PromptError, RefusedError) as error:
             self._events.append(Result(request.id, len(request.prompt), error=str(error)))
@@ -127,6 +129,7 @@ class Engine:
         """Hold another engine's pages for `prompt`, until `abort`. Raises PromptError."""
         if request_id in self._groups or request_id in self._holds:
             raise ValueError(f"request {request_id} is already in the engine")
+        self._check_movable()
         self._intake.check_prompt(prompt)
         self._holds.adopt(request_id, list(prompt), self._intake.adapter_index(adapter), data)
 
@@ -150,6 +153,12 @@ class Engine:
     def close(self) -> None:
         self.reset()
         self.backend.close()
+
+    def _check_movable(self) -> None:
+        if self._allotment.states or self._allotment.windowed_pages or not self.shape.causal:
+            raise PromptError(
+                "This engine's pages do not hold a whole prompt, so they cannot move."
+            )
 
     def _advance(self) -> None:
         started = time.perf_counter()
@@ -183,12 +192,12 @@ class Engine:
 
     def _plan(self) -> Plan[Branch]:
         plan = self._scheduler.plan()
-        tree = self._scheduler.tree
+        room = self._scheduler.available_pages * self.backend.page_size
         for branch in plan.unfit:
             self._fail(
                 branch.group,
                 f"The request has reached {len(branch.tokens):,} tokens, and the cache has room "
-                f"for {tree.available_pages * tree.page_size:,}. Raise --cache-memory.",
+                f"for {room:,}. Raise --cache-memory.",
             )
         return plan
 
@@ -219,7 +228,7 @@ class Engine:
     def _shrink(self, plan: Plan[Branch], error: DeviceMemoryError) -> None:
         tokens = sum(chunk.stop - chunk.start for chunk in plan.chunks)
         self._scheduler.undo(plan)
-        if tokens == 1:
+        if tokens == 1 or (len(plan.chunks) == 1 and not self.shape.causal):
             self._fail(plan.chunks[0].sequence.group, f"The device is out of memory: {error}")
             return
         self._scheduler.budget = self._budget = budget.halved(self._budget, tokens)

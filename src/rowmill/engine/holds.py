@@ -20,6 +20,7 @@ class Holds:
 
     def keep(self, request_id: int, finished: Sequence, length: int) -> None:
         hold = self._held[request_id] = Sequence(finished.tokens[:length], finished.adapter)
+        hold.root = finished.root
         self._scheduler.share(hold, finished.pages[: self._scheduler.tree.pages_for(length)])
 
     def export(self, request_id: int) -> bytes:
@@ -35,13 +36,15 @@ class Holds:
             raise PromptError(
                 f"{len(tokens):,} tokens take {pages * page_bytes:,} bytes, and {len(data):,} came."
             )
-        cached = tree.match(adapter, tokens, len(tokens)).pages
+        hold = Sequence(tokens, adapter)
+        hold.root = self._scheduler.root_for(hold)
+        cached = tree.match(hold.root, tokens, len(tokens)).pages
         if pages - sum(page.users > 0 for page in cached) > tree.available_pages:
             raise PromptError(
                 f"The cache has no room for a prompt of {len(tokens):,} tokens. "
                 "Raise --cache-memory."
             )
-        hold = self._held[request_id] = Sequence(tokens, adapter)
+        self._held[request_id] = hold
         self._scheduler.share(hold, cached)
         self._scheduler.fill(hold, hold.pending)
         if len(cached) < pages:

@@ -36,6 +36,11 @@ class Intake:
         """Raises PromptError if the model cannot answer the request."""
         self.check_prompt(request.prompt)
         adapter = self.adapter_index(request.adapter)
+        if not self._shape.causal and (request.generates or request.labels):
+            raise PromptError(
+                "This model is an encoder: it makes embeddings, and cannot write text or score "
+                "labels. Use a causal language model."
+            )
         if request.generates:
             return self._samples(request, adapter)
         if request.started:
@@ -43,7 +48,7 @@ class Intake:
         if (pooling := request.pooling) is None:
             return self._scoring(request, adapter, None)
         self._check_pooling(pooling, len(request.prompt))
-        sums = StateSums(pooling, len(request.prompt), self._shape.hidden)
+        sums = StateSums(pooling, len(request.prompt), self._shape)
         if request.labels:
             return self._scoring(request, adapter, sums)
         # Held pages go on to other engines, so they need every layer.

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rowmill.backends.protocol import Shape
 from rowmill.backends.step import Answer, Pooled, Query, Span
 from rowmill.backends.weights import Floats
 from rowmill.engine.generation import NOT_FINITE
@@ -18,12 +19,13 @@ def unpack_states(states: bytes, pooling: Pooling) -> Floats:
 class StateSums:
     """The sums of the states of prompt[start:position]. They outlive a preemption."""
 
-    def __init__(self, pooling: Pooling, length: int, hidden: int) -> None:
+    def __init__(self, pooling: Pooling, length: int, shape: Shape) -> None:
         self.position = pooling.start
         self.states = b""  # as in a Result, once the whole prompt is summed
         self._pooling = pooling
         self._length = length
-        self._sums = np.zeros((len(pooling.layers), hidden))
+        self._sums = np.zeros((len(pooling.layers), shape.hidden))
+        self._scale = shape.stream_scale
         self._asked = self.position  # where the latest span stops
 
     def span(self, start: int, stop: int, offset: int) -> Span | None:
@@ -40,7 +42,9 @@ class StateSums:
             mean = answer.sums / (self._length - self._pooling.start)
             if not np.isfinite(mean).all():
                 raise PromptError(NOT_FINITE)
-            self.states = np.stack([mean, answer.last], axis=1).astype("<f4").tobytes()
+            self.states = (
+                (np.stack([mean, answer.last], axis=1) * self._scale).astype("<f4").tobytes()
+            )
 
 
 class StatesOnly(SequenceGroup):

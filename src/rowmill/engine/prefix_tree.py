@@ -21,6 +21,7 @@ class Page:
     children: list["Page"] = field(default_factory=list)  # sorted by tokens; may hold twins
     users: int = 0
     depth: float = math.inf  # the layers that are sure to be written; at most its parent's
+    windowed_id: int | None = None  # of its page for the layers with a window, while it has one
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,15 @@ class Match:
     pages: list[Page]
     partial: Page | None
     extra: int
+
+    def length(self, page_size: int) -> int:
+        return len(self.pages) * page_size + self.extra
+
+    def cut(self, length: int, page_size: int) -> "Match":
+        """The match of its first `length` tokens."""
+        whole, extra = divmod(length, page_size)
+        partial = [*self.pages, self.partial][whole] if extra else None
+        return Match(self.pages[:whole], partial, extra)
 
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -49,6 +59,7 @@ class PrefixTree:
         self.total_pages = total_pages
         self.page_size = page_size
         self.held_pages = 0
+        self.on_free: Callable[[Page], None] | None = None
         self._roots: dict[int, Page] = {}
         self._idle: OrderedDict[Page, None] = OrderedDict()  # longest idle first
         self._freed: list[int] = []  # a heap: reusing low ids keeps the backend's memory small
@@ -91,6 +102,8 @@ class PrefixTree:
                         index += 1
             if not whole:
                 break
+            if len(whole) > 1:  # a twin that was computed again may have its windowed page
+                whole.sort(key=lambda page: page.windowed_id is None)
             parents, at = whole, at + self.page_size
         best = max(nearest, key=lambda page: common_length(page.tokens, piece), default=None)
         if best is None or (extra := common_length(best.tokens, piece)) == 0:
@@ -165,6 +178,8 @@ class PrefixTree:
         del self._idle[leaf]
         del siblings_of(leaf)[place_of(leaf)]
         heapq.heappush(self._freed, leaf.id)
+        if self.on_free:
+            self.on_free(leaf)
 
 
 def neighbours(siblings: list[Page], below: int, above: int, depth: float) -> list[Page]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Generic
 
-from rowmill.engine.prefix_tree import Page, PrefixTree
+from rowmill.engine.prefix_tree import Match, Page, PrefixTree
 from rowmill.engine.sequence import Sequence
 from rowmill.engine.waiting import S, Waiting
 
@@ -32,20 +32,34 @@ class Plan(Generic[S]):
     copies: dict[int, int] = field(default_factory=dict)  # slot to fill: slot to read
     sources: list[Page] = field(default_factory=list)  # held until the copies are made
     unfit: list[S] = field(default_factory=list)  # dropped: too large for the cache even alone
+    windowed_copies: dict[int, int] = field(default_factory=dict)
+    states_before: list[int] = field(default_factory=list)  # for each chunk, as in `States`
+    states_after: list[int] = field(default_factory=list)
 
 
 class Scheduler(Generic[S]):
     """Tokens enter the tree when they are planned, so rows admitted in one step share them."""
 
-    def __init__(self, tree: PrefixTree, budget: Budget) -> None:
+    def __init__(self, tree: PrefixTree, budget: Budget, long_after: int | None = None) -> None:
         self.tree = tree
         self.budget = budget
         self.waiting: Waiting[S] = Waiting()
         self.running: list[S] = []  # oldest first
         self.preemptions = 0
+        self._long_after = long_after
         self._untidy = False
 
+    @property
+    def available_pages(self) -> int:
+        return self.tree.available_pages
+
+    def root_for(self, sequence: Sequence, gained: int = 0) -> int:
+        """LongRoPE changes every key of a long sequence, so those have a tree for each adapter."""
+        long = self._long_after is not None and len(sequence.tokens) + gained > self._long_after
+        return -1 - sequence.adapter if long else sequence.adapter
+
     def add(self, sequence: S, *, first: bool = False) -> None:
+        sequence.root = self.root_for(sequence)
         self.waiting.add(sequence, first=first)
 
     def remove(self, sequence: S) -> None:
@@ -61,6 +75,9 @@ class Scheduler(Generic[S]):
 
     def plan(self) -> Plan[S]:
         plan: Plan[S] = Plan()
+        if self._long_after is not None:
+            for sequence in [s for s in self.running if s.root != self.root_for(s)]:
+                self._start_again(sequence)
         decoding = sum(sequence.pending == 1 for sequence in self.running)
         room = self.budget.step_tokens - decoding  # for prompt tokens
         share = room
@@ -74,16 +91,14 @@ class Scheduler(Generic[S]):
             decodes = sequence.pending == 1
             count = 1 if decodes else min(sequence.pending, room, share)
             if count and self._make_room(sequence, count, plan):
-                self._advance(sequence, count, plan)
+                count = self._advance(sequence, count, plan)
                 room -= 0 if decodes else count
         # An unfit sequence takes its request's others with it, so none of them may start now.
-        while room and self.preemptions == preemptions and not plan.unfit:
+        while room > 0 and self.preemptions == preemptions and not plan.unfit:
             newcomer = self._next_admission()
             if newcomer is None or not self._admit(newcomer, plan):
                 break
-            count = min(newcomer.pending, room)
-            self._advance(newcomer, count, plan)
-            room -= count
+            room -= self._advance(newcomer, min(newcomer.pending, room), plan)
         return plan
 
     def commit(self, plan: Plan[S]) -> None:
@@ -103,10 +118,9 @@ class Scheduler(Generic[S]):
             return None
         if self.waiting and len(sequences) < self.budget.sequences:
             return None
-        if (
-            sum(self._pages_short(sequence, 1) for sequence in sequences)
-            > self.tree.available_pages
-        ):
+        if self._long_after is not None and any(s.root != self.root_for(s, 1) for s in sequences):
+            return None
+        if sum(self._pages_short(sequence, 1) for sequence in sequences) > self.available_pages:
             return None
         for sequence in sequences:
             if self._pages_short(sequence, 1):
@@ -154,16 +168,26 @@ class Scheduler(Generic[S]):
             return None
         prefilling = [sequence for sequence in self.running if sequence.pending > 1]
         for candidate in islice(self.waiting, self.budget.sequences):
-            if not any(overlaps(candidate, other) for other in prefilling):
+            if not self._must_wait(candidate, prefilling):
                 return candidate
         return None
 
-    def _admit(self, sequence: S, plan: Plan[S]) -> bool:
+    def _must_wait(self, candidate: S, prefilling: list[S]) -> bool:
+        return any(overlaps(candidate, other) for other in prefilling)
+
+    def _match(self, sequence: S) -> Match:
+        return self.tree.match(sequence.root, sequence.tokens, sequence.reusable, sequence.depth)
+
+    def _spare(self, sequence: S, match: Match) -> int:
+        """The pages left over if this sequence and the running ones get all that they need."""
         tree = self.tree
-        match = tree.match(sequence.adapter, sequence.tokens, sequence.reusable, sequence.depth)
         needed = tree.pages_for(len(sequence.tokens)) - sum(page.users > 0 for page in match.pages)
         promised = sum(self._pages_short(s, s.pending) for s in self.running if s.pending)
-        spare = tree.available_pages - promised - needed
+        return tree.available_pages - promised - needed
+
+    def _admit(self, sequence: S, plan: Plan[S]) -> bool:
+        match = self._match(sequence)
+        spare = self._spare(sequence, match)
         if spare < 0:
             if not self.running:
                 self._drop(sequence, plan)
@@ -172,18 +196,23 @@ class Scheduler(Generic[S]):
         self.running.append(sequence)
         self.share(sequence, match.pages)
         self._untidy = True
-        if match.partial is not None and (spare > 0 or match.partial.users > 0):
-            tree.acquire([match.partial])
-            plan.sources.append(match.partial)
-            self.fill(sequence, match.extra)
-            source, target = (p.id * tree.page_size for p in (match.partial, sequence.pages[-1]))
-            for offset in range(match.extra):  # a copy of a copy reads the original
-                plan.copies[target + offset] = plan.copies.get(source + offset, source + offset)
+        if match.partial is not None and self._can_copy(match.partial, spare):
+            self._copy(sequence, match.partial, match.extra, plan)
         return True
+
+    def _can_copy(self, page: Page, spare: int) -> bool:
+        return spare > 0 or page.users > 0
+
+    def _copy(self, sequence: S, source: Page, count: int, plan: Plan[S]) -> None:
+        size = self.tree.page_size
+        self.tree.acquire([source])
+        plan.sources.append(source)
+        self.fill(sequence, count)
+        add_copies(plan.copies, source.id * size, sequence.pages[-1].id * size, count)
 
     def _make_room(self, sequence: S, count: int, plan: Plan[S]) -> bool:
         """Preempt the youngest sequences until this one's chunk fits, or it is the youngest."""
-        while self._pages_short(sequence, count) > self.tree.available_pages:
+        while self._pages_short(sequence, count) > self.available_pages:
             if len(self.running) == 1:
                 self._drop(sequence, plan)
                 return False
@@ -191,16 +220,22 @@ class Scheduler(Generic[S]):
                 return False
         return True
 
-    def _advance(self, sequence: S, count: int, plan: Plan[S]) -> None:
+    def _advance(self, sequence: S, count: int, plan: Plan[S]) -> int:
+        """Plan a chunk of about `count` tokens, and return how many it has."""
         start = sequence.computed
         self.fill(sequence, count)
         outputs = max(0, sequence.computed - sequence.first_output)
         plan.chunks.append(Chunk(sequence, start, sequence.computed, outputs))
+        return count
+
+    def _start_again(self, sequence: S) -> None:
+        self.running.remove(sequence)
+        self.let_go(sequence)
+        self.add(sequence, first=True)
 
     def _preempt(self) -> S:
-        sequence = self.running.pop()
-        self.let_go(sequence)
-        self.waiting.add(sequence, first=True)
+        sequence = self.running[-1]
+        self._start_again(sequence)
         self.preemptions += 1
         return sequence
 
@@ -212,17 +247,22 @@ class Scheduler(Generic[S]):
         return self.tree.pages_for(sequence.computed + count) - len(sequence.pages)
 
     def _add_page(self, sequence: Sequence) -> None:
-        parent = sequence.pages[-1] if sequence.pages else self.tree.root(sequence.adapter)
+        parent = sequence.pages[-1] if sequence.pages else self.tree.root(sequence.root)
         page = self.tree.new_page(parent, sequence.depth)
         sequence.pages.append(page)
         sequence.page_ids.append(page.id)
+
+
+def add_copies(copies: dict[int, int], source: int, target: int, count: int) -> None:
+    for offset in range(count):  # a copy of a copy reads the original
+        copies[target + offset] = copies.get(source + offset, source + offset)
 
 
 def overlaps(waiting: Sequence, running: Sequence) -> bool:
     """Whether `running` has yet to compute a token that `waiting` could take from it."""
     at = running.computed
     return (
-        waiting.adapter == running.adapter
+        waiting.root == running.root
         and waiting.depth <= running.depth
         and waiting.reusable > at
         and waiting.tokens[at] == running.tokens[at]

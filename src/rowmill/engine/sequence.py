@@ -15,11 +15,21 @@ class Sequence:
     def __init__(self, tokens: list[int], adapter: int = 0) -> None:
         self.tokens = tokens
         self.adapter = adapter
+        self.root = adapter  # names the tree that its pages are in
         self.depth: float = math.inf  # the layers that it needs: all, unless it says fewer
         self.computed = 0
         self.pages: list[Page] = []
         self.page_ids = array("i")  # of `pages`, ready to copy into a page table
         self.done = False
+        # For the schedulers of models with windows or recurrent layers:
+        self.parted = 0  # how many of its tokens the tree held when it was admitted
+        self.passed = 0  # how many of its pages lie behind its window
+        self.windowed_ids = array("i")  # as `page_ids`, with 0 for those pages
+
+    @property
+    def long(self) -> bool:
+        """Whether it has LongRoPE's long frequencies, and so pages in a tree apart."""
+        return self.root != self.adapter
 
     @property
     def pending(self) -> int:

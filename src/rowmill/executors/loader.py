@@ -75,8 +75,8 @@ def load_engine(settings: EngineSettings) -> Stepper:
     return load(resolve(settings))
 
 
-def load_native(settings: EngineSettings) -> Engine:
-    """Our own engine, whose pages can be shared and moved."""
+def load_native(settings: EngineSettings, *, movable: bool = False) -> Engine:
+    """Our own engine, whose pages can be shared, and if `movable`, sent to another engine."""
     route, settings = _route(settings), resolve(settings)
     folder = locate(settings.model, weights=False)
     if route.backend == "transformers":
@@ -106,6 +106,7 @@ def load_native(settings: EngineSettings) -> Engine:
         settings=settings,
         tokenizer=tokenizer,
         adapters=list(settings.adapters),
+        movable=movable,
         fingerprint=text_digest(
             checkpoint.key,
             repr(sorted(config.items())),

@@ -60,7 +60,7 @@ class Replica:
         if self.mapped:
             return footprint.weights_bytes(self.network, self.precision)
         values, head = parameters(self.network), self.network.head
-        if head.tied and self.settings.backend == "reference":
+        if head and head.tied and self.settings.backend == "reference":
             values += head.outputs * head.inputs
         if self.precision == "int8":  # PyTorch keeps embeddings as wide as activations
             tables = (w for w in self.network.weights if isinstance(w, Table))

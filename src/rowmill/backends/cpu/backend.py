@@ -12,8 +12,9 @@ from rowmill.backends.cpu.contents import Contents, Packed
 from rowmill.backends.cpu.packed import open_packed, pack_in_memory
 from rowmill.backends.cpu.packing import Matrix, pack_whole
 from rowmill.backends.cpu.program import Attend, Embed, Multiply, Program, Select, Tap
+from rowmill.backends.features import check_features
 from rowmill.backends.memory import default_cache_bytes
-from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network
+from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network, output_of
 from rowmill.backends.step import Answer, Candidate, Choice, Pooled, Probe, Query, Scores, Step
 from rowmill.backends.weights import Floats, Linear, Weight, WeightSource
 from rowmill.errors import DeviceMemoryError, RefusedError
@@ -50,13 +51,15 @@ class CpuBackend:
     def load(
         self, network: Network, source: WeightSource, adapters: Sequence[Adapter] = ({},)
     ) -> None:
+        check_features(network, "cpu")
         if network.shape.head_size > MAX_HEAD_SIZE:
             raise RefusedError(
                 f"The model's heads have {network.shape.head_size} values, and the cpu backend "
                 f"takes up to {MAX_HEAD_SIZE}. Use --backend torch."
             )
         self.close()
-        contents = Contents(network, self.precision, tied=source.shares(network.head))
+        _, head = output_of(network)
+        contents = Contents(network, self.precision, tied=source.shares(head))
         if self._on_disk:
             packed = open_packed(network, source, self.precision)
             self._mapped_bytes = contents.size
@@ -72,7 +75,7 @@ class CpuBackend:
             self._isa, self.precision == "int8", self._threads, network.shape, len(adapters)
         )
         self._load_program(network)
-        self._head_row = lru_cache(4 * MAX_EXACT)(partial(_head_row, network.head, source))
+        self._head_row = lru_cache(4 * MAX_EXACT)(partial(_head_row, head, source))
 
     @property
     def page_bytes(self) -> int:
@@ -134,7 +137,9 @@ class CpuBackend:
                     model.add_outputs(slot[x], slot[out])
                 case Tap(x, layer):
                     model.add_tap(slot[x], layer)
-        head, norm = network.head, network.final_norm
+                case _:
+                    raise AssertionError(f"check_features let {type(operation)} through")
+        norm, head = output_of(network)
         model.set_head(packed[head], packed[norm], self._terms[head], slot[program.result])
 
 

@@ -12,7 +12,7 @@ from rowmill.backends.cpu.balance import condition
 from rowmill.backends.cpu.packing import COLUMNS, Bytes, Geometry, Matrix, padded, round_up
 from rowmill.backends.cpu.program import Embed, Program
 from rowmill.backends.protocol import Network
-from rowmill.backends.weights import Floats, Linear, Norm, Table, Weight, WeightSource
+from rowmill.backends.weights import Floats, Linear, Norm, Table, Vector, Weight, WeightSource
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Contents:
         self._precision = precision
         self._head = network.head
         self._final_norm = network.final_norm
-        self._alias = network.head.tied if tied else None
+        self._alias = network.head.tied if tied and network.head else None
         self._weights = [weight for weight in network.weights if weight is not self._alias]
         operations = Program(network).operations
         self._plain = {op.positions for op in operations if isinstance(op, Embed)}
@@ -44,7 +44,9 @@ class Contents:
 
     def pack(self, source: WeightSource) -> Iterator[NDArray[Any]]:
         for weight in self._weights:
-            if isinstance(weight, Norm):
+            if isinstance(weight, Vector):
+                yield padded(source.gain(weight))
+            elif isinstance(weight, Norm):
                 yield padded(source.gain(weight))
                 if weight.centred:
                     yield padded(source.bias(weight))
@@ -61,7 +63,8 @@ class Contents:
             yield from geometry.pack(rows)
             return
         is_head = weight is self._head
-        found = condition(geometry, rows, source.gain(self._final_norm) if is_head else None)
+        gain = source.gain(self._final_norm) if is_head and self._final_norm else None
+        found = condition(geometry, rows, gain)
         yield from (found.balance, found.centre) if is_head else (found.balance,)
         centre, balance = found.centre[: geometry.inputs], found.balance[: geometry.inputs]
         yield from geometry.pack(lambda start, stop: (rows(start, stop) - centre) / balance)
@@ -72,7 +75,9 @@ class Contents:
             arrays = {}
             for name, size in self._sizes(weight).items():
                 arrays[name], data = data[:size].view(np.float32), data[size:]
-            if isinstance(weight, Norm):
+            if isinstance(weight, Vector):
+                views[weight] = arrays["values"][: weight.size].reshape(weight.shape)
+            elif isinstance(weight, Norm):
                 views[weight] = PackedNorm(arrays["gain"], arrays.get("bias"), weight.eps)
             elif isinstance(weight, Table) and weight in self._plain:
                 values = arrays["values"][: weight.rows * weight.width]
@@ -88,11 +93,13 @@ class Contents:
                     arrays.get("balance"),
                     arrays.get("centre"),
                 )
-        if self._alias is not None:
+        if self._alias and self._head:
             views[self._alias] = views[self._head]
         return views
 
     def _sizes(self, weight: Weight) -> dict[str, int]:
+        if isinstance(weight, Vector):
+            return {"values": 4 * round_up(weight.size, COLUMNS)}
         if isinstance(weight, Norm):
             names = ("gain", "bias") if weight.centred else ("gain",)
             return dict.fromkeys(names, 4 * round_up(weight.size, COLUMNS))
@@ -110,5 +117,4 @@ class Contents:
     def _geometry(self, weight: Linear | Table) -> Geometry:
         if isinstance(weight, Table):
             return Geometry(weight.rows, weight.width, self._precision)
-        paired = weight.activation == "swiglu"
-        return Geometry(weight.outputs, weight.inputs, self._precision, paired)
+        return Geometry(weight.outputs, weight.inputs, self._precision, weight.gated)

@@ -12,7 +12,7 @@ from rowmill.backends.cpu.backend import CpuBackend
 from rowmill.backends.memory import available_bytes
 from rowmill.backends.protocol import PAGE_SIZE, Ops, Shape, T
 from rowmill.backends.step import Step
-from rowmill.backends.weights import Attention, Floats, Linear, Norm, Part, Table, Weight
+from rowmill.backends.weights import Attention, Floats, Linear, Norm, Part, Table, Vector, Weight
 
 _READ_BYTES = 384 * 2**20  # far beyond a last-level cache
 _TOKENS, _CONTEXT, _ROUNDS = 512, 2048, 6
@@ -75,7 +75,7 @@ class _OneLayer:
     def shares(self, weight: Linear) -> bool:
         return False
 
-    def gain(self, norm: Norm) -> Floats:
+    def gain(self, norm: Norm | Vector) -> Floats:
         return np.ones(norm.size, np.float32)
 
 

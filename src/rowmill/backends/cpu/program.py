@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rowmill.backends.protocol import Network
-from rowmill.backends.weights import Attention, Linear, Norm, Table
+from rowmill.backends.weights import Attention, Experts, Linear, Norm, Recurrence, Table, Vector
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,44 @@ class Tap:
         return self.x
 
 
-Operation = Embed | Multiply | Attend | Select | Tap
+@dataclass(frozen=True)
+class Normalise:
+    x: Tensor
+    norm: Norm
+    accumulate: bool
+    scale: Vector | None
+    out: Tensor
+
+
+@dataclass(frozen=True)
+class Gate:
+    """In place. `x` holds the gates."""
+
+    x: Tensor
+    first: int
+    count: int
+    out: Tensor
+
+
+@dataclass(frozen=True)
+class Route:
+    """`out` may be `x`."""
+
+    x: Tensor
+    experts: Experts
+    norm: Norm
+    accumulate: bool
+    out: Tensor
+
+
+@dataclass(frozen=True)
+class Recur:
+    x: Tensor
+    recurrence: Recurrence
+    out: Tensor
+
+
+Operation = Embed | Multiply | Attend | Select | Tap | Normalise | Gate | Route | Recur
 
 
 class Program:
@@ -65,8 +102,7 @@ class Program:
     def linear(
         self, x: Tensor, weight: Linear, *, norm: Norm | None = None, add: Tensor | None = None
     ) -> Tensor:
-        width = weight.outputs // (2 if weight.activation == "swiglu" else 1)
-        out = add or Tensor(width, x.outputs_only)
+        out = add or Tensor(weight.width, x.outputs_only)
         return self._record(Multiply(x, weight, norm, add is not None, out))
 
     def attend(self, qkv: Tensor, attention: Attention, *, outputs_only: bool = False) -> Tensor:
@@ -80,6 +116,24 @@ class Program:
         """Every layer is recorded. The replay stops at each step's own depth."""
         self._record(Tap(x, layer))
         return True
+
+    def normalise(
+        self, x: Tensor, norm: Norm, *, add: Tensor | None = None, scale: Vector | None = None
+    ) -> Tensor:
+        out = add or Tensor(x.width, x.outputs_only)
+        return self._record(Normalise(x, norm, add is not None, scale, out))
+
+    def gate(self, x: Tensor, gates: Tensor, first: int, count: int) -> Tensor:
+        return self._record(Gate(gates, first, count, x))
+
+    def route(
+        self, x: Tensor, experts: Experts, *, norm: Norm, add: Tensor | None = None
+    ) -> Tensor:
+        out = add or Tensor(x.width, x.outputs_only)
+        return self._record(Route(x, experts, norm, add is not None, out))
+
+    def recur(self, x: Tensor, recurrence: Recurrence) -> Tensor:
+        return self._record(Recur(x, recurrence, Tensor(recurrence.width, False)))
 
     def homes(self) -> dict[Tensor, Tensor]:
         """For each tensor, the first of those that take turns in its memory."""

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowmill.backends.features import check_features
 from rowmill.backends.memory import default_cache_bytes
-from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network, Shape
+from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network, Shape, output_of
 from rowmill.backends.step import Answer, Step
 from rowmill.backends.torch.cache import KVCache
 from rowmill.backends.torch.devices import Device, activation_type, is_out_of_memory, open_device
@@ -61,6 +62,8 @@ class TorchBackend:
     def load(
         self, network: Network, source: WeightSource, adapters: Sequence[Adapter] = ({},)
     ) -> None:
+        check_features(network, "torch")
+        self._final_norm, self._head = output_of(network)
         place, int8 = self._device.place, self.precision == "int8"
         self._network, self._adapters = network, len(adapters)
         try:
@@ -123,7 +126,7 @@ class TorchBackend:
                 hidden = hidden[device.upload(step.outputs)]
             pooled = pooler.download() if pooler else list
             adapters = step.adapters[step.starts.searchsorted(step.outputs, "right") - 1]
-            head = self._parameters.matrices[self._network.head]
+            head = self._parameters.matrices[self._head]
             pending = answer_queries(self._kernels, device, head, hidden, step.queries, adapters)
         self._chosen = pending.tokens
         return lambda: [*pending.wait(), *pooled()]
@@ -148,7 +151,7 @@ class TorchBackend:
 
     def _forward(self, step: Mapping[str, Tensors], pooler: Pooler | None = None) -> Tensor:
         ops = TorchOps(self._kernels, self._parameters, self._cache.memory, step, pooler)
-        return ops.norm(self._network.forward(ops), self._network.final_norm)
+        return ops.norm(self._network.forward(ops), self._final_norm)
 
     def _choose_kernels(self, shape: Shape) -> PlainKernels:
         triton = self._triton

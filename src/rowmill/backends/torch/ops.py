@@ -9,7 +9,7 @@ from rowmill.backends.torch.parameters import DeviceWeights
 from rowmill.backends.torch.plain import PlainKernels, QKTransform
 from rowmill.backends.torch.pooling import Pooler
 from rowmill.backends.torch.staging import Tensors
-from rowmill.backends.weights import Attention, Linear, Norm, Table
+from rowmill.backends.weights import Attention, Experts, Linear, Norm, Recurrence, Table, Vector
 
 
 class TorchOps:
@@ -66,6 +66,24 @@ class TorchOps:
         if weight.activation != "none":
             y = kernels.activate(y, weight.activation)
         return y if add is None else add.add_(y)
+
+    # `check_features` refuses the networks that call the next four.
+
+    def normalise(
+        self, x: Tensor, norm: Norm, *, add: Tensor | None = None, scale: Vector | None = None
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def gate(self, x: Tensor, gates: Tensor, first: int, count: int) -> Tensor:
+        raise NotImplementedError
+
+    def route(
+        self, x: Tensor, experts: Experts, *, norm: Norm, add: Tensor | None = None
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def recur(self, x: Tensor, recurrence: Recurrence) -> Tensor:
+        raise NotImplementedError
 
     def attend(self, qkv: Tensor, attention: Attention, *, outputs_only: bool = False) -> Tensor:
         rows, cache = self._rows, self._cache[attention.layer]

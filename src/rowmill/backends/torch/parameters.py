@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rowmill.backends.protocol import Adapter, Network
-from rowmill.backends.weights import Attention, Floats, Linear, Norm, Table, WeightSource
+from rowmill.backends.weights import Attention, Floats, Linear, Norm, Table, Vector, WeightSource
 
 _BLOCK_VALUES = 2**24  # read at a time: 64 MiB of float32
 _RANK_STEP = 16  # the least that a tensor core multiplies
@@ -62,12 +62,15 @@ class DeviceWeights:
     ) -> None:
         self._place, self._dtype = place, dtype
         self.tables: dict[Table, Tensor] = {}
+        self.vectors: dict[Vector, Tensor] = {}
         self.gains: dict[Norm, DeviceNorm] = {}
         self.matrices: dict[Linear, DeviceMatrix] = {}
         self._frequencies: Tensor | None = None
         for weight in network.weights:
             if isinstance(weight, Table):
                 self.tables[weight], _ = self._read(source, weight, int8=False)
+            elif isinstance(weight, Vector):
+                self.vectors[weight] = self._put(source.gain(weight)).view(weight.shape)
             elif isinstance(weight, Norm):
                 bias = self._put(source.bias(weight)) if weight.centred else None
                 self.gains[weight] = DeviceNorm(weight, self._put(source.gain(weight)), bias)

@@ -47,7 +47,8 @@ class Decoder:
         self.head = head
         trace = Trace()
         self.forward(trace)
-        self.weights: Sequence[Weight] = (*trace.weights, *filter(None, (final_norm, head)))
+        output = (final_norm, head) if final_norm and head else ()
+        self.weights: Sequence[Weight] = (*trace.weights, *output)
         attentions = trace.attentions
         owners = {attention.layer: attention for attention in attentions if not attention.borrowed}
         self.shape = Shape(
