@@ -31,6 +31,7 @@ VARIANTS = {
     "llama3 in rope_parameters": CONFIGS["llama"]
     | {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}},
     "linear RoPE": CONFIGS["llama"] | {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "YaRN": CONFIGS["llama"] | {"rope_scaling": {"type": "yarn", "factor": 4.0}},
     "a head size of its own": CONFIGS["llama"] | {"head_dim": 24, "num_key_value_heads": 4},
     "qwen3 with biases": CONFIGS["qwen3"] | {"attention_bias": True, "rms_norm_eps": 0.01},
     "gpt2 scaled by depth": CONFIGS["gpt2"]
@@ -100,7 +101,6 @@ def test_a_known_shape_is_found_by_its_hub_id_or_its_instruct_twin():
 @pytest.mark.parametrize(
     ("base", "change", "named"),
     [
-        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"hidden_act": "relu"}, "hidden_act"),

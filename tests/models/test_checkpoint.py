@@ -84,7 +84,7 @@ def test_tensors_that_the_config_leaves_out_are_reported(tmp_path, caplog):
 def test_any_range_of_a_stacked_matrix_is_read_without_the_rest(tmp_path):
     write(tmp_path, CONFIGS["llama"] | {"intermediate_size": 8192})
     checkpoint, network = open_checkpoint(tmp_path)
-    up = network.layers[0].up
+    up = network.layers[0].mlp.up
     tracemalloc.start()
     rows = checkpoint.rows(up, 8190, 8200)
     peak = tracemalloc.get_traced_memory()[1]

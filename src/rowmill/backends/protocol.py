@@ -185,7 +185,7 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-class StatefulBackend(Backend, Protocol):
+class StatefulBackend(Protocol):
     """What a backend adds if it runs recurrent layers."""
 
     def open_states(self, limit_bytes: int | None, most: int) -> int:
@@ -196,7 +196,7 @@ class StatefulBackend(Backend, Protocol):
 
 
 @runtime_checkable
-class WindowedBackend(Backend, Protocol):
+class WindowedBackend(Protocol):
     """What a backend adds if it obeys `Step.windowed`. Without it, no page is freed early."""
 
     def open_split_cache(
