@@ -108,7 +108,7 @@ class TorchBackend:
         device, padded = self._device, self._device.queued and only_decodes(step)
         chosen = None if step.carried is None else self._chosen
         pooler = Pooler(device, step) if step.spans or step.depth else None
-        narrows = not step.pools(self._network.shape.layers)
+        narrows = not step.pools(self._network.shape.narrow_from)
         kept = (
             step if narrows else replace(step, outputs=np.arange(len(step.tokens), dtype=np.int32))
         )
