@@ -18,8 +18,9 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(core STATIC
-  csrc/batch.cpp csrc/buffer.cpp csrc/cache.cpp csrc/dispatch.cpp csrc/linear.cpp csrc/model.cpp
-  csrc/pool.cpp csrc/sampling.cpp csrc/isa/portable.cpp)
+  csrc/batch.cpp csrc/buffer.cpp csrc/cache.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/linear.cpp
+  csrc/model.cpp csrc/pool.cpp csrc/recurrence.cpp csrc/rope.cpp csrc/rowwise.cpp csrc/sampling.cpp
+  csrc/isa/portable.cpp)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
 

@@ -15,15 +15,17 @@ void copy_strided(const char* from, char* to, int count, size_t stride) {
 
 }  // namespace
 
-Cache::Cache(int layers, int kv_heads, int head_size, int per_word)
-    : layers_(layers),
-      kv_heads_(kv_heads),
-      width_(round_up(head_size, kLanes)),
-      per_word_(per_word),
-      head_bytes_(2 * kLanes * width_ / per_word * sizeof(Word) + sizeof(TokenScales)) {}
+Cache::Layer Cache::add_layer(const LayerCache& layer) {
+  const int width = round_up(layer.head_size, kLanes);
+  const size_t head_bytes = 2 * kLanes * width / per_word_ * sizeof(Word) + sizeof(TokenScales);
+  layers_.push_back({layer.kv_heads, width, page_bytes_, head_bytes});
+  page_bytes_ += layer.kv_heads * head_bytes;
+  return layers_.back();
+}
 
 void Cache::reach(int page) {
   if (page < 0) throw std::out_of_range("a page id is negative");
+  if (layers_.empty()) return;
   const size_t count = kSlabBytes / page_bytes() + 1;
   while (static_cast<size_t>(page) >= pages_.size()) {
     char* slab = slabs_.emplace_back(count * page_bytes()).as<char>();
@@ -31,46 +33,49 @@ void Cache::reach(int page) {
   }
 }
 
-void Cache::copy_slot(int layer, int from, int to) const {
-  const size_t offset = layer * layer_bytes();
-  copy_token(pages_[from / kLanes] + offset, from % kLanes, pages_[to / kLanes] + offset,
-             to % kLanes, kv_heads_);
+void Cache::copy_slot(const Layer& layer, int from, int to) const {
+  copy_token(layer, pages_[from / kLanes], from % kLanes, pages_[to / kLanes], to % kLanes);
 }
 
 void Cache::read(int page, int tokens, char* out) const {
+  if (layers_.empty()) return;
   const char* source = pages_.at(page);
   if (tokens >= kLanes) {
     std::memcpy(out, source, page_bytes());
     return;
   }
   std::memset(out, 0, page_bytes());
-  for (int slot = 0; slot < tokens; ++slot)
-    copy_token(source, slot, out, slot, layers_ * kv_heads_);
+  for (const Layer& layer : layers_) {
+    for (int slot = 0; slot < tokens; ++slot) copy_token(layer, source, slot, out, slot);
+  }
 }
 
 void Cache::write(int page, const char* data) {
   reach(page);
-  std::memcpy(pages_[page], data, page_bytes());
+  if (!layers_.empty()) std::memcpy(pages_[page], data, page_bytes());
 }
 
-void Cache::copy_token(const char* from, int from_slot, char* to, int to_slot, int heads) const {
+void Cache::copy_token(const Layer& layer, const char* from, int from_slot, char* to,
+                       int to_slot) const {
   constexpr size_t kWord = sizeof(Word), kLine = kLanes * kWord;
-  const int key_steps = width_ / per_word_;
+  const int key_steps = layer.width / per_word_;
   const size_t values = key_steps * kLine;
   const auto value = [&](int slot) {
-    return values + slot / per_word_ * width_ * kWord + slot % per_word_ * kWord / 2;
+    return values + slot / per_word_ * layer.width * kWord + slot % per_word_ * kWord / 2;
   };
   const size_t from_value = value(from_slot), to_value = value(to_slot);
-  for (int head = 0; head < heads; ++head, from += head_bytes_, to += head_bytes_) {
+  from += layer.offset, to += layer.offset;
+  for (int head = 0; head < layer.kv_heads;
+       ++head, from += layer.head_bytes, to += layer.head_bytes) {
     const char* from_lane = from + from_slot * kWord;
     char* to_lane = to + to_slot * kWord;
     copy_strided<kWord>(from_lane, to_lane, key_steps, kLine);
     copy_strided<kWord>(from_lane + 2 * values, to_lane + 2 * values, sizeof(TokenScales) / kLine,
                         kLine);
     if (per_word_ == 2) {
-      copy_strided<kWord / 2>(from + from_value, to + to_value, width_, kWord);
+      copy_strided<kWord / 2>(from + from_value, to + to_value, layer.width, kWord);
     } else {
-      copy_strided<kWord>(from + from_value, to + to_value, width_, kWord);
+      copy_strided<kWord>(from + from_value, to + to_value, layer.width, kWord);
     }
   }
 }

@@ -1,4 +1,4 @@
-// The memory of the keys and values. A page holds 16 tokens of every layer and kv head.
+// The memory of the keys and values. A page holds 16 tokens of every kv head of its layers.
 #pragma once
 
 #include <vector>
@@ -8,25 +8,36 @@
 
 namespace rowmill {
 
+struct LayerCache {
+  int kv_heads, head_size;
+  bool windowed;
+};
+
+// One numbering of pages. A model has two: for the layers with a window, and for the others.
 class Cache {
  public:
-  Cache(int layers, int kv_heads, int head_size, int per_word);
+  struct Layer {
+    int kv_heads, width;
+    size_t offset, head_bytes;
+  };
 
-  size_t head_bytes() const { return head_bytes_; }
-  size_t layer_bytes() const { return head_bytes_ * kv_heads_; }
-  size_t page_bytes() const { return layer_bytes() * layers_; }
+  explicit Cache(int per_word) : per_word_(per_word) {}
+
+  Layer add_layer(const LayerCache& layer);  // before any page is reached
+  size_t page_bytes() const { return page_bytes_; }
   char* const* pages() const { return pages_.data(); }
 
   void reach(int page);  // takes memory for the pages up to this one
-  void copy_slot(int layer, int from, int to) const;
+  void copy_slot(const Layer& layer, int from, int to) const;
   void read(int page, int tokens, char* out) const;  // zeros in the slots from `tokens` on
   void write(int page, const char* data);
 
  private:
-  void copy_token(const char* from, int from_slot, char* to, int to_slot, int heads) const;
+  void copy_token(const Layer& layer, const char* from, int from_slot, char* to, int to_slot) const;
 
-  int layers_, kv_heads_, width_, per_word_;
-  size_t head_bytes_;
+  int per_word_;
+  std::vector<Layer> layers_;
+  size_t page_bytes_ = 0;
   std::vector<Buffer> slabs_;
   std::vector<char*> pages_;
 };

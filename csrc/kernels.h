@@ -25,12 +25,14 @@ struct Word {
   unsigned char bytes[4];
 };
 
-enum class Activation { none, gelu_tanh, swiglu };
+// backends/weights.py defines them. Those from swiglu on are gated.
+enum class Activation { none, gelu_tanh, gelu, sigmoid, swiglu, geglu, clamped_swiglu };
+static constexpr bool is_gated(Activation activation) { return activation >= Activation::swiglu; }
 
 // Laid out by backends/cpu/packing.py. Each block holds, for each group of inputs,
 //   int8:    float scales[32], then int8 weights[group / 2][32][2]
 //   float32: float weights[group][32]
-// With swiglu, a block is 16 columns of the gate and the same 16 of up.
+// With a gated activation, a block is 16 columns of the gate and the same 16 of up.
 struct Matrix {
   const char* blocks;
   const float* bias;     // [block_count * 32], or null
@@ -41,6 +43,7 @@ struct Matrix {
   int inputs;
   int group;  // inputs; a multiple of 32, and the last group may be shorter
   Activation activation;
+  float limit;  // of clamped_swiglu
 };
 
 struct Norm {
@@ -74,19 +77,30 @@ struct TokenScales {
   float inverse_value[kLanes];
 };
 
+// As in backends/weights.py, with 0 or null for what a layer lacks. The norms are over one head.
 struct Attention {
   int heads, kv_heads, head_size;
   float scale;
-  Norm q_norm, k_norm;
+  Norm q_norm, k_norm, v_norm;
+  int pairs;     // that RoPE turns
+  int rotation;  // where their cosines start in a token's `rotations`
+  float growth_rate;
+  int growth_span;
+  float cap;
+  int window;
+  const float* sinks;
+  bool causal, gated, borrowed;
   size_t offset;  // of this layer in a page
   size_t head_bytes;
 };
 
 struct Token {
-  const float* rotation;  // cosines, then sines; null without RoPE
-  const int32_t* table;   // page ids, padded with zeros to whole blocks
+  const float* rotations;         // for each RoPE, its cosines and then its sines
+  const int32_t* table;           // page ids, padded with zeros to whole blocks
+  const int32_t* windowed_table;  // likewise, for the layers that have a window
   int position;
-  int row;  // in the qkv tensor
+  int last;  // the position at which its sequence's chunk ends
+  int row;   // in the qkv tensor
 };
 
 // A query is one head of one token. Those of a kv head are numbered token by token.
@@ -103,6 +117,25 @@ struct Attend {
 static constexpr size_t attend_scratch_floats(int head_size) {
   return size_t{kChunkRows} * (2 * round_up(head_size, 32) + kLanes);
 }
+
+// A recurrent head's memory is kept in strips of columns, since they never mix and one fits in L1.
+constexpr int kStrip = 2 * kLanes;
+
+// One strip S of one head, over a sequence's chunk. For each token:
+//   S = decay * S;  S += outer(key, rate * (value - (corrects ? key @ S : 0)))
+//   out = query @ S + skip * value
+struct Scan {
+  float* memory;  // [key_size][kStrip]
+  int key_size;
+  int columns;  // that are written to `out`; a whole strip of `value` is read
+  int tokens;
+  bool corrects;  // the delta rule does, and Mamba-2 does not
+  float skip;
+  const float *query, *key, *value, *decay, *rate;  // of the first token
+  size_t stride;                                    // of those five
+  float* out;
+  size_t out_stride;
+};
 
 struct Arithmetic {
   // `scratch` holds one padded row.
@@ -135,6 +168,10 @@ struct Kernels {
   Sampler sampler;
   // Writes norm(x), padded with zeros to a multiple of 32.
   void (*normalise)(const float* x, int size, const Norm&, float* out);
+  // These two read and write whole vectors, up to 15 floats past `count`.
+  void (*silu)(const float* x, int count, float* out);
+  void (*soft_cap)(float* x, int count, float shift, float limit);  // of x + shift
+  void (*scan)(const Scan&);
   float (*read)(const float* data, size_t count);  // as fast as memory allows
 };
 

@@ -32,8 +32,7 @@ void Multiplier::apply(const Linear& linear, Tensor x, const Ints& adapter_start
         product.delta = delta.data = delta_.reserve<float>(rows * delta.stride);
         product.delta_from = first;
       }
-      const size_t stride = stride_for(term->up.inputs);
-      const Tensor low{low_.reserve<float>(count * stride), stride};
+      const Tensor low = tensor_in(low_, count, term->up.inputs);
       multiply(linear.norm, {x.row(first), x.stride}, count,
                {&term->down, {}, low.data, low.stride, false, nullptr, 0}, seconds, nullptr);
       multiply({}, low, count, {&term->up, {}, delta.row(first), delta.stride, false, nullptr, 0},

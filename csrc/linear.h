@@ -21,6 +21,10 @@ struct Tensor {
 // Rows a multiple of 4 KB apart would fight over one set of the L1 cache.
 inline size_t stride_for(int width) { return round_up(width, 32) + kLanes; }
 
+inline Tensor tensor_in(Buffer& buffer, int rows, int width) {
+  return {buffer.reserve<float>(rows * stride_for(width)), stride_for(width)};
+}
+
 struct LowRank {
   Matrix down, up;  // `up` has the columns of the layer's own matrix
 };

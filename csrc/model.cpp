@@ -1,7 +1,6 @@
 #include "model.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <stdexcept>
 
@@ -9,6 +8,7 @@ namespace rowmill {
 namespace {
 
 constexpr int kTokensWorthATask = 4;
+constexpr int kRowsWorthATask = 8;
 constexpr int kLogitRows = 64;  // at a time: 39 MB for a vocabulary of 150,000
 
 // An embedding is packed as an output head is, so that a tied pair is stored once.
@@ -32,14 +32,6 @@ void unpack_column(const Matrix& matrix, bool int8, int column, float* out) {
   for (int at = 0; matrix.centre && at < matrix.inputs; ++at) out[at] += matrix.centre[at];
 }
 
-void fill_rotation(const std::vector<float>& frequencies, int position, float* out) {
-  for (size_t pair = 0; pair < frequencies.size(); ++pair) {
-    const float angle = static_cast<float>(position) * frequencies[pair];
-    out[pair] = std::cos(angle);
-    out[frequencies.size() + pair] = std::sin(angle);
-  }
-}
-
 }  // namespace
 
 Model::Model(const Kernels& kernels, bool int8, int threads, Shape shape)
@@ -49,9 +41,15 @@ Model::Model(const Kernels& kernels, bool int8, int threads, Shape shape)
       shape_(shape),
       pool_(threads),
       multiplier_(arithmetic_, pool_, seconds_.rounding),
-      cache_(shape.layers, shape.kv_heads, shape.head_size, int8 ? 2 : 1),
+      router_(kernels, arithmetic_, pool_, seconds_),
+      recurrences_(kernels, pool_),
+      plain_(int8 ? 2 : 1),
+      windowed_(int8 ? 2 : 1),
       scratch_(threads) {
-  if (shape.head_size > kMaxHeadSize) throw std::invalid_argument("the heads are too large");
+  for (const LayerCache& layer : shape.caches) {
+    if (layer.head_size > kMaxHeadSize) throw std::invalid_argument("the heads are too large");
+    cache_layers_.push_back(cache(layer.windowed).add_layer(layer));
+  }
 }
 
 int Model::add_tensor(int width, bool outputs_only) {
@@ -70,15 +68,70 @@ void Model::add_linear(Linear linear, int x, int out, bool accumulate) {
   });
 }
 
-void Model::add_attend(Attention attention, int layer, int qkv, int out) {
-  attention.offset = layer * cache_.layer_bytes();
-  attention.head_bytes = cache_.head_bytes();
+void Model::add_attend(Attention attention, const Rope& rope, int layer, int qkv, int out) {
+  const LayerCache& own = shape_.caches.at(layer);
+  if (own.kv_heads != attention.kv_heads || own.head_size != attention.head_size ||
+      own.windowed != (attention.window > 0)) {
+    throw std::invalid_argument("a layer does not fit its cache");
+  }
+  const Cache::Layer place = cache_layers_[layer];
+  attention.offset = place.offset;
+  attention.head_bytes = place.head_bytes;
+  attention.pairs = static_cast<int>(rope.frequencies.size());
+  attention.rotation = attention.pairs ? ropes_.add(rope) : 0;
+  reserve_scratch(attend_scratch_floats(attention.head_size));
   operations_.push_back([=](const Step& step, Batch& batch) {
     const Tensor from = slots_[qkv].tensor(), to = slots_[out].tensor();
-    Attend job{&attention, batch.all.tokens.data(), cache_.pages(), from.data, from.stride, to.data,
+    Attend job{&attention,
+               batch.all.tokens.data(),
+               cache(attention.window).pages(),
+               from.data,
+               from.stride,
+               to.data,
                to.stride};
-    store_keys(job, layer, step);
+    if (!attention.borrowed) store_keys(job, place, step);
     attend(job, slots_[out].rows(batch));
+  });
+}
+
+void Model::add_normalise(RunNorm norm, int first, const float* scale, int x, int out,
+                          bool accumulate) {
+  reserve_scratch(round_up(norm.size, 32));
+  operations_.push_back([=](const Step&, Batch& batch) {
+    const Timed timed(seconds_.rounding);
+    const Tensor from = slots_[x].tensor(), to = slots_[out].tensor();
+    pool_.each(slots_[x].rows(batch).count(), kRowsWorthATask, [&](int row, int thread) {
+      normalise_runs(kernels_, norm, from.row(row) + first, to.row(row) + first, accumulate,
+                     scratch_[thread].as<float>());
+      if (scale) scale_row(to.row(row) + first, *scale, norm.width);
+    });
+  });
+}
+
+void Model::add_gate(int gates, int first, int count, int out) {
+  operations_.push_back([=](const Step&, Batch& batch) {
+    const Timed timed(seconds_.matmul);
+    const Slot& x = slots_[out];
+    pool_.each(x.rows(batch).count(), kRowsWorthATask, [&](int row, int) {
+      const float* by = slots_[gates].tensor().row(row) + first;
+      count == 1 ? scale_row(x.tensor().row(row), *by, x.width)
+                 : multiply_row(x.tensor().row(row), by, count);
+    });
+  });
+}
+
+void Model::add_route(Experts experts, int x, int out, bool accumulate) {
+  operations_.push_back([=](const Step&, Batch& batch) {
+    router_.apply(experts, slots_[x].tensor(), slots_[x].rows(batch).count(), slots_[out].tensor(),
+                  accumulate);
+  });
+}
+
+void Model::add_recur(const Recurrence& recurrence, int x, int out) {
+  const int index = recurrences_.add(recurrence);
+  operations_.push_back([=](const Step&, Batch& batch) {
+    const Timed timed(seconds_.recurrence);
+    recurrences_.apply(index, batch, slots_[x].tensor(), slots_[out].tensor());
   });
 }
 
@@ -99,28 +152,34 @@ void Model::add_tap(int x, int layer) {
   });
 }
 
-void Model::set_head(Linear head, int x) {
-  for (Buffer& scratch : scratch_) {
-    scratch.reserve<float>(
-        std::max({attend_scratch_floats(shape_.head_size),
-                  sampling_scratch_floats(shape_.vocabulary), 2 * stride_for(head.matrix.inputs)}));
-  }
+void Model::set_head(Linear head, float cap, int x) {
+  reserve_scratch(
+      std::max(sampling_scratch_floats(shape_.vocabulary), 2 * stride_for(head.matrix.inputs)));
   head_ = std::move(head);
+  logit_cap_ = cap;
   head_input_ = x;
 }
 
+void Model::reserve_scratch(size_t floats) {
+  for (Buffer& scratch : scratch_) scratch.reserve<float>(floats);
+}
+
 void Model::run(const Step& step, std::vector<Query>& queries) {
-  Batch batch(step, shape_.layers, shape_.adapters, 2 * static_cast<int>(frequencies_.size()));
+  Batch batch(step, shape_.layers, shape_.narrow_from, shape_.adapters, ropes_.floats());
   const int outputs = batch.outputs.count();
   if (queries.size() != batch.queries.size()) throw std::invalid_argument("an output has no query");
-  cache_.reach(batch.last_page);
+  if (outputs > 0 && !head_) throw std::invalid_argument("an encoder has no logits");
+  plain_.reach(batch.plain.last_page);
+  windowed_.reach(batch.windowed.last_page);
+  recurrences_.reach(batch);
+  fill_rotations(batch);
   for (Slot& slot : slots_) {
     slot.memory.reserve<float>(slot.rows(batch).count() * stride_for(slot.width));
   }
   for (size_t at = 0; at < operations_.size() && !batch.stopped; ++at) operations_[at](step, batch);
   for (int row = 0; !batch.narrows && row < outputs; ++row) {  // each row moves up, or stays
     const Tensor x = slots_[head_input_].tensor();
-    std::memmove(x.row(row), x.row(batch.outputs.tokens[row].row), width() * sizeof(float));
+    std::memmove(x.row(row), x.row(batch.outputs.tokens[row].row), shape_.hidden * sizeof(float));
   }
   for (int first = 0, left = divide_up(outputs, kLogitRows); left > 0; --left) {
     const int rows = (outputs - first) / left;
@@ -129,7 +188,16 @@ void Model::run(const Step& step, std::vector<Query>& queries) {
   }
 }
 
-void Model::embed(const Embedding& embedding, const Slot& out, Batch& batch) {
+void Model::fill_rotations(Batch& batch) {
+  const Timed timed(seconds_.embedding);
+  const size_t floats = ropes_.floats();
+  pool_.each(floats ? batch.all.count() : 0, kTokensWorthATask, [&](int row, int) {
+    ropes_.fill(batch.all.tokens[row].position, batch.chunk_of(row).long_rope,
+                &batch.rotations[row * floats]);
+  });
+}
+
+void Model::embed(const Embedding& embedding, const Slot& out, const Batch& batch) {
   const Timed timed(seconds_.embedding);
   for (const Token& token : batch.all.tokens) {
     const int id = batch.ids[token.row];
@@ -145,16 +213,17 @@ void Model::embed(const Embedding& embedding, const Slot& out, Batch& batch) {
     for (int at = 0; embedding.positions && at < out.width; ++at) {
       x[at] += embedding.positions[static_cast<size_t>(position) * out.width + at];
     }
-    fill_rotation(frequencies_, position, batch.rotations.data() + 2 * frequencies_.size() * row);
   });
 }
 
-void Model::store_keys(const Attend& job, int layer, const Step& step) {
+void Model::store_keys(const Attend& job, const Cache::Layer& layer, const Step& step) {
   const Timed timed(seconds_.caching);
   pool_.each(static_cast<int>(step.tokens.size()), kTokensWorthATask,
              [&](int token, int) { arithmetic_.store(job, token); });
-  pool_.each(static_cast<int>(step.copy_to.size()), kLanes, [&](int copy, int) {
-    cache_.copy_slot(layer, step.copy_from[copy], step.copy_to[copy]);
+  const bool windowed = job.attention->window > 0;
+  const Paging& paging = step.paging(windowed);
+  pool_.each(static_cast<int>(paging.copy_to.size()), kLanes, [&](int copy, int) {
+    cache(windowed).copy_slot(layer, paging.copy_from[copy], paging.copy_to[copy]);
   });
 }
 
@@ -194,15 +263,33 @@ void Model::pool_states(const Slot& x, int layer, const Step& step, const Batch&
 
 // Adds to each probed logit what rounding took from its row of the head.
 void Model::refine(Query& query, const float* x, float* scratch) const {
-  const int size = head_.matrix.inputs;
+  const int size = head_->matrix.inputs;
   float* const rounded = scratch + round_up(size, 32);
-  kernels_.normalise(x, size, head_.norm, scratch);
+  kernels_.normalise(x, size, head_->norm, scratch);
   for (size_t index = 0; index < query.probed.size(); ++index) {
-    unpack_column(head_.matrix, int8_, query.probed[index], rounded);
+    unpack_column(head_->matrix, int8_, query.probed[index], rounded);
     float missing = 0;
     for (int at = 0; at < size; ++at)
       missing += scratch[at] * (query.exact_rows[index][at] - rounded[at]);
     query.logits[index] += missing;
+  }
+}
+
+// Other heads leave out the `centre`, which shifts every logit alike. A cap needs it back.
+void Model::cap(Query& query, const float* x, float* whole_row, float* scratch) const {
+  const Matrix& matrix = head_->matrix;
+  float shift = 0;
+  if (matrix.centre) {
+    kernels_.normalise(x, matrix.inputs, head_->norm, scratch);
+    for (int at = 0; at < matrix.inputs; ++at) shift += scratch[at] * matrix.centre[at];
+  }
+  if (whole_row) kernels_.soft_cap(whole_row, shape_.vocabulary, shift, logit_cap_);
+  for (size_t at = 0; at < query.logits.size(); at += kLanes) {
+    const size_t count = std::min<size_t>(kLanes, query.logits.size() - at);
+    float lanes[kLanes] = {};
+    std::copy_n(&query.logits[at], count, lanes);
+    kernels_.soft_cap(lanes, kLanes, shift, logit_cap_);
+    std::copy_n(lanes, count, &query.logits[at]);
   }
 }
 
@@ -223,23 +310,23 @@ void Model::answer(const Batch& batch, int first, int rows, std::vector<Query>& 
   const Tensor x = slots_[head_input_].tensor();
   Ints starts = batch.outputs.adapter_starts;
   for (int& start : starts) start = std::clamp(start - first, 0, rows);
-  multiplier_.apply(head_, {x.row(first), x.stride}, starts, logits, false, seconds_.head,
+  multiplier_.apply(*head_, {x.row(first), x.stride}, starts, logits, false, seconds_.head,
                     whole ? nullptr : &blocks);
 
   const Timed timed(seconds_.sampling);
   pool_.run(rows, [&](int row, int thread) {
     Query& query = query_of(row);
-    if (query.probed.empty()) {
-      draw(kernels_.sampler, logits.row(row), shape_.vocabulary, query,
-           scratch_[thread].as<float>());
-    }
+    float* const scratch = scratch_[thread].as<float>();
     for (size_t at = 0; at < query.probed.size(); ++at) {
       const int token = query.probed[at];
       const auto block = std::lower_bound(blocks.begin(), blocks.end(), token / kColumns);
       const size_t column = whole ? token : (block - blocks.begin()) * kColumns + token % kColumns;
       query.logits[at] = logits.row(row)[column];
     }
-    if (!query.exact_rows.empty()) refine(query, x.row(first + row), scratch_[thread].as<float>());
+    if (!query.exact_rows.empty()) refine(query, x.row(first + row), scratch);
+    if (logit_cap_ != 0) cap(query, x.row(first + row), whole ? logits.row(row) : nullptr, scratch);
+    if (query.probed.empty())
+      draw(kernels_.sampler, logits.row(row), shape_.vocabulary, query, scratch);
     if (query.normalised) to_logprobs(kernels_.sampler, logits.row(row), shape_.vocabulary, query);
   });
 }

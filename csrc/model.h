@@ -2,16 +2,22 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "cache.h"
+#include "experts.h"
 #include "linear.h"
+#include "recurrence.h"
+#include "rope.h"
+#include "rowwise.h"
 #include "sampling.h"
 
 namespace rowmill {
 
 struct Shape {
-  int layers, kv_heads, head_size, vocabulary, adapters;
+  int layers, narrow_from, hidden, vocabulary, adapters;
+  std::vector<LayerCache> caches;
 };
 
 struct Embedding {
@@ -28,16 +34,22 @@ class Model {
   int add_tensor(int width, bool outputs_only);
   void add_embed(Embedding embedding, int out);
   void add_linear(Linear linear, int x, int out, bool accumulate);
-  void add_attend(Attention attention, int layer, int qkv, int out);
+  void add_attend(Attention attention, const Rope& rope, int layer, int qkv, int out);
+  // Over the columns from `first`. `scale` may be null.
+  void add_normalise(RunNorm norm, int first, const float* scale, int x, int out, bool accumulate);
+  void add_gate(int gates, int first, int count, int out);
+  void add_route(Experts experts, int x, int out, bool accumulate);
+  void add_recur(const Recurrence& recurrence, int x, int out);
   void add_outputs(int x, int out);
   void add_tap(int x, int layer);
-  void set_rope(std::vector<float> frequencies) { frequencies_ = std::move(frequencies); }
-  void set_head(Linear head, int x);
+  void set_head(Linear head, float cap, int x);  // an encoder has none; a cap of 0 is none
 
   void run(const Step& step, std::vector<Query>& queries);
 
-  Cache& cache() { return cache_; }
-  int width() const { return slots_[head_input_].width; }
+  // Pages that are read or written whole have the layers without a window first.
+  size_t page_bytes() const { return plain_.page_bytes() + windowed_.page_bytes(); }
+  Cache& cache(bool windowed) { return windowed ? windowed_ : plain_; }
+  size_t state_bytes() const { return recurrences_.state_bytes(); }
   const Shape& shape() const { return shape_; }
   const Seconds& seconds() const { return seconds_; }
 
@@ -53,11 +65,14 @@ class Model {
     }
   };
 
-  void embed(const Embedding& embedding, const Slot& out, Batch& batch);
-  void store_keys(const Attend& job, int layer, const Step& step);
+  void reserve_scratch(size_t floats);
+  void fill_rotations(Batch& batch);
+  void embed(const Embedding& embedding, const Slot& out, const Batch& batch);
+  void store_keys(const Attend& job, const Cache::Layer& layer, const Step& step);
   void attend(Attend job, const Rows& rows);
   void pool_states(const Slot& x, int layer, const Step& step, const Batch& batch);
   void refine(Query& query, const float* x, float* scratch) const;
+  void cap(Query& query, const float* x, float* whole_row, float* scratch) const;
   void answer(const Batch& batch, int first, int rows, std::vector<Query>& queries);
 
   const Kernels& kernels_;
@@ -67,11 +82,15 @@ class Model {
   Seconds seconds_;
   Pool pool_;
   Multiplier multiplier_;
-  Cache cache_;
+  Router router_;
+  Recurrences recurrences_;
+  Ropes ropes_;
+  Cache plain_, windowed_;
+  std::vector<Cache::Layer> cache_layers_;  // for each of the shape's caches
   std::vector<Slot> slots_;
   std::vector<std::function<void(const Step&, Batch&)>> operations_;
-  std::vector<float> frequencies_;
-  Linear head_{};
+  std::optional<Linear> head_;
+  float logit_cap_ = 0;
   int head_input_ = 0;
   Buffer logits_;
   std::vector<Buffer> scratch_;  // for each thread

@@ -1,72 +1,11 @@
 // The Python binding. backends/cpu is its only caller, and keeps the weights alive.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
-#include <algorithm>
 #include <chrono>
-#include <stdexcept>
 
+#include "convert.h"
 #include "dispatch.h"
-#include "model.h"
-
-namespace nb = nanobind;
 
 namespace rowmill {
 namespace {
-
-template <class T>
-using Array = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
-
-template <class T>
-Array<T> array(nb::handle object) {  // never a converted copy, whose data would not outlive it
-  return nb::cast<Array<T>>(object, false);
-}
-
-template <class T>
-std::vector<T> copied(nb::handle object) {
-  const Array<T> values = array<T>(object);
-  return {values.data(), values.data() + values.size()};
-}
-
-const float* floats_or_null(nb::handle object) {
-  return object.is_none() ? nullptr : array<float>(object).data();
-}
-
-Matrix to_matrix(nb::handle packed) {
-  const Array<uint8_t> blocks = array<uint8_t>(packed.attr("blocks"));
-  const auto activation = nb::cast<std::string>(packed.attr("activation"));
-  return {reinterpret_cast<const char*>(blocks.data()),
-          floats_or_null(packed.attr("bias")),
-          floats_or_null(packed.attr("balance")),
-          floats_or_null(packed.attr("centre")),
-          blocks.shape(1),
-          static_cast<int>(blocks.shape(0)),
-          nb::cast<int>(packed.attr("inputs")),
-          nb::cast<int>(packed.attr("group")),
-          activation == "swiglu" ? Activation::swiglu
-          : activation == "none" ? Activation::none
-                                 : Activation::gelu_tanh};
-}
-
-Norm to_norm(nb::handle norm) {
-  if (norm.is_none()) return {};
-  return {floats_or_null(norm.attr("gain")), floats_or_null(norm.attr("bias")),
-          nb::cast<float>(norm.attr("eps"))};
-}
-
-Linear to_linear(nb::handle matrix, nb::handle norm, nb::handle adapters) {
-  Linear linear{to_matrix(matrix), to_norm(norm), {}};
-  for (nb::handle term : adapters) {
-    linear.adapters.emplace_back();
-    if (!term.is_none()) {
-      linear.adapters.back() = LowRank{to_matrix(term.attr("down")), to_matrix(term.attr("up"))};
-    }
-  }
-  return linear;
-}
 
 Query to_query(nb::handle asked, int vocabulary) {
   const auto checked = [&](Ints tokens) {
@@ -117,21 +56,41 @@ Span to_span(nb::handle asked, nb::handle pooled, int width) {
           writable<float>(pooled.attr("last"), layers.size() * width)};
 }
 
+Paging to_paging(nb::handle own) {
+  return {copied<int32_t>(own.attr("page_tables")), copied<int32_t>(own.attr("copy_from")),
+          copied<int32_t>(own.attr("copy_to"))};
+}
+
+Step to_step(nb::handle asked, nb::handle pooled, const Shape& shape) {
+  Step step;
+  step.tokens = copied<int32_t>(asked.attr("tokens"));
+  step.positions = copied<int32_t>(asked.attr("positions"));
+  step.starts = copied<int32_t>(asked.attr("starts"));
+  step.adapters = copied<int32_t>(asked.attr("adapters"));
+  step.outputs = copied<int32_t>(asked.attr("outputs"));
+  step.plain = to_paging(asked);
+  if (const nb::object own = asked.attr("windowed"); !own.is_none()) step.windowed = to_paging(own);
+  if (const nb::object states = asked.attr("states"); !states.is_none()) {
+    step.before = copied<int32_t>(states.attr("before"));
+    step.after = copied<int32_t>(states.attr("after"));
+  }
+  if (const nb::object own = asked.attr("long"); !own.is_none()) {
+    const Array<bool> flags = array<bool>(own);
+    step.long_rope.assign(flags.data(), flags.data() + flags.size());
+  }
+  for (nb::handle span : asked.attr("spans")) {
+    step.spans.push_back(to_span(span, pooled[step.spans.size()], shape.hidden));
+  }
+  step.depth = nb::cast<std::optional<int>>(asked.attr("depth")).value_or(shape.layers);
+  return step;
+}
+
 // `exact` has for each query a list of the head's unrounded rows, which may be empty.
 // `pooled` has for each span a Pooled, whose arrays are filled in place.
 // The last three are the classes of backends/step.py, to answer with.
 nb::list run(Model& model, nb::handle asked, nb::handle exact, nb::handle pooled, nb::handle choice,
              nb::handle candidate, nb::handle scores) {
-  const auto ints = [&](const char* name) { return copied<int32_t>(asked.attr(name)); };
-  std::vector<Span> spans;
-  for (nb::handle span : asked.attr("spans")) {
-    spans.push_back(to_span(span, pooled[spans.size()], model.width()));
-  }
-  const int depth =
-      nb::cast<std::optional<int>>(asked.attr("depth")).value_or(model.shape().layers);
-  const Step step{ints("tokens"),   ints("positions"), ints("starts"),  ints("page_tables"),
-                  ints("adapters"), ints("copy_from"), ints("copy_to"), ints("outputs"),
-                  std::move(spans), depth};
+  const Step step = to_step(asked, pooled, model.shape());
   std::vector<Query> queries;
   for (nb::handle query : asked.attr("queries")) {
     queries.push_back(to_query(query, model.shape().vocabulary));
@@ -156,23 +115,29 @@ nb::list run(Model& model, nb::handle asked, nb::handle exact, nb::handle pooled
 }
 
 nb::bytes read_pages(Model& model, const Ints& pages, int tokens) {
-  const size_t size = model.cache().page_bytes();
+  const size_t size = model.page_bytes();
   auto data = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, pages.size() * size));
   if (!data.is_valid()) throw nb::python_error();
   char* out = PyBytes_AsString(data.ptr());
   for (const int page : pages) {
-    model.cache().read(page, tokens, out);
-    out += size;
+    for (const bool windowed : {false, true}) {
+      model.cache(windowed).read(page, tokens, out);
+      out += model.cache(windowed).page_bytes();
+    }
     tokens -= kLanes;
   }
   return data;
 }
 
 void write_pages(Model& model, const Ints& pages, const Array<uint8_t>& data) {
-  const size_t size = model.cache().page_bytes();
+  const size_t size = model.page_bytes();
   if (data.size() != pages.size() * size) throw std::invalid_argument("these are not whole pages");
-  for (size_t at = 0; at < pages.size(); ++at) {
-    model.cache().write(pages[at], reinterpret_cast<const char*>(data.data()) + at * size);
+  const char* from = reinterpret_cast<const char*>(data.data());
+  for (const int page : pages) {
+    for (const bool windowed : {false, true}) {
+      model.cache(windowed).write(page, from);
+      from += model.cache(windowed).page_bytes();
+    }
   }
 }
 
@@ -224,15 +189,13 @@ void bind_model(nb::module_& module) {
       .def("__init__",
            [](Model* self, const std::string& isa, bool int8, int threads, nb::handle shape,
               int adapters) {
-             const auto size = [&](const char* name) { return nb::cast<int>(shape.attr(name)); };
-             new (self) Model(kernels_named(isa), int8, std::max(threads, 1),
-                              {size("layers"), size("kv_heads"), size("head_size"),
-                               size("vocabulary"), adapters});
+             new (self)
+                 Model(kernels_named(isa), int8, std::max(threads, 1), to_shape(shape, adapters));
            })
       .def("add_tensor", &Model::add_tensor)
       .def("add_outputs", &Model::add_outputs)
       .def("add_tap", &Model::add_tap)
-      .def("set_rope", &Model::set_rope)
+      .def("add_gate", &Model::add_gate)
       .def(
           "add_embed",
           [](Model& model, nb::handle tokens, nb::handle positions, int out) {
@@ -248,27 +211,40 @@ void bind_model(nb::module_& module) {
             model.add_linear(to_linear(matrix, norm, adapters), x, out, accumulate);
           },
           "matrix"_a, "norm"_a.none(), "adapters"_a, "x"_a, "out"_a, "accumulate"_a)
+      .def("add_attend",
+           [](Model& model, nb::handle attention, nb::handle packed, int qkv, int out) {
+             model.add_attend(to_attention(attention, packed), to_rope(attention),
+                              field<int>(attention, "layer"), qkv, out);
+           })
       .def(
-          "add_attend",
-          [](Model& model, nb::handle attention, nb::handle q_norm, nb::handle k_norm, int qkv,
-             int out) {
-            const auto size = [&](const char* name) { return nb::cast<int>(attention.attr(name)); };
-            model.add_attend(
-                {size("heads"), size("kv_heads"), size("head_size"),
-                 nb::cast<float>(attention.attr("scale")), to_norm(q_norm), to_norm(k_norm), 0, 0},
-                size("layer"), qkv, out);
+          "add_normalise",
+          [](Model& model, nb::handle norm, int size, int first, int width, nb::handle scale, int x,
+             int out, bool accumulate) {
+            model.add_normalise({to_norm(norm), size, width}, first, floats_or_null(scale), x, out,
+                                accumulate);
           },
-          "attention"_a, "q_norm"_a.none(), "k_norm"_a.none(), "qkv"_a, "out"_a)
-      .def("set_head", [](Model& model, nb::handle matrix, nb::handle norm, nb::handle adapters,
-                          int x) { model.set_head(to_linear(matrix, norm, adapters), x); })
+          "norm"_a, "size"_a, "first"_a, "width"_a, "scale"_a.none(), "x"_a, "out"_a,
+          "accumulate"_a)
+      .def("add_route",
+           [](Model& model, nb::handle experts, nb::handle norm, nb::handle packed, int x, int out,
+              bool accumulate) {
+             model.add_route(to_experts(experts, norm, packed), x, out, accumulate);
+           })
+      .def("add_recur", [](Model& model, nb::handle recurrence, nb::handle packed, int x,
+                           int out) { model.add_recur(to_recurrence(recurrence, packed), x, out); })
+      .def("set_head",
+           [](Model& model, nb::handle matrix, nb::handle norm, nb::handle adapters, float cap,
+              int x) { model.set_head(to_linear(matrix, norm, adapters), cap, x); })
       .def("run", run)
       .def("read_pages", read_pages)
       .def("write_pages", write_pages)
-      .def("page_bytes", [](Model& model) { return model.cache().page_bytes(); })
+      .def("page_bytes", &Model::page_bytes)
+      .def("windowed_bytes", [](Model& model) { return model.cache(true).page_bytes(); })
+      .def("state_bytes", &Model::state_bytes)
       .def("seconds", [](const Model& model) {
         const Seconds& s = model.seconds();
-        return std::vector<double>{s.embedding, s.rounding, s.matmul,  s.caching,
-                                   s.attention, s.head,     s.sampling};
+        return std::vector<double>{s.embedding, s.rounding,   s.matmul, s.caching, s.attention,
+                                   s.routing,   s.recurrence, s.head,   s.sampling};
       });
 }
 

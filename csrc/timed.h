@@ -11,6 +11,8 @@ struct Seconds {
   double matmul = 0;    // with activations and residuals
   double caching = 0;   // RoPE, and keys and values to their pages
   double attention = 0;
+  double routing = 0;  // choosing experts, and adding up their results
+  double recurrence = 0;
   double head = 0;
   double sampling = 0;
 };

@@ -5,6 +5,7 @@
 #include "kernels/limits.h"
 #include "kernels/matmul.h"
 #include "kernels/sampler.h"
+#include "kernels/scan.h"
 
 namespace rowmill {
 namespace {
@@ -19,6 +20,9 @@ constexpr Kernels all_kernels(const char* name) {
           kArithmetic<Float32>,
           {largest, find, exponentiate, total, threshold},
           normalise,
+          silu_row,
+          soft_cap_row,
+          scan,
           read};
 }
 

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, a block of 64 positions at a time.
+// Attention over the paged cache, a block of 64 positions at a time.
 //
 // Lanes are keys. Neighbouring queries whose block has the same pages form one matrix product, so
 // a shared prefix is read once. Each value's scale is folded into its score as a logarithm: the
@@ -17,9 +17,13 @@ constexpr float kHeadroom = 24;
 
 struct QueryState {
   const int32_t* table;
-  int position;
-  float scale;  // turns a dot product into a score in powers of 2
+  int earliest, latest;  // of the positions that it sees
+  float scale;           // turns a dot product into a score in powers of 2
   float reference;
+
+  bool sees(int block_start) const {
+    return latest >= block_start && earliest < block_start + kBlockKeys;
+  }
 };
 
 // Each stage runs over this many tiles before the next, so that no stage waits on another's
@@ -48,6 +52,7 @@ struct Fold {
   int start;  // position of the block
   int pages;  // of the block, that some query sees
   int first;  // query of the stage
+  float cap;  // in powers of 2, or 0
 
   const TokenScales& scales(int page) const {
     return *reinterpret_cast<const TokenScales*>(heads[page] + layout.scales);
@@ -108,16 +113,33 @@ ROWMILL_APART void move_reference(Fold<A>& fold, int index, float to) {
   store(fold.totals + index * kLanes, mul(load(fold.totals + index * kLanes), factor));
 }
 
+// The cap is on the scores alone, so the values' scales come out and go back in.
+template <class A>
+ROWMILL_APART void cap_scores(Fold<A>& fold, int rows) {
+  for (int page = 0; page < fold.pages; ++page) {
+    const F log2_value = load(fold.scales(page).log2_value);
+    for (int row = 0; row < rows; ++row) {
+      float* s = fold.scores[row] + page * kLanes;
+      store(s, add(soft_cap(sub(load(s), log2_value), fold.cap), log2_value));
+    }
+  }
+}
+
 // Turns scores into weights relative to their row's largest, and says what that one is worth.
 template <class A>
 ROWMILL_APART void weigh(Fold<A>& fold, int rows) {
   const QueryState* queries = fold.queries + fold.first;
   for (int row = 0; row < rows; ++row) {
     float* s = fold.scores[row];
-    if (const int seen = queries[row].position + 1 - fold.start; seen < kBlockKeys) {
+    if (const int seen = queries[row].latest + 1 - fold.start; seen < kBlockKeys) {
       ROWMILL_UNROLL for (int at = 0; at < kBlockKeys; at += kLanes) {
         const int lanes = smaller(larger(seen - at, 0), kLanes);
         store(s + at, first_lanes(lanes, load(s + at), splat(-kInfinity)));
+      }
+    }
+    if (const int behind = queries[row].earliest - fold.start; behind > 0) {
+      for (int at = 0; at < behind; at += kLanes) {
+        store(s + at, first_lanes(smaller(behind - at, kLanes), splat(-kInfinity), load(s + at)));
       }
     }
     fold.tops[row] = max_of(max(max(load(s), load(s + 16)), max(load(s + 32), load(s + 48))));
@@ -232,6 +254,7 @@ void fold_block(Fold<A>& fold, int first, int rows, const uintptr_t* next, int n
       score<A, decltype(count)::value, decltype(fetches)::value>(fold, row, ahead);
     });
     fetch(0, fold.layout.values);
+    if (fold.cap != 0) cap_scores(fold, first_of(to) - base);
     weigh(fold, first_of(to) - base);
     each_tile(from, to, [&](auto count, auto fetches, int row, uintptr_t ahead) {
       mix<A, decltype(count)::value, decltype(fetches)::value>(fold, row,
@@ -249,7 +272,7 @@ struct Run {
 // The run after `run`: later queries in the same block, else the next block. Empty at the end.
 inline Run next_run(const QueryState* queries, int count, int last_position, Run run) {
   int first = run.stop;
-  while (first == count || queries[first].position < run.start) {
+  while (first == count || !queries[first].sees(run.start)) {
     if (first < count) {
       ++first;
     } else if ((run.start += kBlockKeys) <= last_position) {
@@ -261,12 +284,12 @@ inline Run next_run(const QueryState* queries, int count, int last_position, Run
   const int32_t* table = queries[first].table;
   const int page = run.start / kLanes;
   int stop = first, farthest = 0;
-  for (; stop < count && queries[stop].position >= run.start; ++stop) {
+  for (; stop < count && queries[stop].sees(run.start); ++stop) {
     if (const int32_t* own = queries[stop].table; own != table) {
       if (memcmp(own + page, table + page, kBlockPages * sizeof(int32_t)) != 0) break;
       table = own;
     }
-    farthest = larger(farthest, queries[stop].position);
+    farthest = larger(farthest, queries[stop].latest);
   }
   return {run.start, first, stop, smaller(kBlockPages, (farthest - run.start) / kLanes + 1)};
 }
@@ -276,39 +299,52 @@ void attend(const Attend& job, int kv_head, int first_query, int count, float* s
   const Attention& attention = *job.attention;
   const int size = attention.head_size, sharing = attention.heads / attention.kv_heads;
   const size_t offset = attention.offset + kv_head * attention.head_bytes;
-  const auto each_query = [&](auto body) {  // with its token, and its column in a row
+  const auto each_query = [&](auto body) {  // with its token, and its head
     int token = first_query / sharing, head = first_query % sharing;
     for (int index = 0; index < count; ++index) {
-      body(index, token, (kv_head * sharing + head) * size);
+      body(index, token, kv_head * sharing + head);
       if (++head == sharing) head = 0, ++token;
     }
   };
+  const auto query_of = [&](int owner, int head) {
+    const int row = attention.borrowed ? owner : job.tokens[owner].row;
+    return job.qkv + row * job.qkv_stride + head * query_stride(attention);
+  };
   Fold<A> fold(size);
+  fold.cap = attention.cap * kLog2E;
   const int padded = fold.padded;
   fold.words = reinterpret_cast<Word*>(scratch);
   fold.outputs = scratch + count * padded;
   fold.totals = fold.outputs + count * padded;
   memset(fold.outputs, 0, count * (padded + kLanes) * sizeof(float));
 
-  int last_position = 0;
-  each_query([&](int index, int owner, int column) {
+  int first_position = INT32_MAX, last_position = 0;
+  each_query([&](int index, int owner, int head) {
     const Token& token = job.tokens[owner];
-    const float* query = job.qkv + token.row * job.qkv_stride + column;
+    const float* query = query_of(owner, head);
     for (int at = 0; at < size; at += kLanes) {
       prefetch<Level::second>(address_of(query + at) + 2 * job.qkv_stride * sizeof(float));
     }
-    const float scale = encode_head<A>(query, size, attention.q_norm, token.rotation,
-                                       fold.words + index * padded / A::per_word);
-    fold.queries[index] = {token.table, token.position, scale * attention.scale * kLog2E,
-                           -kInfinity};
-    last_position = larger(last_position, token.position);
+    float scale = encode_head<A>(query, attention, attention.q_norm, token,
+                                 fold.words + index * padded / A::per_word);
+    if (attention.growth_span) {
+      const int spans = token.position / attention.growth_span;
+      scale *= 1 + attention.growth_rate * log1pf(static_cast<float>(spans));
+    }
+    const int earliest = attention.window ? larger(0, token.position - attention.window + 1) : 0;
+    const int latest = attention.causal ? token.position : token.last;
+    fold.queries[index] = {table_of(attention, token), earliest, latest,
+                           scale * attention.scale * kLog2E, -kInfinity};
+    first_position = smaller(first_position, earliest);
+    last_position = larger(last_position, latest);
   });
 
   const auto head = [&](const Run& run, int page) {  // past the run's last page, that one again
     const int32_t* table = fold.queries[run.first].table + run.start / kLanes;
     return job.pages[table[smaller(page, run.pages - 1)]] + offset;
   };
-  for (Run run = next_run(fold.queries, count, last_position, {}); run.pages;) {
+  const Run before{first_position / kBlockKeys * kBlockKeys, 0, 0, 0};
+  for (Run run = next_run(fold.queries, count, last_position, before); run.pages;) {
     const Run next = next_run(fold.queries, count, last_position, run);
     uintptr_t ahead[kBlockPages];
     for (int page = 0; page < next.pages; ++page) ahead[page] = address_of(head(next, page));
@@ -319,10 +355,18 @@ void attend(const Attend& job, int kv_head, int first_query, int count, float* s
     run = next;
   }
 
-  each_query([&](int index, int owner, int column) {
-    const float factor = 1 / sum_of(load(fold.totals + index * kLanes));
-    const float* sums = fold.outputs + index * padded;
-    float* out = job.out + owner * job.out_stride + column;
+  each_query([&](int index, int owner, int head) {
+    float total = sum_of(load(fold.totals + index * kLanes));
+    if (attention.sinks) {
+      const float sink = attention.sinks[head] * kLog2E - fold.queries[index].reference;
+      total += (A::rounds ? kLargestWeight : 1) * exp2f(sink);
+    }
+    const float factor = 1 / total;
+    float* sums = fold.outputs + index * padded;
+    for (int at = 0; attention.gated && at < size; at += kLanes) {
+      store(sums + at, mul(load(sums + at), sigmoid(load(query_of(owner, head) + size + at))));
+    }
+    float* out = job.out + owner * job.out_stride + head * size;
     int at = 0;
     for (; at + kLanes <= size; at += kLanes) store(out + at, mul(load(sums + at), splat(factor)));
     for (; at < size; ++at) out[at] = sums[at] * factor;

@@ -23,13 +23,24 @@ struct HeadLayout {
         scales(2 * values) {}
 };
 
+ROWMILL_INLINE const int32_t* table_of(const Attention& attention, const Token& token) {
+  return attention.window ? token.windowed_table : token.table;
+}
+
+// From one head's query to the next in a row.
+ROWMILL_INLINE int query_stride(const Attention& attention) {
+  return attention.gated ? 2 * attention.head_size : attention.head_size;
+}
+
 // Writes a query or a key as words, padded to 32 values. Returns the scale that undoes that.
 template <class A>
-float encode_head(const float* x, int size, const Norm& norm, const float* rotation, Word* words) {
+float encode_head(const float* x, const Attention& attention, const Norm& norm, const Token& token,
+                  Word* words) {
+  const int size = attention.head_size;
   alignas(64) float head[kMaxHeadSize];
   normalise(x, size, norm, head);
-  if (rotation) {
-    const int half = size / 2;
+  if (const int half = attention.pairs) {
+    const float* rotation = token.rotations + attention.rotation;
     int at = 0;
     for (; at + kLanes <= half; at += kLanes) {
       const F a = load(head + at), b = load(head + half + at);
@@ -61,8 +72,9 @@ void store_token(const Attend& job, int index) {
   const Token& token = job.tokens[index];
   const int size = attention.head_size, padded = round_up(size, 32), slot = token.position % kLanes;
   const HeadLayout<A> layout(size);
-  const float* key = job.qkv + token.row * job.qkv_stride + attention.heads * size;
-  char* head = job.pages[token.table[token.position / kLanes]] + attention.offset;
+  const float* key =
+      job.qkv + token.row * job.qkv_stride + attention.heads * query_stride(attention);
+  char* head = job.pages[table_of(attention, token)[token.position / kLanes]] + attention.offset;
   alignas(64) Word words[kMaxHeadSize];
   alignas(64) float value[kMaxHeadSize];
 
@@ -85,11 +97,11 @@ void store_token(const Attend& job, int index) {
   for (int kv = 0; kv < attention.kv_heads; ++kv, key += size, head += attention.head_bytes) {
     if (cold && kv + 1 < attention.kv_heads) fetch(address_of(head + attention.head_bytes));
     auto* scales = reinterpret_cast<TokenScales*>(head + layout.scales);
-    scales->key[slot] = encode_head<A>(key, size, attention.k_norm, token.rotation, words);
+    scales->key[slot] = encode_head<A>(key, attention, attention.k_norm, token, words);
     Word* keys = reinterpret_cast<Word*>(head) + slot;
     for (int step = 0; step < layout.key_steps; ++step) keys[step * kLanes] = words[step];
 
-    normalise(key + attention.kv_heads * size, size, Norm{}, value);
+    normalise(key + attention.kv_heads * size, size, attention.v_norm, value);
     float largest = extent(value, padded).largest;
     if (largest != largest) {  // later tenants of the page multiply this slot by 0, and need a 0
       memset(value, 0, padded * sizeof(float));

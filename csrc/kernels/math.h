@@ -37,6 +37,34 @@ ROWMILL_INLINE F gelu_tanh(F x) {  // (1 + tanh(u)) / 2 is 1 / (1 + exp(-2u))
   return gated(x, mul(x, mul_add(mul(x, x), splat(0.044715f * kSlope), splat(kSlope))));
 }
 
+ROWMILL_INLINE F sigmoid(F x) { return gated(splat(1.0f), mul(x, splat(-kLog2E))); }
+
+// max(x, 0) - |x| * Q(|x|), where Q is the normal distribution's tail. The polynomial is log2(Q),
+// fitted for the least error in the result, which is under 1e-6. It falls all the way to infinity.
+ROWMILL_INLINE F gelu(F x) {
+  const F size = magnitude(x);
+  F y = mul_add(splat(-0.000491630032f), size, splat(0.00722398995f));
+  y = mul_add(y, size, splat(-0.052209663f));
+  y = mul_add(y, size, splat(-0.459531637f));
+  y = mul_add(y, size, splat(-1.15102278f));
+  return sub(max(splat(0), x), mul(size, exp2_of(mul_add(y, size, splat(-1.0f)))));
+}
+
+ROWMILL_INLINE F soft_cap(F x, float limit) {  // tanh(u) is 1 - 2 / (1 + exp(2u))
+  return sub(splat(limit), gated(splat(2 * limit), mul(x, splat(2 * kLog2E / limit))));
+}
+
+// `max` passes on a NaN only as its second argument.
+ROWMILL_INLINE F at_most(F x, float limit) {
+  return sub(splat(0), max(splat(-limit), sub(splat(0), x)));
+}
+
+ROWMILL_INLINE F clamped_swiglu(F gate, F up, float limit) {
+  gate = at_most(gate, limit);
+  up = add(at_most(max(splat(-limit), up), limit), splat(1.0f));
+  return mul(gated(gate, mul(gate, splat(-1.702f * kLog2E))), up);
+}
+
 struct Int16 {
   static constexpr bool rounds = true;
   static constexpr int per_word = 2;

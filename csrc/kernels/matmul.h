@@ -108,7 +108,7 @@ ROWMILL_INLINE void run_rows(const Pass& pass, int rows) {
 template <Activation activation>
 void finish(const Product& product, const float* sums, int width, int first_row, int rows,
             int block, int out_block) {
-  constexpr int kOutputs = activation == Activation::swiglu ? 1 : 2;
+  constexpr int kOutputs = is_gated(activation) ? 1 : 2;
   const Matrix& matrix = *product.matrix;
   F bias[2] = {splat(0), splat(0)};
   if (matrix.bias) {
@@ -125,13 +125,25 @@ void finish(const Product& product, const float* sums, int width, int first_row,
       y[1] = add(y[1], load(delta + kLanes));
     }
     if constexpr (activation == Activation::swiglu) y[0] = mul(silu(y[0]), y[1]);
+    if constexpr (activation == Activation::geglu) y[0] = mul(gelu_tanh(y[0]), y[1]);
+    if constexpr (activation == Activation::clamped_swiglu) {
+      y[0] = clamped_swiglu(y[0], y[1], matrix.limit);
+    }
     float* out = product.out + row * product.out_stride + out_block * kOutputs * kLanes;
     ROWMILL_UNROLL for (int half = 0; half < kOutputs; ++half, out += kLanes) {
       if constexpr (activation == Activation::gelu_tanh) y[half] = gelu_tanh(y[half]);
+      if constexpr (activation == Activation::gelu) y[half] = gelu(y[half]);
+      if constexpr (activation == Activation::sigmoid) y[half] = sigmoid(y[half]);
       store(out, product.accumulate ? add(load(out), y[half]) : y[half]);
     }
   }
 }
+
+// In the order of Activation.
+constexpr decltype(&finish<Activation::none>) kFinishes[] = {
+    finish<Activation::none>,          finish<Activation::gelu_tanh>, finish<Activation::gelu>,
+    finish<Activation::sigmoid>,       finish<Activation::swiglu>,    finish<Activation::geglu>,
+    finish<Activation::clamped_swiglu>};
 
 template <class A, int Blocks>
 void multiply_blocks(const Product& product, int first_row, int rows, int block, int out_block) {
@@ -139,10 +151,8 @@ void multiply_blocks(const Product& product, int first_row, int rows, int block,
   alignas(64) float sums[kChunkRows * kWidth];
   alignas(64) Word widened[A::rounds ? kGroupWords * kWidth : 1];
   const Matrix& matrix = *product.matrix;
-  auto finish_rows = &finish<Activation::none>;
-  if (matrix.activation == Activation::swiglu) finish_rows = &finish<Activation::swiglu>;
-  if (matrix.activation == Activation::gelu_tanh) finish_rows = &finish<Activation::gelu_tanh>;
-  const int out_floats = matrix.activation == Activation::swiglu ? kLanes : kColumns;
+  const auto finish_rows = kFinishes[static_cast<int>(matrix.activation)];
+  const int out_floats = is_gated(matrix.activation) ? kLanes : kColumns;
   const int padded = round_up(matrix.inputs, 32);
   const int tiles = divide_up(rows, kRows<Blocks>);  // of even height: a low one waits on latency
   const int height = rows / tiles, taller = rows % tiles;

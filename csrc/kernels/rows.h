@@ -1,4 +1,4 @@
-// One row at a time: norms, and rounding to int16.
+// One row at a time: norms, activations, and rounding to int16.
 #pragma once
 
 #include "kernels/math.h"
@@ -43,6 +43,16 @@ inline void normalise(const float* x, int size, const Norm& norm, float* out) {
   for (int at = 0; at < padded; at += kLanes) {
     const F y = mul(mul(load(x + at), factor), load(gain + at));
     store(out + at, bias ? add(y, load(bias + at)) : y);
+  }
+}
+
+void silu_row(const float* x, int count, float* out) {
+  for (int at = 0; at < count; at += kLanes) store(out + at, silu(load(x + at)));
+}
+
+void soft_cap_row(float* x, int count, float shift, float limit) {
+  for (int at = 0; at < count; at += kLanes) {
+    store(x + at, soft_cap(add(load(x + at), splat(shift)), limit));
   }
 }
 

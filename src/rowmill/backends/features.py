@@ -39,7 +39,7 @@ class Feature(Enum):
 
 
 # These stand apart from the backends, so that one can be chosen without importing any.
-CPU_FEATURES: frozenset[Feature] = frozenset()
+CPU_FEATURES: frozenset[Feature] = frozenset(Feature)
 
 TORCH_FEATURES: frozenset[Feature] = frozenset()
 

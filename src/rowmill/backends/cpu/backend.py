@@ -1,4 +1,4 @@
-"""Hands a network's program and weights to the extension, and then its steps."""
+"""Hands a network and its weights to the extension, and then its steps."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,18 +11,18 @@ from rowmill.backends.cpu import kernels
 from rowmill.backends.cpu.contents import Contents, Packed
 from rowmill.backends.cpu.packed import open_packed, pack_in_memory
 from rowmill.backends.cpu.packing import Matrix, pack_whole
-from rowmill.backends.cpu.program import Attend, Embed, Multiply, Program, Select, Tap
+from rowmill.backends.cpu.replay import load_program
 from rowmill.backends.features import check_features
 from rowmill.backends.memory import default_cache_bytes
-from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network, output_of
+from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network
+from rowmill.backends.split import MAX_PAGES, CacheSplit, most_windowed_pages, split_cache
 from rowmill.backends.step import Answer, Candidate, Choice, Pooled, Probe, Query, Scores, Step
 from rowmill.backends.weights import Floats, Linear, Weight, WeightSource
 from rowmill.errors import DeviceMemoryError, RefusedError
 
 MAX_HEAD_SIZE = 512
 MAX_EXACT = 256  # tokens in a Probe; a wider one gets the same logits as a Draw
-MAX_PAGES = 2**26  # so that a slot's number fits an int32
-OPERATIONS = ("embedding", "rounding", "matmul", "caching", "attention", "head", "sampling")
+OPERATIONS = ("embedding", "rounding", "matmul", "caching", "attention", "routing", "recurrence", "head", "sampling")
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class CpuBackend:
                 f"takes up to {MAX_HEAD_SIZE}. Use --backend torch."
             )
         self.close()
-        _, head = output_of(network)
-        contents = Contents(network, self.precision, tied=source.shares(head))
+        self._shape, head = network.shape, network.head
+        contents = Contents(network, self.precision, tied=bool(head and source.shares(head)))
         if self._on_disk:
             packed = open_packed(network, source, self.precision)
             self._mapped_bytes = contents.size
@@ -74,7 +74,7 @@ class CpuBackend:
         self._model = kernels.extension().Model(
             self._isa, self.precision == "int8", self._threads, network.shape, len(adapters)
         )
-        self._load_program(network)
+        load_program(self._model, network, self._weights, self._terms)
         self._head_row = lru_cache(4 * MAX_EXACT)(partial(_head_row, head, source))
 
     @property
@@ -84,6 +84,17 @@ class CpuBackend:
     def open_cache(self, limit_bytes: int | None, step_tokens: int, sequences: int) -> int:
         limit = limit_bytes or default_cache_bytes(self._mapped_bytes)
         return min(MAX_PAGES, limit // self.page_bytes)
+
+    def open_split_cache(
+        self, limit_bytes: int | None, step_tokens: int, sequences: int
+    ) -> CacheSplit:
+        limit = limit_bytes or default_cache_bytes(self._mapped_bytes)
+        most = most_windowed_pages(self._shape.window or 0, PAGE_SIZE, step_tokens, sequences)
+        return split_cache(limit, self.page_bytes, self._model.windowed_bytes(), most)
+
+    def open_states(self, limit_bytes: int | None, most: int) -> int:
+        limit = default_cache_bytes(self._mapped_bytes) // 2 if limit_bytes is None else limit_bytes
+        return min(most, limit // int(self._model.state_bytes()))
 
     def run(self, step: Step) -> Callable[[], list[Answer]]:
         exact = [self._exact_rows(query) for query in step.queries]
@@ -116,35 +127,9 @@ class CpuBackend:
             return [self._head_row(token) for token in query.tokens]
         return []
 
-    def _load_program(self, network: Network) -> None:
-        model, packed, program = self._model, self._weights, Program(network)
-        homes = program.homes()
-        made = {h: model.add_tensor(h.width, h.outputs_only) for h in dict.fromkeys(homes.values())}
-        slot = {tensor: made[home] for tensor, home in homes.items()}
-        for operation in program.operations:
-            match operation:
-                case Embed(tokens, positions, out):
-                    model.add_embed(packed[tokens], packed[positions], slot[out])
-                case Multiply(x, weight, norm, add, out):
-                    terms = self._terms[weight]
-                    model.add_linear(packed[weight], packed[norm], terms, slot[x], slot[out], add)
-                case Attend(x, attention, out):
-                    norms = packed[attention.q_norm], packed[attention.k_norm]
-                    model.add_attend(attention, *norms, slot[x], slot[out])
-                    if attention.rope is not None:
-                        model.set_rope(attention.rope.tolist())
-                case Select(x, out):
-                    model.add_outputs(slot[x], slot[out])
-                case Tap(x, layer):
-                    model.add_tap(slot[x], layer)
-                case _:
-                    raise AssertionError(f"check_features let {type(operation)} through")
-        norm, head = output_of(network)
-        model.set_head(packed[head], packed[norm], self._terms[head], slot[program.result])
 
-
-def _head_row(head: Linear, source: WeightSource, token: int) -> Floats:
-    if not 0 <= token < head.outputs:
+def _head_row(head: Linear | None, source: WeightSource, token: int) -> Floats:
+    if not head or not 0 <= token < head.outputs:
         raise IndexError(f"token {token} is not in the vocabulary")
     return source.rows(head, token, token + 1).copy()
 
@@ -161,5 +146,4 @@ def _packed_term(weight: Linear, adapter: Adapter, precision: str) -> PackedTerm
             up[row : row + part.outputs, column : column + len(term.down)] = term.up
             column += len(term.down)
         row += part.outputs
-    paired = weight.activation == "swiglu"
-    return PackedTerm(pack_whole(down, precision), pack_whole(up, precision, paired=paired))
+    return PackedTerm(pack_whole(down, precision), pack_whole(up, precision, paired=weight.gated))

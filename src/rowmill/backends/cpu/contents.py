@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rowmill.backends.cpu.balance import condition
 from rowmill.backends.cpu.packing import COLUMNS, Bytes, Geometry, Matrix, padded, round_up
-from rowmill.backends.cpu.program import Embed, Program
+from rowmill.backends.cpu.program import Embed, Program, Route
 from rowmill.backends.protocol import Network
 from rowmill.backends.weights import Floats, Linear, Norm, Table, Vector, Weight, WeightSource
 
@@ -29,7 +29,8 @@ class Contents:
     """Every array is a multiple of 64 bytes long.
 
     A table of tokens is packed as an output head is, and with `tied` only the head is stored.
-    A table of positions is small and sensitive, and stays in float32.
+    A table of positions is small and sensitive, and stays in float32. So does a router, where a
+    near tie decides a whole expert.
     """
 
     def __init__(self, network: Network, precision: str, *, tied: bool) -> None:
@@ -40,6 +41,7 @@ class Contents:
         self._weights = [weight for weight in network.weights if weight is not self._alias]
         operations = Program(network).operations
         self._plain = {op.positions for op in operations if isinstance(op, Embed)}
+        self._routers = {op.experts.router for op in operations if isinstance(op, Route)}
         self.size = sum(sum(self._sizes(weight).values()) for weight in self._weights)
 
     def pack(self, source: WeightSource) -> Iterator[NDArray[Any]]:
@@ -59,7 +61,7 @@ class Contents:
         geometry, rows = self._geometry(weight), partial(source.rows, weight)
         if isinstance(weight, Linear) and weight.bias:
             yield geometry.arranged_bias(source.bias(weight))
-        if self._precision == "float32":
+        if geometry.precision == "float32":
             yield from geometry.pack(rows)
             return
         is_head = weight is self._head
@@ -84,14 +86,17 @@ class Contents:
                 views[weight] = values.reshape(weight.rows, weight.width)
             else:
                 geometry = self._geometry(weight)
+                # The head's cap comes later, once its `centre` is added back.
+                linear = weight if isinstance(weight, Linear) and weight is not self._head else None
                 views[weight] = Matrix(
                     arrays["blocks"].view(np.uint8).reshape(geometry.blocks, -1),
                     geometry.inputs,
                     geometry.group,
-                    weight.activation if isinstance(weight, Linear) else "none",
+                    linear.activation if linear else "none",
                     arrays.get("bias"),
                     arrays.get("balance"),
                     arrays.get("centre"),
+                    linear.limit if linear else 0.0,
                 )
         if self._alias and self._head:
             views[self._alias] = views[self._head]
@@ -108,7 +113,7 @@ class Contents:
         geometry, sizes = self._geometry(weight), {}
         if isinstance(weight, Linear) and weight.bias:
             sizes["bias"] = 4 * COLUMNS * geometry.blocks
-        if self._precision == "int8":
+        if geometry.precision == "int8":
             sizes["balance"] = 4 * geometry.padded_inputs
             if weight is self._head:
                 sizes["centre"] = 4 * geometry.padded_inputs
@@ -117,4 +122,5 @@ class Contents:
     def _geometry(self, weight: Linear | Table) -> Geometry:
         if isinstance(weight, Table):
             return Geometry(weight.rows, weight.width, self._precision)
-        return Geometry(weight.outputs, weight.inputs, self._precision, weight.gated)
+        precision = "float32" if weight in self._routers else self._precision
+        return Geometry(weight.outputs, weight.inputs, precision, weight.gated)

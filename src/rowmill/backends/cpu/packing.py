@@ -35,6 +35,7 @@ class Matrix:
     bias: Floats | None = None
     balance: Floats | None = None
     centre: Floats | None = None
+    limit: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Geometry:
     outputs: int
     inputs: int
     precision: str
-    paired: bool = False  # a block has 16 rows from each half of the matrix, as swiglu needs
+    paired: bool = False  # a block has 16 rows from each half of the matrix, for a gated one
 
     @property
     def padded_inputs(self) -> int:
