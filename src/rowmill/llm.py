@@ -3,8 +3,8 @@
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
@@ -15,17 +15,26 @@ from rowmill.engine.settings import DEFAULT_MODEL
 from rowmill.errors import RefusedError, RowmillError
 from rowmill.executors.answering import answer_list
 from rowmill.executors.executor import Executor, backends_of
+from rowmill.jobs.examples import read_examples
+from rowmill.jobs.preparing import fit_task, use_fits
+from rowmill.models.digest import text_digest
 from rowmill.options import SAMPLING, Options, group
 from rowmill.planning.launch import open_loaded
 from rowmill.tasks.prompt import PromptTask
+from rowmill.tasks.questions.asking import is_long
+from rowmill.tasks.questions.fit import Fit
+from rowmill.tasks.questions.spec import as_text, parse_questions
+from rowmill.tasks.questions.task import SystemOneTask
 from rowmill.tasks.task import Fields, Task
 from rowmill.text.prompts import Prompt
 from rowmill.text.schema import schema_text
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_KEPT_FITS = 8
 _LOADING = tuple(name for name in group("model") if name != "model")
-_PROMPTING = ("system", "raw", "max_input_tokens")
+_PROMPTING = ("system", "raw", "max_input_tokens", "thinking")
+_DECIDING = (*_PROMPTING, *group("generation"))
 _GENERATING = (*_PROMPTING, *SAMPLING, "pick", *group("library"), "schema")
 _CLASSIFYING = (*_PROMPTING, "label_mode")
 
@@ -78,6 +87,7 @@ class LLM:
         loaded = open_loaded(options, options.engine_settings("library"))
         self._executor: Executor | None = self._resources.enter_context(loaded)
         self._lock = threading.Lock()
+        self._fits: dict[str, Mapping[str, Fit]] = {}  # of the latest questions
         self.backend = backends_of(self._executor)
 
     def __enter__(self) -> Self:
@@ -110,22 +120,56 @@ class LLM:
             raise RefusedError("labels must be a list of one or more strings.")
         return list(map(_classification, self._answer(PromptTask(options), _listed(prompts))))
 
+    @_takes(_DECIDING)
+    def decide(
+        self,
+        states: Iterable[Any],
+        questions: Mapping[str, Mapping[str, Any]],
+        examples: Any = None,
+        **settings: Any,
+    ) -> list[Fields]:
+        """For each state, System One's answer to each question, by name.
+
+        A state is text, a dict or a list. `examples` is a file or a list of dicts, each with a
+        `state` and its answers under the questions' names.
+        """
+        options = Options.of(settings, _DECIDING, "LLM.decide has no argument")
+        task = SystemOneTask(parse_questions(questions), options)
+        known = read_examples(examples, task, options)
+        items = [(as_text(None if s != s else s),) for s in _listed(states, "state")]
+        lengths = sorted({is_long(item) for item in items})
+        key = text_digest(ascii((questions, settings, known.answers, lengths)))
+        with self._using() as executor:
+            fits = self._fits.pop(key, None) or fit_task(task, known, executor, lengths)
+            self._fits = dict([*self._fits.items()][1 - _KEPT_FITS :]) | {key: fits}
+            use_fits(task, fits)
+            return answer_list(executor, task, items)
+
     def _answer(self, task: Task, items: Sequence[Any]) -> list[Fields]:
+        with self._using() as executor:
+            return answer_list(executor, task, items)
+
+    @contextmanager
+    def _using(self) -> Iterator[Executor]:
         with self._lock:
             if self._executor is None:
                 raise RowmillError("This LLM is closed. Make a new one.")
-            return answer_list(self._executor, task, items)
+            yield self._executor
 
 
-def _listed(prompts: Iterable[Prompt]) -> list[Prompt]:
+def _listed(prompts: Iterable[Any], noun: str = "prompt") -> list[Any]:
     if hasattr(type(prompts), "columns"):  # going over a table gives its columns, not its rows
         raise RefusedError(
             'This is a table. Pass one of its columns as a list, as in frame["text"].to_list().'
         )
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        raise RefusedError("Give a list of prompts. For one prompt, write [prompt].")
+        raise RefusedError(f"Give a list of {noun}s. For one {noun}, write [{noun}].")
     listed = list(prompts)
-    if listed and all(isinstance(item, Mapping) and "role" in item for item in listed):
+    if (
+        noun == "prompt"
+        and listed
+        and all(isinstance(item, Mapping) and "role" in item for item in listed)
+    ):
         raise RefusedError("These messages make one prompt, so write [messages].")
     return listed
 

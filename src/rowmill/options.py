@@ -1,7 +1,7 @@
 """The options that the entry points share, each under the name of its flag."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +10,7 @@ from rowmill.declarations import declared, flag, from_keywords, option, path
 from rowmill.engine.request import Sample, Sampling, check_integer, check_number
 from rowmill.engine.settings import BACKENDS, DEFAULT_MODEL, PRECISIONS, EngineSettings, Use
 from rowmill.errors import RefusedError
+from rowmill.models.hub import with_revision
 from rowmill.sizes import parse_size
 
 NEW_TOKENS = 256
@@ -38,6 +39,7 @@ class Options:
     """Make one with `of`, which checks it."""
 
     named: frozenset[str] = frozenset()  # those that the user gave
+    descriptions: tuple[Any, ...] = ()  # of the labels, where Python gives those as a dict
 
     sample: int | None = _input(
         None, int, "N", "N generated reviews in place of an input (default: 48)", bare=SAMPLE_ROWS
@@ -56,17 +58,26 @@ class Options:
     strict: bool = _output(False, bool, None, "refuse a file that has any bad row")
     restart: bool = _output(False, bool, None, "drop an unfinished job's progress")
 
-    prompt: str | None = _task(None, str, "T", "{field} takes the row's value")
+    question: str | None = _task(None, str, "Q", "ask it of each row; rowmill writes the prompt")
+    task: Any = _task(None, _any, "F", "several questions, as YAML or JSON", identity=False)
+    examples: Any = _task(None, _any, "F", "rows whose answers are known", identity=False)
+    show_prompt: bool = _output(False, bool, None, "print the first row's prompts, and stop")
+    prompt: str | None = _task(None, str, "T", "your own prompt; {field} takes the row's value")
     prompt_file: str | None = _task(None, path, "F", "read the prompt from F", identity=False)
     system: str | None = _task(None, str, "T", "the system message")
     raw: bool = _task(False, bool, None, "skip the chat template")
-    text_field: str | None = _task(None, str, "F", "the built-in task's field (default: review)")
+    text_field: str | None = _task(
+        None, str, "F", "the text's field (default: review, or with a question the only one)"
+    )
     labels: tuple[str, ...] = _task((), str, "LABEL", "the answers to choose from", many=True)
     label_mode: str = _task(
         "score", str, None, "score the labels, or generate text", choices=("score", "generate")
     )
     label_field: str = _task("label", str, "F", "the true label, for accuracy", identity=False)
     schema: Any = _task(None, Path, "F", "confine the output to the JSON Schema in F")
+    thinking: str | None = _task(
+        None, _any, None, "for models that have the switch", choices=("on", "off")
+    )
     max_input_tokens: int | None = _task(
         None, int, "N", "the longest prompt; past it, text is left out"
     )
@@ -87,6 +98,7 @@ class Options:
     ignore_eos: bool = _library(False, bool, None, "go on past end tokens")
 
     model: str = _model(DEFAULT_MODEL, path, "ID_OR_DIR", "a Hub id or a folder", identity=True)
+    revision: str | None = _model(None, str, "R", "the model's commit, tag or branch on the Hub")
     devices: tuple[str, ...] | None = _model(
         None, str, "D", "cpu or cuda:N, a worker each (default: every GPU, else cpu)", many=True
     )
@@ -116,14 +128,25 @@ class Options:
         complaint: str = "A job has no setting",
     ) -> Self:
         """None stands for an option that was not given. `known` is by default those of a job."""
+        if isinstance(thinking := keywords.get("thinking"), bool):
+            keywords = {**keywords, "thinking": "on" if thinking else "off"}
         values = from_keywords(cls, keywords, JOB if known is None else known, complaint)
-        options = cls(named=frozenset(values), **values)
+        labels = keywords.get("labels")
+        descriptions = tuple(labels.values()) if isinstance(labels, Mapping) else ()
+        options = cls(named=frozenset(values), descriptions=descriptions, **values)
+        if options.revision is not None:
+            options = replace(options, model=with_revision(options.model, options.revision))
+        if any(isinstance(text, str) for text in descriptions) and options.question is None:
+            raise RefusedError(
+                "Your own prompt is used as typed, so the model would not see the labels' "
+                "descriptions. Put them in the prompt, or give a question in its place."
+            )
         for name, value in options.given("sample", "limit", "max_input_tokens", "workers").items():
             check_integer(flag(name), value, 1)
         check_integer("min_new_tokens", options.min_new_tokens, 0)
         check_number("--timeout", options.timeout, 0.01, 1e9)
-        if len(options.given("prompt", "prompt_file")) > 1:
-            raise RefusedError("Give --prompt or --prompt-file, not both.")
+        if len(asked := list(options.given("prompt", "prompt_file", "question", "task"))) > 1:
+            raise RefusedError(f"Give {flag(asked[0])} or {flag(asked[1])}, not both.")
         if options.workers is not None and options.ray is None:
             raise RefusedError(
                 "--workers counts the workers on a Ray cluster, so it needs --ray. On this "
@@ -143,7 +166,11 @@ class Options:
 
     def engine_settings(self, use: Use = "job") -> EngineSettings:
         """The device is left at its default: `executors.placement.replicas` sets each replica's."""
-        values = {name: getattr(self, name) for name in group("model") if name != "devices"}
+        values = {
+            name: getattr(self, name)
+            for name in group("model")
+            if name not in ("devices", "revision")
+        }
         if self.cache_memory is not None:
             values["cache_memory"] = parse_size(self.cache_memory)
         return EngineSettings(**values, use=use)

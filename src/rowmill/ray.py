@@ -15,15 +15,18 @@ from rowmill.executors.answering import answer_list
 from rowmill.executors.devices import choose_devices
 from rowmill.extras import require
 from rowmill.jobs.choosing import choose_task, warn_of_idle_options
+from rowmill.jobs.examples import read_examples
+from rowmill.jobs.preparing import fit_task, use_fits
 from rowmill.options import Options, group
 from rowmill.planning.launch import open_loaded
-from rowmill.tasks.task import Fields
+from rowmill.tasks.questions.task import QuestionsTask
+from rowmill.tasks.task import Fields, Task
 
 __all__ = ["Predictor"]
 
 log = logging.getLogger(__name__)
 
-_FOR_FILES = (*group("input", "reading"), "strict", "label_field", "timeout", "restart", "report")
+_FOR_FILES = (*group("input", "reading"), "strict", "timeout", "restart", "report", "show_prompt")
 
 
 class Predictor:
@@ -39,7 +42,8 @@ class Predictor:
                 raise RefusedError(
                     f"Predictor takes no {name}: Ray Data reads and places the rows."
                 )
-        self._task, options = choose_task(Options.of(settings))
+        self._task, options = choose_task(Options.of(settings), _no_text_field)
+        examples = read_examples(options.examples, self._task, options)
         warn_of_idle_options(options, self._task)
         self._index_field = index_field
         self._prefix = options.output_prefix
@@ -48,6 +52,7 @@ class Predictor:
         self._resources = ExitStack()
         loaded = open_loaded(options, settings_, labels=self._task.labels)
         self._executor = self._resources.enter_context(loaded)
+        use_fits(self._task, fit_task(self._task, examples, self._executor, (False, True)))
 
     def __call__(self, batch: Any) -> Any:
         """`batch` is an Arrow table, a pandas frame, or a dict of NumPy arrays."""
@@ -58,7 +63,7 @@ class Predictor:
         rows = [{name: columns[name][at] for name in used} for at in range(table.num_rows)]
         answers = self._answer(rows)
         for name in self._task.fields:
-            values = _column(name, answers, self._task.labels)
+            values = _column(name, answers, self._task)
             table = table.append_column(self._prefix + name, values)
         return table
 
@@ -91,6 +96,10 @@ class Predictor:
         return int(row[self._index_field])
 
 
+def _no_text_field(_: object) -> str:
+    raise RefusedError("Give text_field, the column that the question is about.")
+
+
 def _on_one_device(options: Options) -> Options:
     if options.mock:
         log.warning("mock answers by keywords. No model is loaded, so the results are not real.")
@@ -118,18 +127,20 @@ def _as_arrow(batch: Any) -> Any:
     return accessor.for_block(accessor.batch_to_block(batch)).to_arrow()
 
 
-def _column(name: str, answers: Sequence[Mapping[str, Any]], labels: Sequence[str]) -> Any:
+def _column(name: str, answers: Sequence[Mapping[str, Any]], task: Task) -> Any:
     """Every batch gives a column the same type, even one in which it is all null."""
     arrow = require("pyarrow", extra="ray", purpose="rowmill.ray")
     text, number = arrow.string(), arrow.float64()
     values = [answer[name] for answer in answers]
-    if name == "parsed":  # a schema can allow values that no one Arrow type holds
+    kinds = {"truncated": arrow.bool_()}
+    if isinstance(task, QuestionsTask):
+        objects = {asker.question.name for asker in task.askers if asker.question.type == "extract"}
+    else:
+        sample = arrow.struct({"text": text, "logprob": number, "finish_reason": text})
+        objects, kinds["samples"] = {"parsed"}, arrow.list_(sample)
+    if name in objects:  # a schema can allow values that no one Arrow type holds
         values = [None if v is None else json.dumps(v, ensure_ascii=False) for v in values]
-    kinds = {
-        "label_probs": arrow.struct([(label, number) for label in labels]),
-        "samples": arrow.list_(
-            arrow.struct({"text": text, "logprob": number, "finish_reason": text})
-        ),
-        "truncated": arrow.bool_(),
-    }
+    for verdict in task.verdicts:
+        kinds[verdict.field] = {"noul": arrow.bool_(), "score": number}.get(verdict.type, text)
+        kinds[verdict.probs or ""] = arrow.struct([(label, number) for label in verdict.labels])
     return arrow.array(values, kinds.get(name, text))

@@ -8,6 +8,15 @@ from rowmill.documents.ask import ask
 from rowmill.documents.prompting import Inquiry
 from rowmill.options import Options, group
 
+_FLAGS = (
+    "report",
+    "restart",
+    "max_input_tokens",
+    "encoding",
+    *group("generation", "model"),
+    "timeout",
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("documents and questions").add_argument
@@ -18,12 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--whole", action="store_true", help="refuse a document that is too long to be read whole")
     add = parser.add_argument_group("output").add_argument
     add("-o", "--output", metavar="OUT", help="its extension gives the format; - is JSON Lines")
-    add_flags(parser, ["report", "restart", "max_input_tokens", "encoding"])
-    add_flags(parser, [*group("generation", "model"), "timeout"])
+    add_flags(parser, _FLAGS)
 
 
 def main(args: argparse.Namespace) -> int:
-    options = Options.of(keywords(args))
+    options = Options.of(keywords(args, _FLAGS))
     inquiry = Inquiry(
         options, args.documents, args.question, args.questions, args.check, args.whole
     )

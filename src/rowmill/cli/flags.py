@@ -1,12 +1,15 @@
 """Flags, derived from the options' declarations. One that is not given is None."""
 
 import argparse
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from rowmill.declarations import Option, declared, flag
 from rowmill.errors import RefusedError
 from rowmill.options import JOB, Options
+
+log = logging.getLogger(__name__)
 
 
 def add_flags(
@@ -18,7 +21,8 @@ def add_flags(
         option = declared(settings)[name]
         if option.group not in groups:
             groups[option.group] = parser.add_argument_group(option.group)
-        groups[option.group].add_argument(flag(name), **_argument(option))
+        once: dict[str, Any] = {"action": _Once} if name in ("prompt", "question") else {}
+        groups[option.group].add_argument(flag(name), **_argument(option), **once)
 
 
 def _argument(option: Option) -> dict[str, Any]:
@@ -30,6 +34,15 @@ def _argument(option: Option) -> dict[str, Any]:
     if option.many:
         return argument | {"nargs": "+", "action": "extend"}
     return argument | ({"nargs": "?", "const": option.bare} if option.bare else {})
+
+
+class _Once(argparse.Action):
+    """People repeat --prompt and --question in the hope of an answer to each."""
+
+    def __call__(self, _: Any, args: argparse.Namespace, value: Any, name: Any = None) -> None:
+        if getattr(args, self.dest) is not None:
+            log.warning("Only the last %s counts. For several questions, use --task.", name)
+        setattr(args, self.dest, value)
 
 
 def _type(read: Callable[[str], Any]) -> Callable[[str], Any]:

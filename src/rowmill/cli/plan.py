@@ -21,6 +21,12 @@ from rowmill.planning.workload import Span, Workload
 
 CONTEXT = 2048
 DOCUMENTS = (".pdf", ".md", ".markdown")
+# Here --question is a question to a document, as in `ask`.
+_FLAGS = [
+    name
+    for name in group("input", "reading", "task", "generation", "model")
+    if name not in ("question", "examples")
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,11 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("questions, which make INPUT a document for `ask`").add_argument
     add("-q", "--question", action="append", default=[], help="repeat it for more")
     add("--questions", metavar="F", help="a file of them")
-    add_flags(parser, group("input", "reading", "task", "generation", "model"))
+    add_flags(parser, _FLAGS)
 
 
 def main(args: argparse.Namespace) -> int:
-    path, options = input_path(args), Options.of(keywords(args))
+    path, options = input_path(args), Options.of(keywords(args, _FLAGS))
     hardware = None if args.hardware is None else parse_hardware(args.hardware)
     settings = options.engine_settings()
     network = find_network(settings.model)

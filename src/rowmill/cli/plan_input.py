@@ -3,8 +3,8 @@
 import datetime
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,8 @@ from rowmill.errors import PromptError, RefusedError
 from rowmill.executors.answering import WINDOW_CHARACTERS, WINDOW_ITEMS
 from rowmill.executors.supervisor import CHUNK_CHARACTERS
 from rowmill.jobs.job import Job
-from rowmill.jobs.run import open_job
+from rowmill.jobs.opening import open_job
+from rowmill.jobs.preparing import items_of
 from rowmill.jobs.survey import check_input
 from rowmill.models.hub import locate
 from rowmill.options import Options
@@ -45,12 +46,12 @@ def of_rows(path: str | None, options: Options, context: int) -> Found:
         encode, size = _encoder(job, context, notes), job.task.size
         rows = characters = 0
         longest: Any = ()
-        for item in _items(job):
+        for item in items_of(job):
             rows, characters = rows + 1, characters + size(item)
             longest = max(longest, item, key=size)
         stride = math.ceil(max(1, rows / WINDOW_ITEMS, characters / WINDOW_CHARACTERS))
         run = max(1, min(_RUN_ROWS, CHUNK_CHARACTERS * rows // max(1, characters)))
-        items = enumerate(_items(job))
+        items = enumerate(items_of(job))
         sample = [encode(item) for index, item in items if index // run % stride == 0]
     spans = spans_of(itertools.chain.from_iterable(sample))
     if not spans:
@@ -95,12 +96,6 @@ def of_documents(inquiry: Inquiry, context: int) -> Found:
     if passages:
         notes.append("The text is too long to read whole, so each question would see its passages.")
     return Found(Workload(spans_of(Request(0, ids, inquiry.sampling) for ids in prompts)), notes)
-
-
-def _items(job: Job) -> Iterator[Any]:
-    for row in job.rows():
-        with suppress(PromptError):  # the check of the input has listed it
-            yield job.item(row)
 
 
 def _encoder(job: Job, context: int, notes: list[str]) -> Callable[[Any], Sequence[Request]]:

@@ -27,7 +27,9 @@ def _link(read: Callable[[str], Any], help: str) -> Option:
     return Option(None, read, None, help, "link")
 
 
-MODEL = {name: declared(Options)[name] for name in group("model") if name != "model"}
+MODEL = {
+    name: declared(Options)[name] for name in group("model") if name not in ("model", "revision")
+}
 # The caller draws each token, and so decides when to stop.
 SAMPLING = {
     name: declared(Options)[name]

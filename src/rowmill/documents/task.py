@@ -40,6 +40,7 @@ class DocumentTask(Task):
             fields=added_fields(inquiry.check),
             needs=(FIELD,),
             labels=VERDICT.labels if inquiry.check else (),
+            verdicts=VERDICT.verdicts if inquiry.check else (),
             most_at_once=CLAIMS_AT_ONCE if limited else None,
         )
 

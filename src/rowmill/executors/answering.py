@@ -1,5 +1,6 @@
 """Takes items through an executor to their fields, in memory that does not grow with them."""
 
+import datetime
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
@@ -42,15 +43,26 @@ def answer_stream(
 
 
 def answer_list(
-    executor: Executor, task: Task, items: Sequence[Any], rows: Iterable[int] | None = None
+    executor: Executor,
+    task: Task,
+    items: Sequence[Any],
+    rows: Iterable[int] | None = None,
+    date: datetime.date | None = None,
 ) -> list[Fields]:
     """Each item's fields, in order. `rows` picks their random streams: by default their places."""
     keys = [new_id() for _ in items]
     streams = dict(zip(keys, range(len(keys)) if rows is None else rows, strict=True))
     pairs = zip(keys, items, strict=True)
-    with closing(answer_stream(executor, Assignment(task, rows=streams), pairs)) as turns:
+    assignment = Assignment(task, date or datetime.date.today(), rows=streams)
+    with closing(answer_stream(executor, assignment, pairs)) as turns:
         found = {key: outcome.fields for outcomes in turns for key, outcome in outcomes}
     return [found[key] for key in keys]
+
+
+def wait_for_model(executor: Executor) -> None:
+    """Until its context is known. No item may be in flight."""
+    while executor.started is None:
+        executor.events()
 
 
 def _windows(task: Task, items: Iterable[tuple[int, Any]]) -> Iterator[dict[int, Any]]:

@@ -30,8 +30,9 @@ class StepLoop:
     def __init__(self, engine: Stepper) -> None:
         self.engine = engine
         self.busy_seconds = 0.0
+        tokenizer: Any = getattr(engine, "tokenizer", None)
         view = MockView if isinstance(engine, MockEngine) else ModelView
-        self._model = view(getattr(engine, "tokenizer", None), engine.context)  # type: ignore[arg-type]
+        self._model = view(tokenizer, engine.context, engine.layers)
         self._assignment: Assignment | None = None
         self._refusal: Refusal | None = None
         self._waiting: deque[tuple[int, Any]] = deque()

@@ -1,9 +1,11 @@
 """What --mock runs: a keyword heuristic with an engine's manners. It loads nothing."""
 
 import json
+import math
 import re
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 from zlib import crc32
 
@@ -45,11 +47,17 @@ _NEGATIVE = frozenset(words("negative bad no"))
 class MockEncoder:
     """Stands in for a PromptEncoder. Only a row's own texts count, or every row would match."""
 
+    chat = False
+    start = ()
+
     def __init__(self) -> None:
         self.tokenizer = self
 
-    def label_ids(self, labels: Sequence[str], *, raw: bool) -> tuple[tuple[int, ...], ...]:
+    def label_ids(self, labels: Sequence[str], **options: object) -> tuple[tuple[int, ...], ...]:
         return tuple(map(words, labels))
+
+    def reply_ids(self, text: str, *, raw: bool) -> tuple[int, ...]:
+        return ()
 
     def encode(self, prompt: Any, **options: object) -> "_Words":
         if isinstance(prompt, str):
@@ -90,7 +98,7 @@ class MockEngine:
     def __init__(self, settings: EngineSettings, labels: Sequence[str] = ()) -> None:
         self.sequences = settings.batch_size or SEQUENCES
         self._labels = labels or ("positive", "negative")
-        self._keywords = [_keywords(label) for label in self._labels]
+        self._keywords = _keywords(tuple(map(words, self._labels)))
         self._waiting: deque[Request] = deque()
         self._steps = 0
 
@@ -121,11 +129,14 @@ class MockEngine:
                 "Shorten it; in a job, --max-input-tokens does."
             )
             return Result(request.id, length, error=error)
-        weights = [1 + 2 * len(keys.intersection(request.prompt)) for keys in self._keywords]
+        keywords = _keywords(request.labels) if request.labels else self._keywords
+        weights: list[float] = [1 + 2 * len(k.intersection(request.prompt)) for k in keywords]
         if request.labels:
             total = sum(weights)
             probs = tuple([weight / total for weight in weights])
-            return Result(request.id, length, length, label_probs=probs)
+            wants_scores = request.label_bias or request.exact_labels
+            scores = tuple(map(math.log, probs)) if wants_scores else ()  # it has no leaning
+            return Result(request.id, length, length, label_probs=probs, label_scores=scores)
         schema = request.sampling.schema
         if schema is None:
             text = self._labels[weights.index(max(weights))]
@@ -143,6 +154,9 @@ class MockEngine:
     close = reset
 
 
-def _keywords(label: str) -> frozenset[int]:
-    own = frozenset(words(label))
-    return own | (_GOOD if own & _POSITIVE else _BAD if own & _NEGATIVE else frozenset())
+@lru_cache(maxsize=128)
+def _keywords(labels: tuple[tuple[int, ...], ...]) -> list[frozenset[int]]:
+    return [
+        own | (_GOOD if own & _POSITIVE else _BAD if own & _NEGATIVE else frozenset())
+        for own in map(frozenset, labels)
+    ]

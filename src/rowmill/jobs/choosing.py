@@ -2,13 +2,18 @@
 
 import logging
 import os
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from rowmill.declarations import flag
 from rowmill.errors import RefusedError
 from rowmill.formats.decoding import read_text
 from rowmill.options import SAMPLING, Options
-from rowmill.tasks.prompt import TemplateTask, usual_new_tokens
+from rowmill.tasks.prompt import TemplateTask, style_of, usual_new_tokens
+from rowmill.tasks.questions import wording
+from rowmill.tasks.questions.asking import ScoredAsker
+from rowmill.tasks.questions.spec import Question, parse_task
+from rowmill.tasks.questions.task import LabelTask, QuestionsTask, make_asker
 from rowmill.text.template import RowTemplate
 
 log = logging.getLogger(__name__)
@@ -20,32 +25,85 @@ SENTIMENT_LABELS = ("positive", "negative")
 TEXT_FIELD = "review"
 MAX_FILE_BYTES = 16 * 2**20  # of a prompt or a schema
 
+RowTask = TemplateTask | QuestionsTask
+FindText = Callable[[Iterable[str]], str]  # the input's only text field, apart from these
 
-def choose_task(options: Options) -> tuple[TemplateTask, Options]:
+
+def choose_task(options: Options, find_text: FindText) -> tuple[RowTask, Options]:
     """The task, and the options as it runs them. Raises RefusedError where they contradict."""
     options = _with_files_read(options)
     _check_labels(options)
-    if options.prompt is None:
-        for name in options.given("labels", "schema"):
-            raise RefusedError(
-                f"{flag(name)} needs a prompt that asks for it, since the built-in task is "
-                'sentiment. Add one, as in --prompt "Which topic? {review}".'
-            )
-        field = TEXT_FIELD if options.text_field is None else options.text_field
-        system = SENTIMENT_SYSTEM if options.system is None else options.system
-        options = replace(options, labels=SENTIMENT_LABELS, system=system, text_field=field)
-        template = RowTemplate("Review: {review}\nSentiment:")
-        template.slots = template.fields = (field,)  # its name may hold braces or quotes
-    else:
+    if options.task is not None:
+        return _several_questions(options, find_text)
+    if options.question is not None:
+        field = options.text_field or find_text([options.label_field, "predicted_label"])
+        options, template = replace(options, text_field=field), RowTemplate.of_field(field)
+    elif options.prompt is not None:
         template, options = RowTemplate(options.prompt), replace(options, text_field=None)
+    else:
+        options, template = _sentiment(options)
     if not options.labels:
-        for name in options.given("label_mode", "label_field"):
+        for name in options.given("label_mode", *["label_field"] * (options.examples is None)):
             raise RefusedError(f"{flag(name)} needs --labels.")
-    task = TemplateTask(options, template)
-    most = task.sampling.max_new_tokens
-    return task, replace(
-        options, max_new_tokens=None if most == usual_new_tokens(options) else most
-    )
+    task: RowTask = TemplateTask(*_as_prompt(options, template))  # which checks the sampling
+    most = options.sampling(usual_new_tokens(options)).max_new_tokens
+    options = replace(options, max_new_tokens=None if most == usual_new_tokens(options) else most)
+    is_scored = options.labels and options.label_mode == "score"
+    if is_scored and (options.question is not None or options.examples is not None):
+        task = LabelTask(template, _one_choice(options, template), options)
+    return task, options
+
+
+def _sentiment(options: Options) -> tuple[Options, RowTemplate]:
+    for name in options.given("labels", "schema"):
+        raise RefusedError(
+            f"{flag(name)} needs a prompt that asks for it, since the built-in task is sentiment. "
+            'Add a question, as in --question "Which topic?".'
+        )
+    field = TEXT_FIELD if options.text_field is None else options.text_field
+    system = SENTIMENT_SYSTEM if options.system is None else options.system
+    options = replace(options, labels=SENTIMENT_LABELS, system=system, text_field=field)
+    return options, RowTemplate.of_field(field).between("Review: ", "\nSentiment:")
+
+
+def _as_prompt(options: Options, template: RowTemplate) -> tuple[Options, RowTemplate]:
+    """For a --question whose answer is written, `template` is only its state."""
+    if (asked := options.question) is None:
+        return options, template
+    if options.labels:
+        asked += f" Reply with one of these alone: {', '.join(options.labels)}."
+    question = Question("", "extract" if options.schema else "text", asked, schema=options.schema)
+    return options, wording.written_prompt(template, question)
+
+
+def _one_choice(options: Options, template: RowTemplate) -> ScoredAsker:
+    labels, style = options.labels, style_of(options)
+    descriptions = options.descriptions or (None,) * len(labels)
+    question = Question("label", "choice", options.question or "", labels, descriptions)
+    if options.question is None:
+        return ScoredAsker(question, wording.users_wording(template, labels, style))
+    return ScoredAsker(question, wording.own_wording(template, question, style))
+
+
+def _several_questions(options: Options, find_text: FindText) -> tuple[QuestionsTask, Options]:
+    for name in options.given("labels", "label_mode", "schema", "n", "pick"):
+        raise RefusedError(f"{flag(name)} does not go with --task, whose questions have their own.")
+    if isinstance(options.task, str | os.PathLike):
+        from rowmill.tasks.questions.task_file import MAX_BYTES, parse_task_file
+
+        text = read_text(options.task, what="--task", most_bytes=MAX_BYTES)
+        state, questions = parse_task_file(os.fspath(options.task), text)
+    else:
+        state, questions = parse_task(options.task)
+    if state is None:
+        answers = [options.label_field, *(question.name for question in questions)]
+        field = options.text_field or find_text(answers)
+        options, template = replace(options, text_field=field), RowTemplate.of_field(field)
+    else:
+        options, template = replace(options, text_field=None), RowTemplate(state)
+    task = QuestionsTask(template, [make_asker(template, q, options) for q in questions], options)
+    task.check_names()
+    return task, options
 
 
 def _with_files_read(options: Options) -> Options:
@@ -54,6 +112,8 @@ def _with_files_read(options: Options) -> Options:
         prompt = _read(options.prompt_file, "prompt_file").removesuffix("\n")
     if prompt is not None and not prompt.strip():
         raise RefusedError('The prompt is empty. Write one, as in --prompt "Summarise: {review}".')
+    if options.question is not None and not options.question.strip():
+        raise RefusedError('The question is empty. Write one, as in --question "Which team?".')
     if schema is not None:
         from rowmill.text.schema import schema_text
 
@@ -82,13 +142,22 @@ def _check_labels(options: Options) -> None:
         raise RefusedError("Give --labels or --schema, not both. A schema can have an enum.")
 
 
-def warn_of_idle_options(options: Options, task: TemplateTask) -> None:
+def warn_of_idle_options(options: Options, task: RowTask) -> None:
     """What is allowed, but probably not meant."""
-    if "text_field" in options.named and options.prompt is not None:
+    if "text_field" in options.named and options.text_field is None:
         log.warning("--text-field is ignored: the prompt names its own fields, as {field}.")
     if not task.needs:
         log.warning("The prompt has no {field}, so every row gets the same one.")
-    if task.answers.scored and (idle := options.given(*SAMPLING)):
+    if options.question is not None and RowTemplate(options.question).fields:
+        log.warning("A question is about the text field, and its {braces} are not filled in.")
+    if stray := [label for label in options.labels if label.strip(",;") != label]:
+        log.warning(
+            "The label %r has a comma or a semicolon. Part labels by spaces alone.", stray[0]
+        )
+    scored = any(verdict.probs for verdict in task.verdicts)
+    if options.thinking == "on" and (scored or options.schema):
+        log.warning("With labels or a schema the answer comes first, so the model cannot think.")
+    if scored and options.task is None and (idle := options.given(*SAMPLING)):
         log.warning(
             "Labels are scored and nothing is generated, so %s will change nothing. "
             "--label-mode generate has the model write them.",

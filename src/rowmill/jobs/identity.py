@@ -13,11 +13,11 @@ from rowmill.executors.executor import Executor
 from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
 from rowmill.models.digest import file_digest, text_digest
-from rowmill.models.hub import locate, locate_adapter
+from rowmill.models.hub import locate, locate_adapter, plain_name
 from rowmill.options import Options, group
 
 # These are compared by digest, which is not worth showing.
-_CONTENTS = ("input", "documents", "questions", "model_files", "adapter")
+_CONTENTS = ("input", "documents", "questions", "task", "examples", "model_files", "adapter")
 _NAMES = {"input": "the input", "model_files": "the model's files"}
 _NAMES |= {"documents": "the documents", "questions": "the questions"}
 _MODEL_FILES = (".json", ".jinja", ".safetensors")
@@ -32,9 +32,11 @@ def identity(job: Job) -> dict[str, Any]:
             settings[name] = _function_name(value) if callable(value) else value
     if options.mock:
         return {name: value for name, value in settings.items() if name not in group("model")}
-    settings["model"] = options.model  # even the default, which a later release may change
+    settings["model"] = plain_name(options.model)  # even the default, which may change
     if options.ray is None:  # a cluster's files may not be on this machine
         settings["model_files"] = _model_digest(options.model)
+    elif settings["model"] != options.model:
+        settings["revision"] = options.model.partition("@")[2]
     if options.adapter is not None:
         try:
             settings["adapter"] = _digest(locate_adapter(options.adapter), "adapter_")

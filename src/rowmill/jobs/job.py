@@ -1,16 +1,18 @@
 """What a job is, whichever command made it: rows, a task, and what to write for each row."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rowmill.errors import PromptError
 from rowmill.formats.output import Writer
-from rowmill.formats.row import Row, spellings
+from rowmill.formats.row import Row
 from rowmill.formats.source import Source
-from rowmill.jobs.summary import printable
+from rowmill.jobs.examples import Examples, text_key
+from rowmill.jobs.items import item_of
 from rowmill.options import Options
 from rowmill.tasks.task import Fields, Task
+from rowmill.tasks.verdicts import Verdict
 
 Write = Callable[[Writer, int, Row, Fields], None]
 
@@ -23,6 +25,7 @@ class Job:
     source: Source | None  # whose layout the output takes over
     identity: Callable[[], Mapping[str, Any]]  # what else decides the answers, such as the input
     write: Write | None = None  # by default the row is written, with the task's fields added
+    examples: Examples = field(default_factory=Examples)
 
     @property
     def unit(self) -> str:
@@ -36,15 +39,20 @@ class Job:
 
     def item(self, row: Row) -> Any:
         """Raises PromptError for a bad row."""
-        if row.problem is not None:
-            raise PromptError(row.problem)
-        return self.task.item(row.fields, [_key(row, name) for name in self.task.needs])
+        return item_of(self.task, row)
 
+    def known_answer(self, verdict: Verdict, row: Row) -> str | None:
+        """What the row itself says that the answer is. A row among the examples is no test."""
+        names = [] if verdict.field == "predicted_label" else [verdict.field]
+        if len(self.task.verdicts) == 1:
+            names.insert(0 if "label_field" in self.options.named else 1, self.options.label_field)
+        for name in names:
+            if (key := row.key(name)) is not None:
+                return None if self.is_example(row) else verdict.read(row.fields[key])
+        return None
 
-def _key(row: Row, name: str) -> str:
-    if (key := row.key(name)) is not None:
-        return key
-    if several := spellings(name, row.fields):
-        listed = " and ".join(f'"{printable(other)}"' for other in several[:5])
-        raise PromptError(f'Its fields {listed} could each be "{name}". Name one exactly.')
-    raise PromptError(f'It has no field "{name}".')
+    def is_example(self, row: Row) -> bool:
+        try:
+            return bool(self.examples.keys) and text_key(self.item(row)) in self.examples.keys
+        except PromptError:
+            return False

@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,17 @@ from rowmill.errors import PromptError
 from rowmill.executors.answering import WINDOW_ITEMS, Outcomes, answer_stream
 from rowmill.executors.executor import Assignment, Executor, backends_of
 from rowmill.formats.output import open_writer
+from rowmill.jobs.checks import MonotonyCheck
 from rowmill.jobs.identity import check_same_job
 from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
+from rowmill.jobs.preparing import prepare
 from rowmill.jobs.report import Report, rate
 from rowmill.jobs.sink import Sink
 from rowmill.jobs.summary import count
 from rowmill.jobs.tally import Tally
+from rowmill.models.hub import plain_name
+from rowmill.tasks.questions.fit import Fit
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +41,7 @@ class Route:
         self._watch = watch
         self._assignment = Assignment(job.task, journal.date, as_json=True)
         self._resumed = journal.rows
+        self._monotony = MonotonyCheck(job)
         self._prompt_tokens = self._computed_tokens = self._output_tokens = 0
 
     def run(self, target: Path | None, total: int) -> tuple[Report, Tally]:
@@ -45,8 +50,10 @@ class Route:
         check_same_job(journal, job, self._executor)
         if self._resumed:
             log.info("Resuming: %s of %s are done.", f"{self._resumed:,}", count(total))
+        began = time.perf_counter()
+        fits = prepare(job, self._executor, journal)
         with open_writer(target, job.source, job.added) as writer:
-            sink, began, announced = Sink(job, journal, writer), time.perf_counter(), False
+            sink, prepared, announced = Sink(job, journal, writer), time.perf_counter(), False
             turns = answer_stream(self._executor, self._assignment, self._unfinished())
             with closing(turns):
                 for outcomes in turns:
@@ -61,7 +68,8 @@ class Route:
             tally = sink.finish(total)
         for note in writer.notes:
             log.info("%s", note)
-        return self._report(tally, began, ended), tally
+        self._monotony.finish()
+        return self._report(tally, fits, began, prepared, ended), tally
 
     def _unfinished(self) -> Iterator[tuple[int, Any]]:
         """Bad rows go straight to the journal."""
@@ -84,6 +92,7 @@ class Route:
             self._prompt_tokens += prompt
             self._computed_tokens += computed
             self._output_tokens += output
+        self._monotony.watch(outcomes)
         self._watch(outcomes)
         if self._journal.due:
             self._journal.commit()
@@ -94,10 +103,13 @@ class Route:
         if (before := self._journal.setdefault("backend", backend)) != backend:
             log.warning("The finished rows ran on %s, so their last digits may differ.", before)
 
-    def _report(self, tally: Tally, began: float, ended: float) -> Report:
+    def _report(
+        self, tally: Tally, fits: Mapping[str, Fit], began: float, prepared: float, ended: float
+    ) -> Report:
         """Times and tokens are those of this run alone, not of those that it resumes."""
         options, started = self._job.options, self._executor.started
-        seconds = 0.0 if started is None else ended - started
+        seconds = 0.0 if started is None else ended - max(started, prepared)
+        only = tally.counts[0] if len(tally.counts) == 1 else None
         return Report(
             rows=tally.rows,
             failed_rows=tally.failed,
@@ -109,12 +121,31 @@ class Route:
             computed_prompt_tokens=self._computed_tokens,
             output_tokens=self._output_tokens,
             output_tokens_per_second=rate(self._output_tokens, seconds),
-            accuracy=tally.accuracy,
-            confusion=tally.table() or None,
-            model=None if options.mock else options.model,
+            accuracy=only and only.accuracy,
+            confusion=only and only.table(),
+            doubtful_rows=tally.doubtful,
+            fit_seconds=0.0 if started is None else max(0.0, prepared - max(started, began)),
+            questions=_questions(tally, fits),
+            model=None if options.mock else plain_name(options.model),
             backend=backends_of(self._executor) or self._journal.get("backend"),
             workers=[
                 {name: getattr(worker, name) for name in _WORKER_FIGURES}
                 for worker in self._executor.workers
             ],
         )
+
+
+def _questions(tally: Tally, fits: Mapping[str, Fit]) -> dict[str, Any]:
+    """For each choice among labels."""
+    figures = {}
+    for counts in tally.counts:
+        fit = fits.get(counts.verdict.name, Fit())
+        figures[counts.verdict.name] = {
+            "examples": fit.examples,
+            "way": fit.way,
+            "expected_accuracy": fit.accuracy and fit.accuracy[0],
+            "expected_interval": fit.accuracy and list(fit.accuracy[1:]),
+            "accuracy": counts.accuracy,
+            "confusion": counts.table(),
+        }
+    return figures

@@ -3,27 +3,21 @@
 import logging
 import os
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from itertools import islice
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 from rowmill.errors import RefusedError
 from rowmill.formats.output import check_output
-from rowmill.formats.source import Source, open_source
-from rowmill.jobs.choosing import choose_task, warn_of_idle_options
 from rowmill.jobs.files import check_side_files, open_journal, target_of
-from rowmill.jobs.job import Job
+from rowmill.jobs.opening import open_job
+from rowmill.jobs.preparing import engine_settings
 from rowmill.jobs.progress import ProgressBar
 from rowmill.jobs.report import Report, write_report
 from rowmill.jobs.route import Route
-from rowmill.jobs.sample import write_sample
-from rowmill.jobs.summary import count, summary
+from rowmill.jobs.showing import show_prompt
+from rowmill.jobs.summary import summary
 from rowmill.jobs.survey import check_input
-from rowmill.options import SAMPLE_ROWS, Options, group
+from rowmill.options import Options
 from rowmill.planning.launch import check_pool_fits, open_pool
 
 log = logging.getLogger(__name__)
@@ -43,16 +37,19 @@ def run(input: PathLike | None = None, output: PathLike | None = None, **setting
     for name, path in (("input", input), ("output", output)):
         if not isinstance(path, str | os.PathLike | None):
             raise RefusedError(f"The {name} must be a file's path, not {type(path).__name__}.")
-    target, engine = target_of(output), options.engine_settings()
+    target = target_of(output)
     with ExitStack() as stack:
         job, source = stack.enter_context(open_job(input, options))
+        if options.show_prompt:
+            return show_prompt(job, source)
         check_output(target, source)
-        check_side_files(options, target, [source.path])
+        check_side_files(options, target, [source.path, options.task, options.examples])
         journal = stack.enter_context(open_journal(source, target, options.restart))
         if options.mock:
             log.warning(
                 "--mock answers by keywords. No model is loaded, so the results are not real."
             )
+        engine = engine_settings(job)
         executor = stack.enter_context(open_pool(options, engine, labels=job.task.labels))
         survey = check_input(job, source)
         check_output(target, source, rows=survey.rows, fields=survey.names, added=job.added)
@@ -70,34 +67,3 @@ def run(input: PathLike | None = None, output: PathLike | None = None, **setting
         log.info("%s", summary(report, tally, str(target or "standard output"), job.unit))
         write_report(options.report, report)
     return report
-
-
-@contextmanager
-def open_job(input: PathLike | None, given: Options) -> Iterator[tuple[Job, Source]]:
-    task, options = choose_task(given)
-    if input is not None and options.sample is not None:
-        raise RefusedError("Give an input or --sample, not both. For its first rows, use --limit.")
-    if input is None and options.sample is None and not options.mock:
-        raise RefusedError("There is no input. Name a file, or try generated reviews: --sample")
-    with ExitStack() as stack:
-        if input is None:
-            input = Path(stack.enter_context(tempfile.TemporaryDirectory()), "sample.jsonl")
-            write_sample(input, count_ := options.sample or SAMPLE_ROWS)
-            log.info("The input is %s.", count(count_, "generated review"))
-        reading = options.given(*group("reading"))
-        source = stack.enter_context(open_source(input, task.needs, **reading))
-        rows, identity = partial(islice, source, options.limit), partial(_identity, source)
-        if source.openai_batch and not given.given("prompt", "prompt_file", "text_field"):
-            from rowmill.openai.batch import BatchTask, write_line
-
-            log.info("%s is an OpenAI Batch file. --model answers every line.", source.name)
-            batch = BatchTask(given, source.name)
-            yield Job(batch, given, rows, source, identity, write_line), source
-        else:
-            warn_of_idle_options(options, task)
-            yield Job(task, options, rows, source, identity), source
-
-
-def _identity(source: Source) -> dict[str, Any]:
-    reading = {name: value for name, value in source.reading.items() if value is not None}
-    return {"input": source.digest(), **reading}

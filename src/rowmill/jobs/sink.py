@@ -5,6 +5,7 @@ from rowmill.formats.output import Writer
 from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
 from rowmill.jobs.tally import Tally
+from rowmill.tasks.task import CUT
 
 PAGE_ROWS = 1024
 
@@ -17,20 +18,20 @@ class Sink:
         self._rows = job.rows()
         self._journal = journal
         self._writer = writer
-        self._tally = Tally(job.task.labels)
+        self._tally = Tally(job.task.verdicts)
 
     def write_some(self) -> bool:
         """A page at most, so that the workers are not kept waiting. Says whether it wrote any."""
         job, tally, before = self._job, self._tally, self._tally.rows
-        prefix, label_field = job.options.output_prefix, job.options.label_field
+        prefix, verdicts = job.options.output_prefix, job.task.verdicts
         for fields, row in zip(self._journal.answers(before, PAGE_ROWS), self._rows, strict=False):
+            tally.cut += fields.pop(CUT, False)
             if job.write is not None:
                 job.write(self._writer, tally.rows, row, fields)
             else:
                 added = {prefix + name: v for name, v in fields.items()} if prefix else fields
                 self._writer.write(row, added)
-            key = row.key(label_field) if tally.labels else None
-            tally.add(row.line, fields, None if key is None else row.fields[key])
+            tally.add(row.line, fields, [job.known_answer(verdict, row) for verdict in verdicts])
         return tally.rows > before
 
     def finish(self, total: int) -> Tally:

@@ -1,7 +1,8 @@
 """The closing summary, as plain text."""
 
 from rowmill.jobs.report import Report
-from rowmill.jobs.tally import NO_LABEL, Tally
+from rowmill.jobs.tally import NO_LABEL, LabelCounts, Tally
+from rowmill.tasks.verdicts import DOUBTFUL_BELOW
 
 WIDEST_TABLE = 12  # labels; past it, a confusion table no longer fits a terminal
 
@@ -34,39 +35,55 @@ def summary(report: Report, tally: Tally, destination: str, unit: str) -> str:
         for slot, worker in enumerate(report.workers):
             lost = f", lost {count(worker['lost'], 'time')}" if worker["lost"] else ""
             lines.append(f"  Worker {slot} ({worker['device']}): {count(worker['rows'])}{lost}")
-    lines += _labels(tally)
+    for counts in tally.counts:
+        lines += _labels(counts)
+    if tally.doubtful:
+        lines.append(
+            f"{count(tally.doubtful)} {'is' if tally.doubtful == 1 else 'are'} doubtful: an answer "
+            f"has a probability under {DOUBTFUL_BELOW:.0%}. Correct those, and give them back as "
+            "--examples."
+        )
     if tally.truncated:
         lines.append(f"--max-input-tokens shortened {count(tally.truncated)}.")
     if tally.cut:
-        lines.append(f"The token limit cut off {count(tally.cut, 'output')}: see --max-new-tokens.")
+        lines.append(
+            f"A limit cut off {count(tally.cut, 'output')}: see --max-new-tokens, or the schema's maxLength."
+        )
     if tally.failed:
         lines.append(f"{count(tally.failed)} failed; the error field says why.")
         lines += [f"  {unit} {at}: {printable(error, 300)}" for at, error in tally.errors.items()]
     return "\n".join(lines)
 
 
-def _labels(tally: Tally) -> list[str]:
-    if not tally.labels:
-        return []
-    common = tally.predicted.most_common(WIDEST_TABLE)
-    counts = ", ".join(f"{printable(label or NO_LABEL)} {rows:,}" for label, rows in common)
-    lines = [f"Labels: {counts}{', ...' * (len(tally.predicted) > len(common))}"]
-    if tally.accuracy is None:
-        return lines
-    lines.append(f"Accuracy: {tally.accuracy:.1%} ({tally.right:,} of {tally.judged:,})")
-    if strangers := list(tally.confusion)[len(tally.labels) :]:
-        examples = ", ".join(map(printable, strangers[:5]))
-        lines.append(f"The label field has values that no label matches, such as {examples}.")
-    return lines + (_confusion(tally) if len(tally.labels) <= WIDEST_TABLE else [])
+def _labels(counts: LabelCounts) -> list[str]:
+    common, labels = counts.predicted.most_common(WIDEST_TABLE), counts.verdict.labels
+    listed = ", ".join(f"{printable(label or NO_LABEL)} {rows:,}" for label, rows in common)
+    title = (
+        "Labels" if counts.verdict.field == "predicted_label" else printable(counts.verdict.field)
+    )
+    lines = [f"{title}: {listed}{', ...' * (len(counts.predicted) > len(common))}"]
+    strangers = ", ".join(map(printable, list(counts.confusion)[len(labels) :][:5]))
+    if counts.accuracy is None:
+        note = f"There is no accuracy: the label field holds none of the labels, but {strangers}."
+        return lines + [note] * bool(strangers)
+    lines.append(f"Accuracy: {counts.accuracy:.1%} ({counts.right:,} of {counts.judged:,})")
+    if strangers:
+        lines.append(f"The label field has values that no label matches, such as {strangers}.")
+    return lines + (_confusion(counts) if len(labels) <= WIDEST_TABLE else [])
 
 
-def _confusion(tally: Tally) -> list[str]:
-    columns = [*tally.labels, *([None] if tally.predicted[None] else [])]
+def _confusion(counts: LabelCounts) -> list[str]:
+    columns = [*counts.verdict.labels, *([None] if counts.predicted[None] else [])]
     cells = [["true \\ predicted", *(printable(label or NO_LABEL, 20) for label in columns)]]
-    for truth, row in tally.confusion.items():
+    for truth, row in counts.confusion.items():
         cells.append([printable(truth, 20), *(f"{row[label]:,}" for label in columns)])
+    return aligned(cells[: 2 * WIDEST_TABLE])
+
+
+def aligned(cells: list[list[str]]) -> list[str]:
+    """An indented table, with its first column to the left and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
         "  ".join(["", name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])])
-        for name, *numbers in cells[: 2 * WIDEST_TABLE]
+        for name, *numbers in cells
     ]

@@ -79,8 +79,9 @@ def _check_fields(job: Job, source: Source, survey: Survey) -> None:
             other for other in others if other.lower() in ("text", "content", "body", "comment")
         ]
         guess = printable(close[0]) if close else printable(others[0]) if len(others) == 1 else ""
-        if job.options.prompt is not None:
-            advice = f"Write {{{guess or 'NAME'}}} in the prompt, in place of {{{name}}}."
+        if job.options.text_field is None:
+            place = "prompt" if job.options.task is None else "task's state"
+            advice = f"Write {{{guess or 'NAME'}}} in the {place}, in place of {{{name}}}."
         else:
             quoted = f'"{guess}"' if " " in guess else guess
             advice = f"Use --text-field {quoted or 'NAME'}."

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rowmill.text.template import field_text
+from rowmill.tasks.verdicts import DOUBTFUL_BELOW, Verdict
 
 SHOWN_ERRORS = 5
 MAX_TRUTHS = 50  # distinct values that are none of the labels; the rest are counted as one
@@ -12,40 +12,22 @@ OTHER = "(other)"
 NO_LABEL = "(none)"
 
 
-class Tally:
-    def __init__(self, labels: Sequence[str] = ()) -> None:
-        self.labels = tuple(labels)
-        self.rows = self.failed = self.truncated = self.cut = 0
-        self.errors: dict[int, str] = {}  # the first few, by line
+class LabelCounts:
+    """Of one choice among labels. A row with a true label and no predicted one is wrong."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
         self.predicted: Counter[str | None] = Counter()
-        self.confusion: dict[str, Counter[str | None]] = {label: Counter() for label in labels}
-        self._by_spelling = {label.strip().casefold(): label for label in labels}
+        self.confusion: dict[str, Counter[str | None]] = {k: Counter() for k in verdict.labels}
 
-    def add(self, line: int, fields: Mapping[str, Any], truth: object = None) -> None:
-        """A row with a true label and no predicted one is wrong."""
-        self.rows += 1
-        if error := fields["error"]:
-            self.failed += 1
-            if len(self.errors) < SHOWN_ERRORS:
-                self.errors[line] = error["message"] if isinstance(error, dict) else error
-        if fields.get("truncated"):
-            self.truncated += 1
-        if fields.get("finish_reason") == "length" and (not self.labels or "label_probs" in fields):
-            self.cut += 1
-        if not self.labels:
-            return
-        predicted = fields["predicted_label"]
+    def add(self, predicted: str | None, truth: str | None) -> None:
         self.predicted[predicted] += 1
-        if truth is not None and (text := field_text(truth).strip()):
-            self._row_of(text)[predicted] += 1
-
-    def _row_of(self, truth: str) -> Counter[str | None]:
+        if truth is None:
+            return
         if truth not in self.confusion:
-            truth = self._by_spelling.get(truth.casefold(), truth)
-        if truth not in self.confusion:
-            truth = truth if len(self.confusion) < len(self.labels) + MAX_TRUTHS else OTHER
+            truth = truth if len(self.confusion) < len(self.verdict.labels) + MAX_TRUTHS else OTHER
             self.confusion.setdefault(truth, Counter())
-        return self.confusion[truth]
+        self.confusion[truth][predicted] += 1
 
     @property
     def judged(self) -> int:
@@ -53,16 +35,46 @@ class Tally:
 
     @property
     def right(self) -> int:
-        return sum(self.confusion[label][label] for label in self.labels)
+        return sum(self.confusion[label][label] for label in self.verdict.labels)
 
     @property
     def accuracy(self) -> float | None:
-        return self.right / self.judged if self.judged else None
+        """None also if no true label is one of ours: that field then means something else."""
+        related = any(self.confusion[label] for label in self.verdict.labels)
+        return self.right / self.judged if related else None
 
-    def table(self) -> dict[str, dict[str, int]]:
+    def table(self) -> dict[str, dict[str, int]] | None:
         """True label to predicted label to rows."""
+        if self.accuracy is None:
+            return None
         return {
             truth: {NO_LABEL if label is None else label: n for label, n in row.items()}
             for truth, row in self.confusion.items()
             if row
         }
+
+
+class Tally:
+    def __init__(self, verdicts: Sequence[Verdict]) -> None:
+        self.counts = [LabelCounts(verdict) for verdict in verdicts]
+        self.rows = self.failed = self.truncated = self.cut = self.doubtful = 0
+        self.errors: dict[int, str] = {}  # the first few, by line
+        self._writes_labels = any(verdict.probs is None for verdict in verdicts)
+
+    def add(self, line: int, fields: Mapping[str, Any], truths: Sequence[str | None]) -> None:
+        self.rows += 1
+        if error := fields["error"]:
+            self.failed += 1
+            if len(self.errors) < SHOWN_ERRORS:
+                self.errors[line] = error["message"] if isinstance(error, dict) else error
+        if fields.get("truncated"):
+            self.truncated += 1
+        if fields.get("finish_reason") == "length" and not self._writes_labels:
+            self.cut += 1
+        doubtful = False
+        for counts, truth in zip(self.counts, truths, strict=True):
+            verdict = counts.verdict
+            counts.add(verdict.predicted(fields), truth)
+            if verdict.probs and (probs := fields[verdict.probs]):
+                doubtful = doubtful or max(probs.values()) < DOUBTFUL_BELOW
+        self.doubtful += doubtful

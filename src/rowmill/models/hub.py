@@ -48,18 +48,10 @@ def pin(model: str, revision: str | None = None, *, remote: bool = False) -> str
     name keeps its branch, with a warning. `remote` says that other machines load the model: they
     may have a token or a folder that this one lacks, so the Hub's refusal is a warning too.
     """
-    if not _is_hub_id(model):
-        if revision is not None:
-            raise RefusedError(
-                f"--revision is for a model on the Hub, and {model!r:.200} is a path. "
-                "Leave it out, or give the model's Hub id (owner/name)."
-            )
-        return model
     if revision is not None:
-        name, at, carried = model.partition("@")
-        if at and carried != revision:
-            raise RefusedError(f"{model} names a revision, and so does --revision. Give one.")
-        model = f"{name}@{revision.strip()}"
+        model = with_revision(model, revision)
+    if not _is_hub_id(model):
+        return model
     name, revision = _split(model)
     if snapshot := find_snapshot(name, revision):
         return f"{name}@{snapshot.commit}"
@@ -77,6 +69,18 @@ def pin(model: str, revision: str | None = None, *, remote: bool = False) -> str
             *(name, revision),
         )
         return model
+
+
+def with_revision(model: str, revision: str) -> str:
+    if not _is_hub_id(model):
+        raise RefusedError(
+            f"--revision is for a model on the Hub, and {model!r:.200} is a path. "
+            "Leave it out, or give the model's Hub id (owner/name)."
+        )
+    name, at, carried = model.partition("@")
+    if at and carried != revision:
+        raise RefusedError(f"{model} names a revision, and so does --revision. Give one.")
+    return f"{name}@{revision.strip()}"
 
 
 def plain_name(model: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 
 from rowmill.engine.protocol import Stepper
@@ -13,6 +14,7 @@ from rowmill.executors.pool import Pool
 from rowmill.executors.process import ProcessLink
 from rowmill.executors.protocol import Loader, WorkerSpec
 from rowmill.executors.supervisor import BATCH_POLICY, SERVER_POLICY, Supervisor
+from rowmill.models.hub import on_disk, pin
 from rowmill.options import Options
 
 
@@ -30,6 +32,8 @@ def open_pool(
     caller can check its input meanwhile, and then call `check_pool_fits`.
     """
     devices = options.devices or (["cpu"] if options.mock else None)
+    if not options.mock:
+        settings = _pinned(settings, remote=options.ray is not None)
     with ExitStack() as stack:
         if options.ray is None:
             placement = Placement(replicas(settings, devices), ProcessLink)
@@ -48,6 +52,19 @@ def open_pool(
         )
         policy = SERVER_POLICY if settings.use == "server" else BATCH_POLICY
         yield Supervisor(stack.enter_context(pool), policy)
+
+
+def _pinned(settings: EngineSettings, *, remote: bool) -> EngineSettings:
+    """So that every worker, and every restart, loads the same commit.
+
+    Here, what is not cached yet needs no pin: the first worker's download fixes it for the others.
+    """
+
+    def pinned(name: str) -> str:
+        return pin(name, remote=remote) if remote or on_disk(name) else name
+
+    adapter = settings.adapter and pinned(settings.adapter)
+    return replace(settings, model=pinned(settings.model), adapter=adapter)
 
 
 def check_pool_fits(options: Options, settings: EngineSettings, executor: Executor) -> None:

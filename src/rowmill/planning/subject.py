@@ -13,7 +13,7 @@ from rowmill.errors import RefusedError
 from rowmill.executors.loader import resolve
 from rowmill.models.architectures import build_network
 from rowmill.models.config import Options, UnsupportedModelError, read_config
-from rowmill.models.hub import locate, on_disk
+from rowmill.models.hub import locate, on_disk, plain_name
 from rowmill.models.shapes import known_config
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,9 @@ _SIZES = (
 def find_network(model: str) -> Network:
     """From this machine, else from the shapes that rowmill knows by name, else from the Hub."""
     folder = on_disk(model)
-    config = (None if folder else known_config(model)) or read_config(locate(model, weights=False))
+    config = (None if folder else known_config(plain_name(model))) or read_config(
+        locate(model, weights=False)
+    )
     try:
         return build_network(config)
     except UnsupportedModelError as error:

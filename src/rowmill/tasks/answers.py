@@ -9,6 +9,7 @@ from rowmill.errors import PromptError
 from rowmill.options import Pick
 from rowmill.tasks.picking import pick
 from rowmill.tasks.task import Fields
+from rowmill.tasks.verdicts import Verdict
 from rowmill.text.labels import match_label
 
 
@@ -22,7 +23,13 @@ class Answers:
     n: int = 1
     pick: Pick = "first"
     truncates: bool = False
+    checks: bool = True  # a value against its schema; the mock's follow none
     keeps_samples: bool = False  # adds the Sample objects, as `picked` and `drawn`
+
+    @property
+    def verdicts(self) -> tuple[Verdict, ...]:
+        probs = "label_probs" if self.scored else None
+        return (Verdict(self.labels, probs=probs),) if self.labels else ()
 
     @cached_property
     def fields(self) -> tuple[str, ...]:
@@ -76,10 +83,13 @@ class Answers:
         if self.labels:
             fields["predicted_label"] = match_label(sample.text, self.labels)
         elif self.schema:
-            from rowmill.text.schema import parse_output
+            from rowmill.text.schema import cut_strings, parse_output
 
             try:
-                fields["parsed"] = parse_output(sample.text, sample.finish_reason)
+                schema = self.schema if self.checks else None
+                fields["parsed"] = parse_output(sample.text, sample.finish_reason, schema)
+                if schema and cut_strings(fields["parsed"], schema):  # at a maxLength
+                    fields["finish_reason"] = "length"
             except PromptError as error:
                 fields |= {"finish_reason": "error", "error": str(error)}
         return fields

@@ -10,6 +10,7 @@ from rowmill.engine.request import Request, Result, new_id
 from rowmill.errors import PromptError, RefusedError
 from rowmill.options import NEW_TOKENS, Options
 from rowmill.tasks.answers import Answers
+from rowmill.tasks.shots import Item, PromptStyle, RowEncoder, Shot
 from rowmill.tasks.task import Fields, ModelView, Task, Work
 from rowmill.text.template import RowTemplate, field_text
 
@@ -18,6 +19,10 @@ LABEL_TOKENS = 8  # that --label-mode generate may write
 
 def usual_new_tokens(options: Options) -> int:
     return LABEL_TOKENS if options.labels else NEW_TOKENS
+
+
+def style_of(options: Options) -> PromptStyle:
+    return PromptStyle(options.raw, options.system, options.max_input_tokens)
 
 
 def row_texts(fields: Mapping[str, Any], keys: Sequence[str]) -> tuple[str, ...]:
@@ -45,6 +50,7 @@ class PromptTask(Task):
             n=sampling.n,
             pick=options.pick,
             truncates=options.max_input_tokens is not None,
+            checks=not options.mock,
             keeps_samples=keeps_samples,
         )
         if sampling.n > 1 and sampling.temperature == 0:
@@ -56,14 +62,16 @@ class PromptTask(Task):
             raise RefusedError(
                 "-n draws samples, and labels are scored. Add --label-mode generate."
             )
-        self._layout: dict[str, Any] = {
-            "raw": options.raw,
-            "system": options.system,
-            "max_tokens": options.max_input_tokens,
-        }
+        self.style = style_of(options)
+        # A thought would come where the label or the JSON must.
+        must_answer = options.labels or options.schema or options.question
+        self._thinking = {"on": True, "off": False, None: False if must_answer else None}[
+            options.thinking
+        ]
         super().__init__(
             fields=self.answers.fields,
             labels=options.labels,
+            verdicts=self.answers.verdicts,
             finishes_in_worker=isinstance(options.pick, str),
         )
 
@@ -77,13 +85,16 @@ class PromptTask(Task):
         return row_texts(fields, keys)
 
     def open(self, model: ModelView, date: datetime.date) -> None:
-        self.encoder = model.encoder(date, False if self.labels else None)
+        self.encoder = model.encoder(date, self._thinking)
         self._label_ids: tuple[tuple[int, ...], ...] = ()
         if self.answers.scored:
-            self._label_ids = self.encoder.label_ids(self.labels, raw=self._layout["raw"])
+            self._label_ids = self.encoder.label_ids(self.labels, raw=self.style.raw)
 
     def encode(self, item: Any, row: int) -> Work:
-        encoded = self.encoder.encode(item, **self._layout)
+        style = self.style
+        encoded = self.encoder.encode(
+            item, raw=style.raw, system=style.system, max_tokens=style.max_tokens
+        )
         return Work([self.request(encoded.ids, row)], encoded.truncated)
 
     def request(self, prompt: tuple[int, ...], row: int, adapter: str | None = None) -> Request:
@@ -109,8 +120,12 @@ class TemplateTask(PromptTask):
         super().__init__(options)
         self.template = template
         self.needs = template.fields
+        self.shots: Sequence[Shot] = ()
 
-    def encode(self, item: tuple[str, ...], row: int) -> Work:
-        values = dict(zip(self.needs, item, strict=True))
-        encoded = self.encoder.encode_row(self.template, values, **self._layout)
+    def open(self, model: ModelView, date: datetime.date) -> None:
+        super().open(model, date)
+        self._rows = RowEncoder(self.encoder, self.template, self.style, self.shots)
+
+    def encode(self, item: Item, row: int) -> Work:
+        encoded = self._rows(item)
         return Work([self.request(encoded.ids, row)], encoded.truncated)

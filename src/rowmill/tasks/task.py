@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rowmill.engine.request import Request, Result
+from rowmill.tasks.verdicts import Verdict
 
 if TYPE_CHECKING:
     from rowmill.text.prompts import PromptEncoder
@@ -15,12 +16,15 @@ if TYPE_CHECKING:
 
 Fields = dict[str, Any]
 
+CUT = "_cut"  # a note for the summary, which no output has: the token limit cut an answer
+
 
 class ModelView:
     """Lives as long as its model, so that a chat template is compiled once for all its tasks."""
 
-    def __init__(self, tokenizer: "Tokenizer", context: int) -> None:
+    def __init__(self, tokenizer: "Tokenizer", context: int, layers: int = 0) -> None:
         self.tokenizer = tokenizer
+        self.layers = layers  # 0 if it gives no hidden states
         self.context = context
         self.encoder = lru_cache(maxsize=8)(self._make_encoder)
 
@@ -44,6 +48,7 @@ class Task(ABC):
     fields: tuple[str, ...]  # those that it adds to a row
     needs: tuple[str, ...] = ()  # those that it reads
     labels: tuple[str, ...] = ()  # if `predicted_label` is among its fields
+    verdicts: tuple[Verdict, ...] = ()  # each of its choices among labels
     finishes_in_worker: bool = True  # not if that takes a function of the user's
     most_at_once: int | None = None  # items in one engine
 

@@ -111,8 +111,10 @@ class PromptEncoder:
 
         return self._fit(build, template.values(fields), max_tokens)
 
-    def label_ids(self, labels: Sequence[str], *, raw: bool = False) -> tuple[tuple[int, ...], ...]:
-        """Each label as the model would write it straight after a prompt."""
+    def label_ids(
+        self, labels: Sequence[str], *, raw: bool = False, opening: str = ""
+    ) -> tuple[tuple[int, ...], ...]:
+        """`opening` and each label, as the model would write them straight after a prompt."""
         if isinstance(labels, str) or not 0 < len(labels) <= MAX_LABELS:
             raise RefusedError(f"labels must be a list of 1 to {MAX_LABELS:,} strings.")
         gap = " " if raw or not self.chat else self._reply_gap()
@@ -123,7 +125,7 @@ class PromptEncoder:
                     f"A label must be text of 1 to {MAX_LABEL_LENGTH:,} characters, "
                     f"not {label!r:.60}."
                 )
-            ids = self._continuation(gap + label)
+            ids = self._continuation(gap + opening + label)
             if ids in spelled:
                 raise RefusedError(
                     f"The labels {spelled[ids]!r} and {label!r} are the same to this model. "
@@ -131,6 +133,10 @@ class PromptEncoder:
                 )
             spelled[ids] = label
         return tuple(spelled)
+
+    def reply_ids(self, text: str, *, raw: bool = False) -> tuple[int, ...]:
+        """`text` as the model would write it straight after a prompt."""
+        return self._continuation((" " if raw or not self.chat else self._reply_gap()) + text)
 
     def _fit(
         self,

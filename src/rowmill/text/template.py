@@ -1,5 +1,6 @@
 """A prompt with {name} in place of a row's values."""
 
+import copy
 import json
 import re
 from collections.abc import Mapping
@@ -38,6 +39,21 @@ class RowTemplate:
         ends = [*(match.start() for match in matches), len(text)]
         # One before each slot, and one after the last.
         self.literals = tuple(text[start:end] for start, end in zip(starts, ends, strict=True))
+
+    @classmethod
+    def of_field(cls, name: str) -> "RowTemplate":
+        """One field and nothing else. Its name may hold braces or quotes."""
+        template = cls("{field}")
+        template.slots = template.fields = (name,)
+        return template
+
+    def between(self, before: str, after: str) -> "RowTemplate":
+        """With more text at each end, whose braces name no field."""
+        template, literals = copy.copy(self), [*self.literals]
+        literals[0] = before + literals[0]
+        literals[-1] += after
+        template.text, template.literals = before + self.text + after, tuple(literals)
+        return template
 
     def values(self, fields: Mapping[str, object]) -> dict[str, str]:
         """The text of each field that the prompt uses."""

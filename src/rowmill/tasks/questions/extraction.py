@@ -105,3 +105,22 @@ def _is_held(value: object, text: str) -> bool:
 def _digits(number: str) -> str:
     """The same for 1,250.50, 1.250,5 and 1250.5."""
     return "".join(str(int(digit)) for digit in re.findall(r"\d", number)).strip("0")
+
+
+def example_answer(question: Question, known: object) -> str | None:
+    """The JSON that the model should have written. A table's cells hold every value as text."""
+    if not isinstance(known, Mapping):
+        return (known.strip() or None) if isinstance(known, str) else None
+    cells = {name: value for name, value in known.items() if value not in (None, "")}
+    kinds = question.fields or dict.fromkeys(cells)
+    values = {name: _typed(cells.get(name), kind) for name, kind in kinds.items()}
+    return json.dumps(values, ensure_ascii=False, default=str) if cells else None
+
+
+def _typed(cell: object, kind: object) -> object:
+    if not isinstance(cell, str) or kind == "str" or isinstance(kind, tuple):
+        return cell
+    try:
+        return json.loads(cell.lower() if kind == "bool" else cell)
+    except (ValueError, RecursionError):
+        return [cell] if isinstance(kind, list) else cell

@@ -1,0 +1,99 @@
+"""What a job does before its first row: it fits its questions, or takes the journal's fits."""
+
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from rowmill.engine.settings import EngineSettings
+from rowmill.errors import PromptError
+from rowmill.executors.answering import answer_list, wait_for_model
+from rowmill.executors.executor import Executor
+from rowmill.jobs.checks import check_label_mass
+from rowmill.jobs.examples import Examples
+from rowmill.jobs.job import Job
+from rowmill.jobs.journal import Journal
+from rowmill.tasks.prompt import TemplateTask
+from rowmill.tasks.questions.asking import is_long
+from rowmill.tasks.questions.fit import Fit
+from rowmill.tasks.questions.fitting import describe, fit_question, fit_written
+from rowmill.tasks.questions.task import QuestionsTask
+from rowmill.tasks.shots import shot_bytes
+from rowmill.tasks.task import Task
+
+log = logging.getLogger(__name__)
+
+KEPT_TOKENS = 4096  # so that a prefix of examples outlives the pauses between the stages of a fit
+
+
+def engine_settings(job: Job) -> EngineSettings:
+    kept = KEPT_TOKENS if isinstance(job.task, QuestionsTask) else 0
+    return replace(job.options.engine_settings(), keep_tokens=kept)
+
+
+def prepare(job: Job, executor: Executor, journal: Journal) -> Mapping[str, Fit]:
+    """A resumed job takes its first run's fits, whatever machine it is on now."""
+    task, fits = job.task, {}
+    if isinstance(task, QuestionsTask) or job.examples.answers:
+        if journal.get("fits") is None:
+            lengths = {is_long(item) for item in items_of(job)}
+            fits = fit_task(task, job.examples, executor, lengths, date=journal.date)
+            journal.setdefault("fits", {name: asdict(fit) for name, fit in fits.items()})
+        fits = {name: Fit.from_json(data) for name, data in journal.get("fits").items()}
+        use_fits(task, fits)
+    if any(verdict.probs for verdict in task.verdicts):
+        rule = journal.setdefault("label_rule", "first fork" if journal.rows else "whole label")
+        if rule != "whole label" and not job.options.mock:
+            log.warning(
+                "An earlier release began this job, and scored a label of several tokens only up "
+                "to where it parts from the others. Its rows are kept, and the rest are scored by "
+                "the whole label. Use --restart to score them all alike."
+            )
+        if not journal.rows:
+            check_label_mass(job, items_of(job), executor)
+    for worker in executor.workers:
+        worker.rows = 0  # those were not the job's rows
+    return fits
+
+
+def fit_task(
+    task: Task, examples: Examples, executor: Executor, lengths: Collection[bool], **more: Any
+) -> dict[str, Fit]:
+    """`lengths` has `is_long` of each state to come. `more` goes to `answer_list`."""
+    room = 0
+    if examples.answers:
+        wait_for_model(executor)
+        room = shot_bytes(executor.context)
+        log.info("Learning from the examples.")
+    if not isinstance(task, QuestionsTask):
+        return {name: fit_written(shots, room) for name, shots in examples.answers.items()}
+    measure: Callable[..., Any] = partial(answer_list, executor, **more)
+    verdicts = {verdict.name: verdict for verdict in task.verdicts}
+    fits = {}
+    for asker in task.askers:
+        name = asker.question.name
+        shots, labels = examples.answers.get(name, ()), verdicts.get(name)
+        fits[name] = fit_question(
+            asker, shots, labels.labels if labels else (), measure, lengths, task.thinking, room
+        )
+    return fits
+
+
+def use_fits(task: Task, fits: Mapping[str, Fit]) -> None:
+    scored = {verdict.name for verdict in task.verdicts if verdict.probs}
+    for name, fit in fits.items():
+        if fit.examples:
+            log.info("%s", describe(name, fit, name in scored))
+    if isinstance(task, QuestionsTask):
+        for asker in task.askers:
+            asker.fit = fits[asker.question.name]
+    elif isinstance(task, TemplateTask):
+        task.shots = fits["label"].shots if fits else ()
+
+
+def items_of(job: Job) -> Iterator[Any]:
+    for row in job.rows():
+        with suppress(PromptError):  # the check of the input has listed it
+            yield job.item(row)

@@ -1,0 +1,203 @@
+"""Several questions of each row, and the three ways in which their answers become fields."""
+
+import datetime
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rowmill.engine.request import Request, Result
+from rowmill.errors import PromptError, RefusedError
+from rowmill.options import Options
+from rowmill.tasks.prompt import row_texts, style_of
+from rowmill.tasks.questions.asking import Asker, Decision, Posed, ScoredAsker, WritingAsker
+from rowmill.tasks.questions.extraction import answer_schema
+from rowmill.tasks.questions.spec import Question
+from rowmill.tasks.questions.wording import Form, own_wording, spoken_labels, written_prompt
+from rowmill.tasks.shots import Item
+from rowmill.tasks.task import CUT, Fields, ModelView, Task, Work
+from rowmill.tasks.verdicts import Verdict
+from rowmill.text.template import RowTemplate
+
+EXTRACT_TOKENS = 1024  # a limit reserves nothing, and the schema's bounds end the answer sooner
+
+
+def make_asker(state: RowTemplate, question: Question, options: Options) -> Asker:
+    if question.scored:
+        return ScoredAsker(question, own_wording(state, question, style_of(options)))
+    schema = answer_schema(question) if question.type == "extract" else None
+    options = replace(options, schema=schema)
+    if (most := question.max_new_tokens) is not None:
+        options = replace(
+            options, max_new_tokens=most, min_new_tokens=min(most, options.min_new_tokens)
+        )
+    sampling = options.sampling(EXTRACT_TOKENS) if schema else options.sampling()
+    form = Form(written_prompt(state, question), style_of(options))
+    return WritingAsker(question, form, sampling, checks=not options.mock)
+
+
+def verdict_of(question: Question) -> Verdict:
+    labels = spoken_labels(question) if question.type == "score" else question.options
+    return Verdict(labels, question.name, f"{question.name}_probs", question.type)
+
+
+class QuestionsTask(Task):
+    """Each question adds a field of its name, and a scored one also its probabilities.
+
+    The askers are fitted before the task is used. Unfitted, they would not correct for a leaning.
+    """
+
+    def __init__(self, state: RowTemplate, askers: Sequence[Asker], options: Options) -> None:
+        self.state = state
+        self.askers = askers
+        self.thinking = options.thinking == "on"
+        self._truncates = options.max_input_tokens is not None
+        questions = [asker.question for asker in askers]
+        names = [n for q in questions for n in (q.name, f"{q.name}_probs")[: 1 + q.scored]]
+        super().__init__(
+            fields=(*names, *["truncated"] * self._truncates, "error"),
+            needs=state.fields,
+            verdicts=tuple(verdict_of(question) for question in questions if question.scored),
+        )
+
+    def check_names(self) -> None:
+        for name in self.fields:
+            if self.fields.count(name) > 1 or name == CUT:
+                raise RefusedError(f'Two fields would be named "{name}". Rename that question.')
+
+    def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> Item:
+        return row_texts(fields, keys)
+
+    def open(self, model: ModelView, date: datetime.date) -> None:
+        for asker in self.askers:
+            asker.open(model, date, self.thinking)
+
+    def encode(self, item: Item, row: int) -> Work:
+        """Equal requests, such as those for the state's hidden states, are made once."""
+        asked: list[dict[str, Posed] | PromptError] = []
+        for asker in self.askers:
+            try:
+                asked.append(asker.ask(item, row))
+            except PromptError as error:
+                asked.append(error)
+        forms = (posed for each in asked if isinstance(each, dict) for posed in each.values())
+        requests = {_content(request): request for posed in forms for request in posed.requests}
+        # Hidden states need the state computed afresh, and the others can then share it.
+        return Work(sorted(requests.values(), key=lambda r: r.pooling is None), (item, asked))
+
+    def finish(self, state: Any, results: Sequence[Result]) -> Fields:
+        item, asked = state
+        forms = [posed for each in asked if isinstance(each, dict) for posed in each.values()]
+        ids = {_content(request): request.id for posed in forms for request in posed.requests}
+        by_id, decisions = {result.id: result for result in results}, []
+        for asker, posed in zip(self.askers, asked, strict=True):
+            try:
+                if isinstance(posed, PromptError):
+                    raise posed
+                own = {n: [by_id[ids[_content(r)]] for r in p.requests] for n, p in posed.items()}
+                for result in (result for found in own.values() for result in found):
+                    if result.error is not None:
+                        raise PromptError(result.error)
+                decisions.append(asker.decide(item, posed, own))
+            except PromptError as error:
+                decisions.append(Decision(error=str(error)))
+        fields = self._fields(decisions)
+        if self._truncates:
+            fields["truncated"] = any(posed.truncated for posed in forms)
+        return fields
+
+    def failure(self, message: str) -> Fields:
+        return dict.fromkeys(self.fields) | {"error": message}
+
+    def _fields(self, decisions: Sequence[Decision]) -> Fields:
+        fields, errors = dict.fromkeys(self.fields), []
+        verdicts = {verdict.field: verdict for verdict in self.verdicts}
+        for asker, decision in zip(self.askers, decisions, strict=True):
+            name, value = asker.question.name, decision.value
+            if decision.error is not None:
+                errors.append(f"{name}: {decision.error}")
+            elif verdict := verdicts.get(name):
+                fields[f"{name}_probs"] = dict(zip(verdict.labels, value, strict=True))
+                value = _plain_answer(asker.question, value)
+            fields[name] = value
+        if any(decision.cut for decision in decisions):
+            fields[CUT] = True
+        return fields | {"error": " ".join(errors) or None}
+
+
+class LabelTask(QuestionsTask):
+    """One choice, with the fields that --labels has always given."""
+
+    def __init__(self, state: RowTemplate, asker: ScoredAsker, options: Options) -> None:
+        super().__init__(state, [asker], options)
+        added = ("llm_output", "predicted_label", "label_probs", "finish_reason")
+        self.fields = (*added, *self.fields[2:])
+        self.labels = options.labels
+        self.verdicts = (Verdict(options.labels),)
+
+    failure = Task.failure
+
+    def _fields(self, decisions: Sequence[Decision]) -> Fields:
+        [decision] = decisions
+        if decision.error is not None:
+            return self.failure(decision.error)
+        label = self.labels[decision.value.index(max(decision.value))]
+        return dict.fromkeys(self.fields) | {
+            "llm_output": label,
+            "predicted_label": label,
+            "label_probs": dict(zip(self.labels, decision.value, strict=True)),
+            "finish_reason": "stop",
+        }
+
+
+class SystemOneTask(QuestionsTask):
+    """An item is a state's text, and its fields are System One's answers, by question."""
+
+    def __init__(self, questions: Sequence[Question], options: Options) -> None:
+        state = RowTemplate("{state}")
+        super().__init__(state, [make_asker(state, each, options) for each in questions], options)
+        self._truncates = False
+
+    def encode(self, item: Item, row: int) -> Work:
+        return super().encode(row_texts({"state": item[0]}, self.needs), row)
+
+    def failure(self, message: str) -> Fields:
+        return self._fields([Decision(error=message)] * len(self.askers))
+
+    def _fields(self, decisions: Sequence[Decision]) -> Fields:
+        pairs = zip((asker.question for asker in self.askers), decisions, strict=True)
+        return {q.name: {"type": q.type, **_system_one(q, decision)} for q, decision in pairs}
+
+
+def _content(request: Request) -> tuple[object, ...]:
+    return request.prompt, request.labels, request.label_bias, request.pooling, request.sampling
+
+
+def _plain_answer(question: Question, probs: Sequence[float]) -> Any:
+    if question.type == "score":
+        return sum(level * probability for level, probability in enumerate(probs))
+    best = question.options[probs.index(max(probs))]
+    return best == "true" if question.type == "noul" else best
+
+
+def _system_one(question: Question, decision: Decision) -> Fields:
+    """Its confidence is 1 for a sure answer, and 0 for one that is no surer than an even guess."""
+    if decision.error is not None:
+        return {"error": decision.error}
+    if not question.scored:
+        return {
+            question.type: decision.value,
+            "finish_reason": "length" if decision.cut else "stop",
+        }
+    probs, count = decision.value, len(question.options)
+    if question.type == "noul":
+        return {"noul": probs[0]}
+    answer = {question.type: _plain_answer(question, probs)}
+    if question.type == "choice":
+        doubt, most = 1 - max(probs), 1 - 1 / count
+    else:
+        answer["legend"] = dict(zip(question.options, question.descriptions, strict=True))
+        best = probs.index(max(probs))
+        doubt = sum(abs(level - best) * share for level, share in enumerate(probs))
+        most = sum(abs(level - (count - 1) / 2) for level in range(count)) / count
+    answer["confidence"] = max(0.0, 1 - doubt / most) if count > 1 else 1.0
+    return answer | {"probabilities": dict(zip(question.options, probs, strict=True))}
