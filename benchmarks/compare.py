@@ -120,6 +120,7 @@ def main() -> int:
             results = Results.read(args.results)
             text = tables.markdown(results, workloads)
             print(text)
+            print(tables.against_targets(results))
             tables.insert(args.page, text)
             chart.draw(results, workloads, args.chart)
     except RowmillError as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from comparison.engines import ENGINES, OURS
 from comparison.results import Figure, Results
-from comparison.targets import Target, targets
+from comparison.targets import targets
 from comparison.workloads import Workload
 from rowmill.errors import RefusedError
 
@@ -33,8 +33,6 @@ def markdown(results: Results, workloads: Workloads) -> str:
         "in bold. The last column is the least time that the limits allow, over rowmill's time.",
         _speed(results, shown),
         "\n".join(_remarks(results, workloads)),
-        "### Targets",
-        _targets(targets(results)),
         "### Agreement with fp32",
         "For `classify`, the labels that equal fp32's. Elsewhere, the greedy tokens before an "
         "answer first departs from fp32's, which one near tie can bring about.",
@@ -91,9 +89,10 @@ def _remarks(results: Results, workloads: Workloads) -> Iterable[str]:
                 yield f"- `{name}`, {ENGINES[engine].title}: {reason}."
 
 
-def _targets(found: Sequence[Target]) -> str:
+def against_targets(results: Results) -> str:
+    """For whoever runs the comparison. It is no part of the page."""
     rows = []
-    for target in found:
+    for target in targets(results):
         value = "not run" if target.value is None else target.form.format(target.value)
         rows.append(
             [
