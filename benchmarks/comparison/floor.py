@@ -5,11 +5,12 @@ from collections.abc import Mapping
 
 from peers.job import Job
 
+from rowmill.backends.cpu.limits import Rates
 from rowmill.backends.protocol import Network
 from rowmill.engine.request import Request, Sampling
 from rowmill.engine.settings import EngineSettings
 from rowmill.planning.cost import CostModel
-from rowmill.planning.hardware import Rates
+from rowmill.planning.hardware import at_peak
 from rowmill.planning.sizing import Replica
 from rowmill.planning.workload import Workload, spans_of, waves
 
@@ -21,5 +22,5 @@ def least_seconds(network: Network, job: Job, limits: Mapping[str, float]) -> fl
     labels = tuple((token,) for token in job.label_ids)
     requests = [Request(row, tuple(job.prompts[row]), sampling, labels) for row in job.rows()]
     taken = waves(Workload(spans_of(requests)), replica.budget, network.shape.context, sys.maxsize)
-    cost = CostModel(replica, Rates(**limits).at_peak(), floor=True).of(taken)
+    cost = CostModel(replica, at_peak(Rates(**limits)), floor=True).of(taken)
     return cost.whole.seconds * len(job.prompts) / len(requests)

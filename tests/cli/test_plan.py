@@ -5,11 +5,11 @@ import sys
 import pytest
 
 import rowmill
+from rowmill.backends.cpu.limits import Rates
 from rowmill.cli import plan_input
 from rowmill.cli.main import main
 from rowmill.errors import RefusedError
 from rowmill.planning import capacity, plan
-from rowmill.planning.hardware import Rates
 
 LARGE = ("--model", "meta-llama/Llama-3.1-70B", "--context", 24_000)
 

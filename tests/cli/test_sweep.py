@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from support.serving import running_server
 
+from rowmill.backends.cpu.limits import Rates
 from rowmill.cli.main import main
 from rowmill.openai import client
-from rowmill.planning.hardware import Rates
 from rowmill.planning.sweep import run
 
 SMALL = ("--prompt-tokens", 40, "--new-tokens", 6)

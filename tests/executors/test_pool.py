@@ -1,4 +1,5 @@
 import time
+from contextlib import closing
 
 import psutil
 import pytest
@@ -9,8 +10,8 @@ from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RowmillError
 from rowmill.executors import placement
 from rowmill.executors.mock import MockEngine
-from rowmill.executors.pool import Lost, Pool
-from rowmill.executors.protocol import Progress, Ready, Submit, WorkerSpec
+from rowmill.executors.pool import Pool
+from rowmill.executors.protocol import Ended, Progress, Ready, Submit, WorkerSpec
 
 MOCK = WorkerSpec(EngineSettings(), MockEngine)
 
@@ -24,7 +25,7 @@ def next_notice(pool, kind):
 
 
 def test_workers_load_in_turn_and_end_with_the_pool():
-    with Pool([MOCK, MOCK], timeout=60) as pool:
+    with closing(Pool([MOCK, MOCK], timeout=60)) as pool:
         first = next_notice(pool, Ready)
         assert [worker.state for worker in pool.workers] == ["ready", "waiting"]
         pids = [first.message.pid, next_notice(pool, Ready).message.pid]
@@ -33,16 +34,17 @@ def test_workers_load_in_turn_and_end_with_the_pool():
 
 
 def test_what_a_worker_prints_cannot_reach_its_pipe():
-    with Pool([WorkerSpec(EngineSettings(), talkative)], timeout=60) as pool:
-        next_notice(pool, Ready).worker.send([Submit({7: Request(7, (1, 2))})])
+    with closing(Pool([WorkerSpec(EngineSettings(), talkative)], timeout=60)) as pool:
+        next_notice(pool, Ready).worker.link.send([Submit({7: Request(7, (1, 2))})])
         assert [key for key, _ in next_notice(pool, Progress).message.events.answers] == [7]
 
 
-def test_restarts_are_bounded():
-    with Pool([MOCK], timeout=60, max_restarts=1) as pool:
+def test_restarts_are_bounded(monkeypatch):
+    monkeypatch.setattr("rowmill.executors.pool.MAX_RESTARTS", 1)
+    with closing(Pool([MOCK], timeout=60)) as pool:
         for restarting in (True, False):
             psutil.Process(next_notice(pool, Ready).message.pid).kill()
-            assert next_notice(pool, Lost).message.restarting is restarting
+            assert (next_notice(pool, Ended).worker not in pool.workers) is restarting
         with pytest.raises(RowmillError, match="No worker is left"):
             pool.poll()
 

@@ -11,7 +11,7 @@ from rowmill.models.architectures import build_network
 from rowmill.models.shapes import KNOWN_CONFIGS
 from rowmill.planning.capacity import named_site
 from rowmill.planning.cost import CostModel
-from rowmill.planning.hardware import GPUS, Hardware, parse_hardware
+from rowmill.planning.hardware import GPUS, Hardware, at_peak, parse_hardware
 from rowmill.planning.measuring import measure_rates
 from rowmill.planning.sizing import Replica
 from rowmill.planning.subject import settled
@@ -87,7 +87,7 @@ def test_local_limits_are_measured_for_each_backend(backend_name):
     settings = EngineSettings(backend=backend_name, precision="float32", threads=1)
     rates = measure_rates(settings)
     assert 1e7 < rates.bytes_per_second < 1e13
-    assert 1e7 < rates.matmul_ops_per_second <= rates.at_peak().matmul_ops_per_second < 1e14
+    assert 1e7 < rates.matmul_ops_per_second <= at_peak(rates).matmul_ops_per_second < 1e14
 
 
 @pytest.mark.parametrize("text", ["24GB,1008GB/s,165TFLOP/s", "165 tflops; 24 GB; 1.008 TB/s"])

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rowmill.cli.flags import add_flags, keywords
 from rowmill.cli.main import DONE
-from rowmill.cli.plan_input import Found, of_documents, of_rows
+from rowmill.cli.plan_input import of_documents, of_rows
 from rowmill.cli.run import add_input, input_path
 from rowmill.declarations import flag
 from rowmill.documents.prompting import Inquiry
@@ -52,26 +52,27 @@ def main(args: argparse.Namespace) -> int:
                 f"--context is {args.context:,}, and {settings.model} can attend to {context:,} "
                 "tokens. Lower it, or use a model with a longer context."
             )
+    notes: list[str] = []
     if args.question or args.questions or (path or "").lower().endswith(DOCUMENTS):
-        found = of_documents(_inquiry(args, path, options), context)
+        found = of_documents(_inquiry(args, path, options), context, notes)
     elif path is None and options.sample is None:
         found = _one_prompt(args, options, context)
     else:
-        found = of_rows(path, options, context)
-    workload = replace(found.workload, longest=max(found.workload.longest, args.context or 0))
+        found = of_rows(path, options, context, notes)
+    workload = replace(found, longest=max(found.longest, args.context or 0))
     plan = make_plan(network, settings, workload, args.devices, hardware)
-    plan = replace(plan, notes=[*found.notes, *plan.notes])
+    plan = replace(plan, notes=[*notes, *plan.notes])
     print(json.dumps(plan.to_json(), indent=2) if args.json else describe(plan))
     return DONE
 
 
-def _one_prompt(args: argparse.Namespace, options: Options, context: int) -> Found:
+def _one_prompt(args: argparse.Namespace, options: Options, context: int) -> Workload:
     if args.prompt is not None or args.prompt_file is not None:
         raise RefusedError("A prompt needs an input to fill it. Name one, or use --context alone.")
     asked = replace(options, schema=None).sampling()
     tokens = args.context or min(CONTEXT, max(context // 2, context - asked.max_new_tokens))
     span = Span(min(tokens, context - 1), 0 if args.labels else asked.max_new_tokens, asked.n)
-    return Found(Workload([span]), [])
+    return Workload([span])
 
 
 def _inquiry(args: argparse.Namespace, path: str | None, options: Options) -> Inquiry:

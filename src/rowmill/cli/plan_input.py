@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from typing import Any
 
 from rowmill.documents.ask import make_prompts, open_questions
@@ -31,15 +30,8 @@ CHARACTERS_A_TOKEN = 4  # of English, where the model's tokenizer cannot be had
 _RUN_ROWS = 128  # neighbours often share a prefix, so they are sampled together
 
 
-@dataclass(frozen=True)
-class Found:
-    workload: Workload
-    notes: list[str]
-
-
-def of_rows(path: str | None, options: Options, context: int) -> Found:
+def of_rows(path: str | None, options: Options, context: int, notes: list[str]) -> Workload:
     """A job shares prefixes within a window of rows, so a sample of that size stands for it."""
-    notes: list[str] = []
     with open_job(path, options) as (job, source):
         check_input(job, source)
         encode, size = _encoder(job, context, notes), job.task.size
@@ -67,11 +59,10 @@ def of_rows(path: str | None, options: Options, context: int) -> Found:
             "tokens or as empty. --max-input-tokens shortens them."
         )
     held = max((span.held(context) for span in spans_of(encode(longest))), default=0)
-    return Found(Workload(spans, scale, held), notes)
+    return Workload(spans, scale, held)
 
 
-def of_documents(inquiry: Inquiry, context: int) -> Found:
-    notes: list[str] = []
+def of_documents(inquiry: Inquiry, context: int, notes: list[str]) -> Workload:
     options = inquiry.options
     documents = [read_document(path, options.encoding) for path in inquiry.documents]
     with ExitStack() as stack:
@@ -94,7 +85,7 @@ def of_documents(inquiry: Inquiry, context: int) -> Found:
         prompts = [each.prompts[-1].ids for each in asked]
     if passages:
         notes.append("The text is too long to read whole, so each question would see its passages.")
-    return Found(Workload(spans_of(Request(0, ids, inquiry.sampling) for ids in prompts)), notes)
+    return Workload(spans_of(Request(0, ids, inquiry.sampling) for ids in prompts))
 
 
 def _items(job: Job) -> Iterator[Any]:

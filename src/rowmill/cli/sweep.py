@@ -13,9 +13,8 @@ from rowmill.errors import RefusedError
 from rowmill.options import Options, group
 from rowmill.planning.hardware import EXAMPLE, GPUS, Hardware, parse_hardware
 from rowmill.planning.subject import find_network
-from rowmill.planning.sweep.outcome import Outcome
+from rowmill.planning.sweep.outcome import Sweep
 from rowmill.planning.sweep.plot import check_plot, write_plot
-from rowmill.planning.sweep.remote import RemoteTarget
 from rowmill.planning.sweep.run import sweep_here, sweep_server
 from rowmill.planning.sweep.trial import Trial, counts_of
 
@@ -76,13 +75,15 @@ def _trial(args: argparse.Namespace, context: int | None) -> Trial:
     return Trial(tokens, args.new_tokens, args.distinct, args.top_p)
 
 
-def _here(args: argparse.Namespace, counts: list[int], hardware: Hardware | None) -> Outcome:
+def _here(args: argparse.Namespace, counts: list[int], hardware: Hardware | None) -> Sweep:
     settings = _settings(args)
     trial = _trial(args, find_network(settings.model).shape.context)
     return sweep_here(settings, args.devices, trial, counts, hardware)
 
 
-def _on_server(args: argparse.Namespace, counts: list[int], hardware: Hardware | None) -> Outcome:
+def _on_server(args: argparse.Namespace, counts: list[int], hardware: Hardware | None) -> Sweep:
+    from rowmill.planning.sweep.remote import RemoteTarget  # late, since httpx2 is slow to import
+
     _trial(args, None)  # bad flags are refused before any request
     key = os.environ.get("ROWMILL_API_KEY") if args.api_key is None else args.api_key
     target = RemoteTarget(args.url, args.served_model or args.model, key)

@@ -27,7 +27,7 @@ def parse_address(text: str) -> Address:
     return Address(match[1] or match[2], int(match[3]))
 
 
-def is_loopback(host: str) -> bool:
+def resolves_to_loopback(host: str) -> bool:
     """Whether every address of `host` is. Raises OSError if it has none."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)

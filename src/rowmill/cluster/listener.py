@@ -17,7 +17,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response, Strea
 from starlette.routing import Route
 
 from rowmill.cluster import wire
-from rowmill.cluster.address import Address, is_loopback
+from rowmill.cluster.address import Address, resolves_to_loopback
 from rowmill.cluster.store import PromptStore
 from rowmill.cluster.wire import Computed, Envelope, Identity, LinkCall, Problem
 from rowmill.errors import PromptError, RefusedError, RowmillError
@@ -36,7 +36,7 @@ class _LinkReply:
 def claim(address: Address, secret: str | None) -> socket.socket:
     """Bind the port, so that a taken one is refused before a model is loaded for it."""
     try:
-        if not secret and not is_loopback(address.host):
+        if not secret and not resolves_to_loopback(address.host):
             raise RefusedError(
                 f"Listening on {address}, beyond loopback, needs a shared secret. Give every "
                 f"engine the same one: set {wire.SECRET_VARIABLE}, or use --link-secret."

@@ -9,7 +9,7 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import TypeVar
 
 from rowmill.cluster import wire
-from rowmill.cluster.address import Address, is_loopback
+from rowmill.cluster.address import Address, resolves_to_loopback
 from rowmill.cluster.wire import (
     Computed,
     DeclinedError,
@@ -94,7 +94,7 @@ class Peer:
         headers |= {wire.NONCE_HEADER: nonce, "connection": "close"}
         source = None if self.source is None else (self.source, 0)
         try:
-            if not self.secret and not is_loopback(self.address.host):
+            if not self.secret and not resolves_to_loopback(self.address.host):
                 raise MismatchError(
                     f"A link to {self.address}, beyond loopback, needs a shared secret. Give every "
                     f"engine the same one: set {wire.SECRET_VARIABLE}, or use --link-secret."

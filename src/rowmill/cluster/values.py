@@ -88,39 +88,27 @@ class Status:
         return self.IsOk()
 
 
+@dataclass(frozen=True, eq=False)
 class LLMClusterInfo:
     """Another engine, and where to find it."""
 
-    def __init__(self, remote_role: LLMRole, remote_cluster_id: int) -> None:
-        check_type("remote_role", remote_role, LLMRole, "an LLMRole")
-        self._remote_role = remote_role
-        self._remote_cluster_id = whole_number("remote_cluster_id", remote_cluster_id)
-        self._local: list[Address] = []
-        self._remote: list[Address] = []
+    remote_role: LLMRole
+    remote_cluster_id: int
+    local_ip_infos: list[Address] = field(default_factory=list, init=False)
+    remote_ip_infos: list[Address] = field(default_factory=list, init=False)
 
-    @property
-    def remote_role(self) -> LLMRole:
-        return self._remote_role
-
-    @property
-    def remote_cluster_id(self) -> int:
-        return self._remote_cluster_id
-
-    @property
-    def local_ip_infos(self) -> tuple[Address, ...]:
-        return tuple(self._local)
-
-    @property
-    def remote_ip_infos(self) -> tuple[Address, ...]:
-        return tuple(self._remote)
+    def __post_init__(self) -> None:
+        check_type("remote_role", self.remote_role, LLMRole, "an LLMRole")
+        cluster_id = whole_number("remote_cluster_id", self.remote_cluster_id)
+        object.__setattr__(self, "remote_cluster_id", cluster_id)
 
     def append_local_ip_info(self, address: tuple[str | int, int]) -> None:
         """The interface from which to reach the remote address in the same position."""
-        self._local.append(_address(address))
+        self.local_ip_infos.append(_address(address))
 
     def append_remote_ip_info(self, address: tuple[str | int, int]) -> None:
         """Where the engine listens. Of several addresses, the first that answers is used."""
-        self._remote.append(_address(address))
+        self.remote_ip_infos.append(_address(address))
 
 
 def _address(pair: tuple[str | int, int]) -> Address:

@@ -1,6 +1,7 @@
 """Questions over documents from end to end: read, choose what each sees, and run them as a job."""
 
 import datetime
+import json
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -8,12 +9,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rowmill.documents.display import Display
+from rowmill.documents.display import print_answer, show_progress
 from rowmill.documents.prompting import Asked, Inquiry, Prompter
 from rowmill.documents.questions import FIELD, question_text, read_questions, typed_question
 from rowmill.documents.reading import Document, read_document
 from rowmill.documents.task import DocumentTask, added_fields
 from rowmill.errors import PromptError, RefusedError
+from rowmill.executors.answering import Outcomes
 from rowmill.executors.devices import choose_devices
 from rowmill.formats.output import check_output
 from rowmill.formats.row import Row
@@ -65,13 +67,17 @@ def ask(inquiry: Inquiry, output: str | None) -> Report:
         executor = stack.enter_context(open_pool(options, settings))
         tokens = task.tokens_to_compute(len(executor.workers))
         log.info("Reading %s for %s.", count(tokens, "token"), count(len(rows), "question"))
-        display = Display(
-            executor,
-            stack.enter_context(ProgressBar(tokens, unit="tokens")),
-            stack.enter_context(ProgressBar(len(rows), journal.rows, unit="answers")),
-            texts if output is None else None,
-            named=len(documents) > 1,
-        )
+        reading = stack.enter_context(ProgressBar(tokens, unit="tokens"))
+        answering = stack.enter_context(ProgressBar(len(rows), journal.rows, unit="answers"))
+
+        def display(outcomes: Outcomes) -> None:
+            for index, outcome in outcomes if output is None else ():
+                reading.hide()
+                answering.hide()
+                fields = json.loads(outcome.fields)
+                print_answer(index + 1, texts[index], fields, name_documents=len(documents) > 1)
+            show_progress(executor, reading, answering, outcomes)
+
         job = Job(
             task,
             replace(options, max_new_tokens=inquiry.sampling.max_new_tokens),

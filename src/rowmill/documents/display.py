@@ -1,47 +1,24 @@
 """What a person sees while the questions run: progress, and each answer as it comes."""
 
-import json
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from rowmill.executors.answering import Outcomes
 from rowmill.executors.executor import Executor
+from rowmill.formats.notes import spell_places
 from rowmill.jobs.progress import ProgressBar
 
 
-class Display:
-    """Counts prompt tokens until they are all computed, and then answers.
-
-    With `questions`, it prints each one's answer. `named` adds the name of each place's document.
-    """
-
-    def __init__(
-        self,
-        executor: Executor,
-        tokens: ProgressBar,
-        answers: ProgressBar,
-        questions: Sequence[str] | None,
-        named: bool,
-    ) -> None:
-        self._executor = executor
-        self._tokens = tokens
-        self._answers = answers
-        self._questions = questions
-        self._named = named
-
-    def __call__(self, outcomes: Outcomes) -> None:
-        if outcomes and self._questions is not None:
-            self._tokens.hide()
-            self._answers.hide()
-            for index, outcome in outcomes:
-                fields = json.loads(outcome.fields)
-                print_answer(index + 1, self._questions[index], fields, name_documents=self._named)
-        tokens, started = self._tokens, self._executor.started is not None
-        computed = sum(worker.stats.computed_prompt_tokens for worker in self._executor.workers)
-        finished = self._answers.done + len(outcomes) == self._answers.total
-        tokens.advance(max(0, computed - tokens.done), show=started and not finished)
-        self._answers.advance(len(outcomes), show=started and tokens.done >= tokens.total)
+def show_progress(
+    executor: Executor, tokens: ProgressBar, answers: ProgressBar, outcomes: Outcomes
+) -> None:
+    """Counts prompt tokens until they are all computed, and then answers."""
+    started = executor.started is not None
+    computed = sum(worker.stats.computed_prompt_tokens for worker in executor.workers)
+    finished = answers.done + len(outcomes) == answers.total
+    tokens.advance(max(0, computed - tokens.done), show=started and not finished)
+    answers.advance(len(outcomes), show=started and tokens.done >= tokens.total)
 
 
 def print_answer(
@@ -68,8 +45,7 @@ def _places(passages: Sequence[dict[str, Any]], name_documents: bool) -> str:
         unit = "line" if passage["page"] is None else "page"
         places.setdefault((passage["document"], unit), {})[passage[unit]] = None
     return "; ".join(
-        f"{unit}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
-        + f" of {document}" * name_documents
+        spell_places(unit, list(numbers)) + f" of {document}" * name_documents
         for (document, unit), numbers in places.items()
     )
 

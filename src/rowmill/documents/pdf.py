@@ -11,6 +11,7 @@ import pypdfium2  # type: ignore[import-untyped]
 import pypdfium2.raw  # type: ignore[import-untyped]
 
 from rowmill.errors import RefusedError
+from rowmill.formats.notes import spell_places
 
 log = logging.getLogger(__name__)
 
@@ -122,5 +123,4 @@ def _check(name: str, pages: list[str], scanned: list[int], damaged: list[int]) 
 
 
 def _listed(pages: list[int]) -> str:
-    more = f" and {len(pages) - 10:,} more" if len(pages) > 10 else ""
-    return f"page{'s' * (len(pages) > 1)} {', '.join(map(str, pages[:10]))}{more}"
+    return spell_places("page", pages[:10], len(pages))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rowmill.errors import RefusedError
 from rowmill.formats.content import Content
-from rowmill.formats.decoding import DecodedText
+from rowmill.formats.decoding import DecodedText, is_noise
 from rowmill.formats.notes import Notes
 
 log = logging.getLogger(__name__)
@@ -21,8 +21,7 @@ _OTHER_KINDS = {
     b"\xd0\xcf\x11\xe0": "an old Office file",
     b"{\\rtf": "an RTF file",
 }
-_CONTROLS = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f]")
-_NOT_TEXT = re.compile(f"{_CONTROLS.pattern}|\ufeff|\x1b\\[[0-9;]*m")  # the last is a log's colours
+_NOT_TEXT = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f\ufeff]|\x1b\\[[0-9;]*m")  # or a log's colours
 
 
 @dataclass(frozen=True)
@@ -56,36 +55,29 @@ def read_document(path: str | os.PathLike[str], encoding: str | None = None) -> 
                 f"{name} is damaged, or is not a PDF: it lacks a PDF's header. Fetch it again or, "
                 "if it is text, end its name in .txt."
             )
-        _refuse_binary(name, start)
+        if is_noise(start):
+            raise RefusedError(
+                f"{name} does not look like text. rowmill ask reads PDF, text and Markdown."
+            )
         pages = tuple(_read_text(content, encoding).split("\f"))
     return Document(name, pages, numbered=len(pages) > 1)
 
 
-def _refuse_binary(name: str, start: bytes) -> None:
-    """Zeros don't count, since UTF-16 has many. With a byte-order mark, it may have any byte."""
-    controls = _CONTROLS.findall(start.replace(b"\0", b"").decode("latin-1"))
-    if 20 * len(controls) > len(start) + 100 and not start.startswith((b"\xff\xfe", b"\xfe\xff")):
-        raise RefusedError(
-            f"{name} does not look like text. rowmill ask reads PDF, text and Markdown."
-        )
-
-
 def _read_text(content: Content, encoding: str | None) -> str:
     notes = Notes(content.name)
-    lines, length = [], 0
     decoded = DecodedText(content, encoding, notes)
     with decoded.open() as stream:
-        while line := stream.readline(MAX_CHARACTERS + 1):
-            if (length := length + len(line)) > MAX_CHARACTERS:
-                raise RefusedError(
-                    f"{content.name} has more than {MAX_CHARACTERS:,} characters, which is the "
-                    "limit. Ask about a part of it."
-                )
-            lines.append(line)
-            decoded.note_broken(len(lines), line)
+        text = stream.read(MAX_CHARACTERS + 1)
+    if len(text) > MAX_CHARACTERS:
+        raise RefusedError(
+            f"{content.name} has more than {MAX_CHARACTERS:,} characters, which is the "
+            "limit. Ask about a part of it."
+        )
+    text = _NOT_TEXT.sub("", re.sub("\r+\n?", _line_ends, text))
+    for number, line in enumerate(text.split("\n"), 1):
+        decoded.note_broken(number, line)
     for note in notes.sentences():
         log.warning("%s", note)
-    text = _NOT_TEXT.sub("", re.sub("\r+\n?", _line_ends, "".join(lines)))
     if not text.strip():
         raise RefusedError(f"{content.name} is empty: it has no text.")
     return text

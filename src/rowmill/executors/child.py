@@ -1,18 +1,19 @@
 """The program that a local worker process runs. Its standard input and output are its pipes."""
 
 import os
+import pickle
 import signal
 import sys
 import threading
 import traceback
 from typing import IO, NoReturn
 
-from rowmill.executors.pipe import GREETING, read_value, write_value
-from rowmill.executors.protocol import Message
+from rowmill.executors.protocol import GREETING, WorkerMessage
 from rowmill.executors.worker import Inbox, work
 from rowmill.interpreter import tune_for_rows
 
 _PR_SET_PDEATHSIG = 1
+_PARENT_GONE = (EOFError, OSError, pickle.UnpicklingError)  # the last, if it went in mid-message
 
 
 def main() -> NoReturn:
@@ -21,18 +22,19 @@ def main() -> NoReturn:
     commands, messages = _take_pipes()
     lock = threading.Lock()
 
-    def emit(message: Message) -> None:
+    def emit(message: WorkerMessage) -> None:
         try:
             with lock:
-                write_value(messages, message)
+                messages.write(pickle.dumps(message))
+                messages.flush()
         except OSError:
             os._exit(0)
 
     try:
         messages.write(GREETING)
         messages.flush()
-        spec = read_value(commands)
-    except (EOFError, OSError):
+        spec = pickle.load(commands)
+    except _PARENT_GONE:
         os._exit(0)
     if spec.settings.use == "server":  # a service manager signals every process; the parent drains
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -64,9 +66,9 @@ def _take_pipes() -> tuple[IO[bytes], IO[bytes]]:
 def _listen(commands: IO[bytes], inbox: Inbox) -> NoReturn:
     try:
         while True:
-            inbox.put(read_value(commands))
-    except (EOFError, OSError):
-        os._exit(0)  # the parent is gone, however it went
+            inbox.put(pickle.load(commands))
+    except _PARENT_GONE:
+        os._exit(0)
     except Exception:
         traceback.print_exc()
         os._exit(1)

@@ -1,17 +1,10 @@
 """Which replicas to run, and where."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from rowmill.engine.settings import EngineSettings
 from rowmill.executors.devices import choose_devices, usable_cores
-from rowmill.executors.protocol import Launch
-
-
-@dataclass(frozen=True, slots=True)
-class Placement:
-    replicas: tuple[EngineSettings, ...]  # one for each worker
-    launch: Launch
 
 
 def replicas(settings: EngineSettings, devices: Sequence[str] | None) -> tuple[EngineSettings, ...]:

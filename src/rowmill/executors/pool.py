@@ -6,20 +6,20 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
-from typing import Literal, Self
+from typing import Literal
 
 from rowmill.errors import RefusedError, RowmillError
 from rowmill.executors.process import ProcessLink
 from rowmill.executors.protocol import (
-    Command,
     Ended,
     Launch,
     Load,
+    Loading,
     Log,
-    Message,
     Progress,
     Ready,
-    Stop,
+    Shutdown,
+    WorkerMessage,
     WorkerSpec,
 )
 
@@ -39,7 +39,7 @@ class Worker:
         slot: int,
         spec: WorkerSpec,
         launch: Launch,
-        inbox: "SimpleQueue[tuple[Worker, Message]]",
+        inbox: "SimpleQueue[tuple[Worker, WorkerMessage]]",
     ) -> None:
         self.slot = slot
         self.device = spec.settings.device
@@ -51,39 +51,27 @@ class Worker:
     def __str__(self) -> str:
         return f"Worker {self.slot} ({self.device})"
 
-    def send(self, commands: Sequence[Command]) -> None:
-        """From any thread, once it is Ready. Never blocks."""
-        self.link.send(commands)
-
     def kill(self, reason: str) -> None:
-        """From any thread: have the pool kill this worker, and report it Lost."""
+        """From any thread: have the pool kill this worker, and report it Ended."""
         self._deliver(Ended(reason))
 
-    def _deliver(self, message: Message) -> None:
+    def _deliver(self, message: WorkerMessage) -> None:
         if not isinstance(message, Log):
             self.silence = 0.0
         self._inbox.put((self, message))
 
 
 @dataclass(frozen=True, slots=True)
-class Lost:
-    """The worker is dead, and nothing more will come from it."""
-
-    reason: str
-    restarting: bool
-
-
-@dataclass(frozen=True, slots=True)
 class Notice:
     worker: Worker
-    message: Ready | Progress | Lost
+    message: Ready | Progress | Ended  # after Ended, its slot has a new worker unless given up
 
 
 class Pool:
     """Making one starts the processes; they load once `poll` is called. Used from one thread.
 
     `timeout` is the longest that a worker may go without finishing a step. A slot is given up
-    after `max_restarts` restarts in a row, with no call to `reset_restarts` between them.
+    after MAX_RESTARTS restarts in a row, with no call to `reset_restarts` between them.
     """
 
     def __init__(
@@ -92,7 +80,6 @@ class Pool:
         *,
         launch: Launch = ProcessLink,
         timeout: float,
-        max_restarts: int = MAX_RESTARTS,
         load_in_turn: bool = True,
     ) -> None:
         level = logging.getLogger("rowmill").getEffectiveLevel()
@@ -100,9 +87,8 @@ class Pool:
         self._specs = [replace(spec, heartbeat=heartbeat, log_level=level) for spec in specs]
         self._launch = launch
         self.timeout = timeout
-        self._max_restarts = max_restarts
         self._load_in_turn = load_in_turn
-        self._inbox: SimpleQueue[tuple[Worker, Message]] = SimpleQueue()
+        self._inbox: SimpleQueue[tuple[Worker, WorkerMessage]] = SimpleQueue()
         self._restarts = [0] * len(specs)
         self._said: deque[tuple[int, str]] = deque(maxlen=64)  # the latest logs, and their slots
         self._ever_ready = False
@@ -116,32 +102,29 @@ class Pool:
             self.close()
             raise
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def poll(self, timeout: float = _TICK) -> Notice | None:
-        """The next thing that happened, or None after `timeout` seconds. Call it all the time.
+    def poll(self) -> Notice | None:
+        """The next thing that happened, or None after a short wait. Call it all the time.
 
         Raises RefusedError if the model cannot be loaded, and RowmillError once no worker is left.
         """
-        deadline = time.monotonic() + timeout
-        while True:
-            if all(worker.state == "lost" for worker in self.workers):
-                raise RowmillError(f"No worker is left. {self._last_loss}")
-            self._start_loading()
-            self._watch()
-            try:
-                wait = min(_TICK, max(0.0, deadline - time.monotonic()))
-                worker, message = self._inbox.get(timeout=wait)
-            except Empty:
-                if time.monotonic() >= deadline:
-                    return None
-                continue
-            if worker.state != "lost" and (notice := self._handle(worker, message)):
-                return notice
+        if all(worker.state == "lost" for worker in self.workers):
+            raise RowmillError(f"No worker is left. {self._last_loss}")
+        self._start_loading()
+        self._watch()
+        try:
+            worker, message = self._inbox.get(timeout=_TICK)
+        except Empty:
+            return None
+        if worker.state == "lost" or isinstance(message, Loading):
+            return None
+        if isinstance(message, Log):
+            self._relay(worker, message)
+            return None
+        if isinstance(message, Ready):
+            worker.state, self._ever_ready = "ready", True
+        elif isinstance(message, Ended):
+            self._replace(worker, message)
+        return Notice(worker, message)
 
     def reset_restarts(self, worker: Worker) -> None:
         """Its slot has done useful work since it last died, or died through no fault of its own."""
@@ -151,7 +134,7 @@ class Pool:
         """Ends every worker, whatever it is doing."""
         ready = [worker for worker in self.workers if worker.state == "ready"]
         for worker in ready:
-            worker.send([Stop()])
+            worker.link.send([Shutdown()])
         deadline = time.monotonic() + STOP_GRACE
         for worker in self.workers:
             if worker.state != "lost":
@@ -164,7 +147,7 @@ class Pool:
                 if self._load_in_turn and any(w.state == "loading" for w in self.workers):
                     return
                 worker.state = "loading"
-                worker.send([Load()])
+                worker.link.send([Load()])
 
     def _watch(self) -> None:
         now = time.monotonic()
@@ -178,33 +161,21 @@ class Pool:
             if worker.state != "lost" and worker.silence > limit:
                 worker.kill(f"it made no progress for {limit:g} s")
 
-    def _handle(self, worker: Worker, message: Message) -> Notice | None:
-        match message:
-            case Progress():
-                return Notice(worker, message)
-            case Ready():
-                worker.state = "ready"
-                self._ever_ready = True
-                return Notice(worker, message)
-            case Ended():
-                return Notice(worker, self._replace(worker, message))
-            case Log(name, level, text):
-                # Replicas say the same things as they load: once is enough.
-                if not any(said == text and slot != worker.slot for slot, said in self._said):
-                    self._said.append((worker.slot, text))
-                    logging.getLogger(name).log(level, "%s", text)
-        return None
+    def _relay(self, worker: Worker, record: Log) -> None:
+        """Replicas say the same things as they load: once is enough."""
+        if not any(said == record.text and slot != worker.slot for slot, said in self._said):
+            self._said.append((worker.slot, record.text))
+            logging.getLogger(record.logger).log(record.level, "%s", record.text)
 
-    def _replace(self, worker: Worker, ended: Ended) -> Lost:
+    def _replace(self, worker: Worker, ended: Ended) -> None:
         worker.state = "lost"
         worker.link.end(0.0)
         if ended.refused and not self._ever_ready:
             raise RefusedError(ended.reason)
         slot = worker.slot
         self._restarts[slot] += 1
-        restarting = not ended.refused and self._restarts[slot] <= self._max_restarts
+        restarting = not ended.refused and self._restarts[slot] <= MAX_RESTARTS
         self._last_loss = f"{worker} was lost: {ended.reason.rstrip('.')}."
         log.warning("%s %s", self._last_loss, "Restarting it." if restarting else "Giving it up.")
         if restarting:
             self.workers[slot] = Worker(slot, self._specs[slot], self._launch, self._inbox)
-        return Lost(ended.reason, restarting)

@@ -1,6 +1,7 @@
 """A worker in a fresh local process, with a pair of pipes of its own."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -10,8 +11,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import IO
 
-from rowmill.executors.pipe import GREETING, read_value, write_value
-from rowmill.executors.protocol import Command, Deliver, Ended, WorkerSpec
+from rowmill.executors.protocol import GREETING, Command, Deliver, Ended, WorkerSpec
 
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -58,8 +58,8 @@ class ProcessLink:
             with process.stdout as messages:
                 next((line for line in messages if line.endswith(GREETING)), None)
                 while True:
-                    deliver(read_value(messages))
-        except (EOFError, OSError):
+                    deliver(pickle.load(messages))
+        except (EOFError, OSError, pickle.UnpicklingError):  # the last, if it died in mid-message
             with suppress(subprocess.TimeoutExpired):
                 process.wait(5)
             process.kill()
@@ -72,7 +72,8 @@ class ProcessLink:
     def _write(self, commands: IO[bytes]) -> None:
         with suppress(OSError), commands:
             while (value := self._outbox.get()) is not None:
-                write_value(commands, value)
+                commands.write(pickle.dumps(value))
+                commands.flush()
 
 
 def _start(spec: WorkerSpec) -> subprocess.Popen[bytes]:

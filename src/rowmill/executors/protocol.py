@@ -11,6 +11,7 @@ from rowmill.engine.settings import EngineSettings
 from rowmill.executors.executor import Assignment, Events
 
 Loader = Callable[[EngineSettings], Stepper]
+GREETING = b"rowmill worker\n"  # a child's first words; whatever Python printed before is skipped
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +44,13 @@ class Cancel:
 
 
 @dataclass(frozen=True, slots=True)
-class Stop:
+class Shutdown:
     """Close the engine and end, whatever is in flight."""
 
 
-Command = Load | Assignment | Submit | Cancel | Stop  # an Assignment holds for the Submits after it
+Command = (
+    Load | Assignment | Submit | Cancel | Shutdown
+)  # an Assignment holds for the Submits after it
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,8 +92,8 @@ class Ended:
     refused: bool = False  # a RefusedError: starting it again would not help
 
 
-Message = Loading | Ready | Progress | Log | Ended
-Deliver = Callable[[Message], None]
+WorkerMessage = Loading | Ready | Progress | Log | Ended
+Deliver = Callable[[WorkerMessage], None]
 
 
 class Link(Protocol):

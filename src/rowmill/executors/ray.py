@@ -10,17 +10,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from queue import SimpleQueue
+from typing import Any
 
 from rowmill.engine.request import check_integer
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.devices import usable_cores
-from rowmill.executors.placement import Placement
-from rowmill.executors.protocol import Command, Deliver, Ended, Message, WorkerSpec
+from rowmill.executors.protocol import Command, Deliver, Ended, WorkerMessage, WorkerSpec
 from rowmill.executors.ray_sizing import Node, divide
-from rowmill.executors.worker import Inbox, work
+from rowmill.executors.worker import Inbox, drain, work
 from rowmill.extras import require
 
 log = logging.getLogger(__name__)
@@ -30,8 +29,6 @@ CONNECT_SECONDS = 10.0
 PLACING_SECONDS = 30.0  # after this long without room, a worker says that it is waiting
 _ADDRESS = re.compile(r"(?:ray://)?\[?([\w.:-]+?)\]?:([0-9]{1,5})", re.ASCII)
 
-T = TypeVar("T")
-
 
 @contextmanager
 def open_cluster(
@@ -39,8 +36,8 @@ def open_cluster(
     workers: int | None,
     settings: EngineSettings,
     devices: Sequence[str] | None = None,
-) -> Iterator[Placement]:
-    """`devices` picks only the kind: Ray picks the devices. By default, GPUs if there are any."""
+) -> Iterator[tuple[EngineSettings, ...]]:
+    """The replicas to start. `devices` picks only their kind: by default GPUs, if there are any."""
     if workers is not None:
         check_integer("--workers", workers, 1, MAX_WORKERS)
     kinds = {device.partition(":")[0] for device in devices or ()}
@@ -60,8 +57,7 @@ def open_cluster(
         ]
         if address == "local" and "cuda" in kinds and not any(node.gpus for node in nodes):
             raise RefusedError("Ray finds no GPU on this machine. Use --devices cpu.")
-        replicas = divide(nodes, workers, settings, kinds.pop() if kinds else None)
-        yield Placement(replicas, RayLink)
+        yield divide(nodes, workers, settings, kinds.pop() if kinds else None)
 
 
 def _from_anywhere(model: str) -> str:
@@ -124,7 +120,7 @@ class RowmillWorker:
             threads = min(spec.settings.threads, usable_cores())
             spec = replace(spec, settings=replace(spec.settings, threads=threads))
         self._inbox = Inbox()
-        self._outbox: SimpleQueue[Message] = SimpleQueue()
+        self._outbox: SimpleQueue[WorkerMessage] = SimpleQueue()
         threading.Thread(
             target=work, args=(spec, self._inbox, self._outbox.put), daemon=True
         ).start()
@@ -132,9 +128,9 @@ class RowmillWorker:
     def send(self, commands: Sequence[Command]) -> None:
         self._inbox.put(commands)
 
-    def receive(self) -> list[Message]:
+    def receive(self) -> list[WorkerMessage]:
         """Waits for one at least. A worker that is alive has a heartbeat."""
-        return _drain(self._outbox)
+        return drain(self._outbox)
 
 
 class RayLink:
@@ -190,7 +186,7 @@ class RayLink:
 
     def _write(self) -> None:
         with suppress(Exception):  # the reader meets the same failure, and reports it
-            while None not in (batches := _drain(self._outbox)):
+            while None not in (batches := drain(self._outbox)):
                 commands = [command for batch in batches for command in batch or ()]
                 self._result(self._actor.send.remote(commands))
 
@@ -209,14 +205,6 @@ class RayLink:
                 if (seconds := seconds - 0.25) <= 0:
                     raise TimeoutError from None
         raise EOFError
-
-
-def _drain(queue: SimpleQueue[T]) -> list[T]:
-    items = [queue.get()]
-    with suppress(Empty):
-        while True:
-            items.append(queue.get_nowait())
-    return items
 
 
 def _describe(error: Exception) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 
 from rowmill.engine.request import EngineStats
 from rowmill.executors.executor import Assignment, Events, Failure, WorkerStatus
-from rowmill.executors.pool import Lost, Pool, Worker
-from rowmill.executors.protocol import Cancel, Command, Progress, Ready, Submit
+from rowmill.executors.pool import Pool, Worker
+from rowmill.executors.protocol import Cancel, Command, Ended, Progress, Ready, Submit
 from rowmill.executors.routing import Router
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ SERVER_POLICY = RetryPolicy(deaths=2, isolates=False)
 
 
 @dataclass
-class _Workload:
+class _WorkerLoad:
     """What one life of a worker has been given."""
 
     worker: Worker
@@ -117,7 +117,7 @@ class Supervisor:
         self._policy = policy
         self._router = Router(len(pool.workers))
         self._lock = threading.Lock()
-        self._loads: dict[int, _Workload] = {}  # of the workers that are ready, by slot
+        self._loads: dict[int, _WorkerLoad] = {}  # of the workers that are ready, by slot
         self._assignment: Assignment | None = None
         self._waiting: deque[tuple[int, Any]] = deque()
         self._suspects: deque[Items] = deque()
@@ -149,7 +149,7 @@ class Supervisor:
             for load in self._loads.values():
                 if held := list(load.items.keys() if keys is None else load.items.keys() & keys):
                     load.cancelled.update(held)
-                    load.worker.send([Cancel(held)])
+                    load.worker.link.send([Cancel(held)])
 
     def events(self) -> Events:
         notice, events = self._pool.poll(), Events()
@@ -172,7 +172,7 @@ class Supervisor:
         self._pool.close()
 
     def _admit(self, worker: Worker, ready: Ready) -> None:
-        self._loads[worker.slot] = _Workload(worker, max(ready.sequences // 2, LEAST_CHUNK))
+        self._loads[worker.slot] = _WorkerLoad(worker, max(ready.sequences // 2, LEAST_CHUNK))
         self._first_ready = self._first_ready or time.perf_counter()
         self.context, status = ready.context, self.workers[worker.slot]
         status.state, status.backend, status.pid = "ready", ready.description, ready.pid
@@ -182,7 +182,7 @@ class Supervisor:
         if not self._policy.isolates:  # the canary is not there to tell, so loading is the test
             self._pool.reset_restarts(worker)
 
-    def _accept(self, load: _Workload, progress: Progress) -> Events:
+    def _accept(self, load: _WorkerLoad, progress: Progress) -> Events:
         if load.killed:
             return Events()
         slot, (deltas, answers) = load.worker.slot, progress.events
@@ -213,7 +213,7 @@ class Supervisor:
         status.rows += len(wanted)
         return Events(deltas, wanted)
 
-    def _take(self, load: _Workload, key: int) -> Any:
+    def _take(self, load: _WorkerLoad, key: int) -> Any:
         item = load.items.pop(key)
         load.cancelled.discard(key)
         if not self._policy.isolates:
@@ -221,12 +221,13 @@ class Supervisor:
             self._router.release(item, load.worker.slot)
         return item
 
-    def _recover(self, worker: Worker, lost: Lost) -> None:
+    def _recover(self, worker: Worker, lost: Ended) -> None:
+        restarting = self._pool.workers[worker.slot] is not worker
         status, policy = self.workers[worker.slot], self._policy
-        status.state, status.pid = "loading" if lost.restarting else "lost", None
+        status.state, status.pid = "loading" if restarting else "lost", None
         status.stats, status.last_loss = EngineStats(), lost.reason
         status.lost += 1
-        status.restarts += lost.restarting
+        status.restarts += restarting
         self._router.forget(worker.slot)
         if (load := self._loads.pop(worker.slot, None)) is None:
             return
@@ -261,7 +262,7 @@ class Supervisor:
             self._hand_out()
         for load in self._loads.values():
             if load.unsent:  # as one message, so that the worker's next step is a full one
-                load.worker.send(load.unsent)
+                load.worker.link.send(load.unsent)
                 load.unsent = []
 
     def _route(self, why_none: str) -> None:

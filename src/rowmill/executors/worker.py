@@ -5,10 +5,11 @@ import os
 import threading
 import time
 import traceback
-from collections import deque
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from itertools import chain
 from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 from rowmill.engine.protocol import Stepper
 from rowmill.errors import RefusedError, RowmillError
@@ -19,12 +20,11 @@ from rowmill.executors.protocol import (
     Command,
     Deliver,
     Ended,
-    Load,
     Loading,
     Log,
     Progress,
     Ready,
-    Stop,
+    Shutdown,
     Submit,
     WorkerSpec,
 )
@@ -32,17 +32,19 @@ from rowmill.executors.protocol import (
 QUIET_SECONDS = 0.1  # the longest that a worker steps without a word
 
 Inbox = SimpleQueue[Sequence[Command]]
+T = TypeVar("T")
 
 
 def work(spec: WorkerSpec, inbox: Inbox, emit: Deliver) -> None:
-    """Returns after a Stop or a failure, having emitted Ended. `emit` must be thread-safe."""
+    """Returns after a Shutdown or a failure, having emitted Ended. `emit` must be thread-safe."""
     logger = logging.getLogger("rowmill")
     handler = _Forward(emit)
     logger.addHandler(handler)
     logger.setLevel(spec.log_level)
     logger.propagate = False
     try:
-        _Life(spec, inbox, emit).run()
+        with closing(_load(spec, inbox, emit)) as engine:
+            _serve(StepLoop(engine), spec.heartbeat, inbox, emit)
         emit(Ended("it was stopped"))
     except RowmillError as error:
         emit(Ended(str(error), refused=isinstance(error, RefusedError)))
@@ -62,74 +64,61 @@ class _Forward(logging.Handler):
         self._emit(Log(record.name, record.levelno, self.format(record)))
 
 
-class _Life:
-    def __init__(self, spec: WorkerSpec, inbox: Inbox, emit: Deliver) -> None:
-        self._spec = spec
-        self._inbox = inbox
-        self._emit = emit
-        self._commands: deque[Command] = deque()
+def _load(spec: WorkerSpec, inbox: Inbox, emit: Deliver) -> Stepper:
+    loaded = threading.Event()
 
-    def run(self) -> None:
-        loaded = threading.Event()
-        threading.Thread(target=self._beat_until, args=(loaded,), daemon=True).start()
-        try:
-            engine = self._load()
-        finally:
-            loaded.set()
-        if engine is not None:
-            with closing(engine):
-                self._serve(StepLoop(engine))
+    def beat() -> None:
+        while not loaded.wait(spec.heartbeat):
+            emit(Loading())
 
-    def _beat_until(self, loaded: threading.Event) -> None:
-        while not loaded.wait(self._spec.heartbeat):
-            self._emit(Loading())
-
-    def _load(self) -> Stepper | None:
-        spec, load = self._spec, self._spec.load
-        if load is None:  # imported before Load comes, while the parent checks its input
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        if (load := spec.load) is None:  # imported now, while the parent checks its input
             from rowmill.executors.loader import load_engine
 
             load = load_engine
-        self._commands.extend(self._inbox.get())
-        if not isinstance(self._commands.popleft(), Load):
-            return None
+        inbox.get()  # a Load, and nothing follows it until the worker is Ready
         started = time.perf_counter()
         engine = load(spec.settings)
         seconds, sequences = time.perf_counter() - started, _sequences(engine, spec)
-        self._emit(Ready(engine.description, engine.context, seconds, os.getpid(), sequences))
+        emit(Ready(engine.description, engine.context, seconds, os.getpid(), sequences))
         return engine
+    finally:
+        loaded.set()
 
-    def _serve(self, loop: StepLoop) -> None:
-        received, said = 0, 0.0
-        quiet = min(QUIET_SECONDS, self._spec.heartbeat)
+
+def _serve(loop: StepLoop, heartbeat: float, inbox: Inbox, emit: Deliver) -> None:
+    received, said = 0, 0.0
+    quiet = min(QUIET_SECONDS, heartbeat)
+    while True:
+        for command in chain.from_iterable(drain(inbox, 0 if loop.busy else heartbeat)):
+            match command:
+                case Assignment():
+                    loop.assign(command)
+                case Submit(items):
+                    received += len(items)
+                    loop.add(items)
+                case Cancel(keys):
+                    loop.cancel(keys)
+                case Shutdown():
+                    return
+        events = loop.step()
+        # Each message wakes the parent, which takes a core from the kernels.
+        if events.deltas or events.answers or not loop.busy or time.monotonic() - said > quiet:
+            emit(
+                Progress(loop.engine.stats(), loop.busy_seconds, received - loop.unanswered, events)
+            )
+            said = time.monotonic()
+
+
+def drain(queue: SimpleQueue[T], timeout: float | None = None) -> list[T]:
+    """All that is in the queue, after a wait for the first."""
+    items = []
+    with suppress(Empty):
+        items.append(queue.get(timeout=timeout))
         while True:
-            self._receive(wait=not loop.busy)
-            while self._commands:
-                match self._commands.popleft():
-                    case Assignment() as assignment:
-                        loop.assign(assignment)
-                    case Submit(items):
-                        received += len(items)
-                        loop.add(items)
-                    case Cancel(keys):
-                        loop.cancel(keys)
-                    case Stop():
-                        return
-            events = loop.step()
-            # Each message wakes the parent, which takes a core from the kernels.
-            if events.deltas or events.answers or not loop.busy or time.monotonic() - said > quiet:
-                done = received - loop.unanswered
-                self._emit(Progress(loop.engine.stats(), loop.busy_seconds, done, events))
-                said = time.monotonic()
-
-    def _receive(self, *, wait: bool) -> None:
-        try:
-            if wait and not self._commands:
-                self._commands.extend(self._inbox.get(timeout=self._spec.heartbeat))
-            while True:
-                self._commands.extend(self._inbox.get_nowait())
-        except Empty:
-            return
+            items.append(queue.get_nowait())
+    return items
 
 
 def _sequences(engine: Stepper, spec: WorkerSpec) -> int:

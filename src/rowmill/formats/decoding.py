@@ -25,6 +25,7 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 _HIGH_RUN = re.compile(rb"[\x80-\xff]{4,}")
 # A sample of UTF-16 that ends in the middle of an emoji would not decode.
 _SURROGATES_AT_END = re.compile(rb"(?s)(?:[\xd8-\xdf].|.[\xd8-\xdf])++\Z")
+_CONTROLS = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c]")
 _UTF16 = ("utf-16-le", "utf-16-be")
 _HEAD = 1 << 18
 _WESTERN = (
@@ -129,6 +130,12 @@ class DecodedText:
             "UTF-8, or name its encoding: --encoding cp1251 (Cyrillic), gbk (Chinese), "
             "cp932 (Japanese), cp949 (Korean), cp1252 (Western)..."
         )
+
+
+def is_noise(start: bytes) -> bool:
+    """Whether it has too many control bytes for text. Marked UTF-16 may hold any byte."""
+    controls = len(_CONTROLS.findall(start))
+    return 20 * controls > len(start) + 100 and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
 
 
 def _best_of(sample: bytes, *encodings: str) -> str | None:

@@ -133,7 +133,7 @@ def _split_loosely(text: str, dialect: _Dialect) -> tuple[list[str], list[str]]:
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Guess:
     """The first rows, as one delimiter would read them."""
 
     dialect: _Dialect
@@ -151,7 +151,7 @@ class _Trial:
         return self.matches, self.fit >= 0.5 and self.splits, self.splits
 
 
-def _trial(text: DecodedText, delimiter: str, options: ReadOptions, spaced: bool = False) -> _Trial:
+def _trial(text: DecodedText, delimiter: str, options: ReadOptions, spaced: bool = False) -> _Guess:
     dialect = _Dialect(delimiter, spaced)
     first = options.header_row or (2 if _SEP_LINE.match(text.head) else 1)
     lines = text.lines() if options.header_row else io.StringIO(text.head, newline="")
@@ -162,17 +162,17 @@ def _trial(text: DecodedText, delimiter: str, options: ReadOptions, spaced: bool
     else:
         header = next((record for record in sample if record.span), None)
     if header is None:
-        return _Trial(dialect, sample, None, 0, 0.0)
+        return _Guess(dialect, sample, None, 0, 0.0)
     padded = header.stored.count(delimiter + " ") >= len(header.cells) - 1 > 0
     if padded and not spaced and options.header_row != 0:
         return _trial(text, delimiter, options, spaced=True)
     below = [record for record in sample if record.line > header.line and record.span]
     fitting = sum(len(record.cells) == len(header.cells) for record in below)
     fit = fitting / len(below) if below else 1.0
-    return _Trial(dialect, sample, header, header.matches(options.needs), fit)
+    return _Guess(dialect, sample, header, header.matches(options.needs), fit)
 
 
-def _best_trials(text: DecodedText, options: ReadOptions, usual: str) -> list[_Trial]:
+def _best_trials(text: DecodedText, options: ReadOptions, usual: str) -> list[_Guess]:
     """The delimiter that fits best, or several if the file is ambiguous."""
     if options.delimiter is not None:
         return [_trial(text, _stated(options.delimiter), options)]

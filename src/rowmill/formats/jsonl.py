@@ -79,17 +79,11 @@ def as_row(line: int, value: object, text: str) -> Row:
     return Row(line, value, None, text)
 
 
-def _too_deep(value: object) -> bool:
-    level = [value]
-    for _ in range(limits.NESTING):
-        level = [
-            inner
-            for outer in level
-            if isinstance(outer, dict | list)
-            for inner in (outer.values() if isinstance(outer, dict) else outer)
-            if isinstance(inner, dict | list)
-        ]
-    return bool(level)
+def _too_deep(value: object, depth: int = 1) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inner = value.values() if isinstance(value, dict) else value
+    return depth > limits.NESTING or any(_too_deep(item, depth + 1) for item in inner)
 
 
 def read_lines(text: DecodedText, notes: Notes, field: str | None = None) -> Iterator[Row]:

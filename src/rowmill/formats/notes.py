@@ -1,8 +1,16 @@
 """What a reader or writer did that the user should hear of, in bounded memory."""
 
+from collections.abc import Sequence
+
 BLANK = "blank, so skipped."
 ESCAPED = "broken Unicode is written as escapes such as \\udcff."
 _LISTED = 5
+
+
+def spell_places(unit: str, places: Sequence[int], total: int = 0) -> str:
+    """As in "lines 2, 7 and 40 more". `total` counts those that are not listed too."""
+    more = f" and {total - len(places):,} more" if total > len(places) else ""
+    return f"{unit}{'s' * (len(places) > 1)} {', '.join(map(str, places))}{more}"
 
 
 class Notes:
@@ -32,8 +40,4 @@ class Notes:
 
     def _where(self, text: str) -> str:
         places = self._places[text]
-        if not places:
-            return ""
-        more = self._counts[text] - len(places)
-        listed = ", ".join(map(str, places)) + (f" and {more:,} more" if more else "")
-        return f", {self.unit}{'s' if len(places) > 1 else ''} {listed}"
+        return f", {spell_places(self.unit, places, self._counts[text])}" if places else ""

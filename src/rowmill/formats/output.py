@@ -123,7 +123,6 @@ def _write_table(
     notes: Notes,
 ) -> None:
     if kind == "parquet":
-        require("pyarrow.parquet", extra="parquet", purpose="Writing Parquet")
         from rowmill.formats.parquet import write_parquet
 
         write_parquet(file, table, source if source and source.format == kind else None, notes)

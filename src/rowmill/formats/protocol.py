@@ -3,15 +3,22 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from rowmill.errors import RefusedError
 from rowmill.formats.row import Row
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    needs: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()  # the fields that the job uses, which tell a header from a title
+    format: str | None = None
+    encoding: str | None = None
     delimiter: str | None = None
     header_row: int | None = None
-    sheet: str | None = None
+    sheet: str | int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.header_row or 0) < 0:
+            raise RefusedError("--header-row counts from 1. Use 0 for a table with no header.")
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from rowmill.errors import RefusedError
 from rowmill.extras import require
 from rowmill.formats.content import Content
-from rowmill.formats.decoding import DecodedText
+from rowmill.formats.decoding import DecodedText, is_noise
 from rowmill.formats.json_array import holds_lines, read_array
 from rowmill.formats.jsonl import PADDING, read_lines
 from rowmill.formats.notes import Notes
@@ -32,7 +32,6 @@ _UNREADABLE = {
     b"ARROW1": "an Arrow file. Save it as Parquet",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run git lfs pull",
 }
-_CONTROLS = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c]")
 
 
 def format_of(path: Path) -> str | None:
@@ -45,18 +44,15 @@ def format_of(path: Path) -> str | None:
 class Source(Content):
     """Each iteration is a new pass. Several may be under way at once."""
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        format: str | None,
-        encoding: str | None,
-        options: ReadOptions,
-    ) -> None:
+    def __init__(self, path: str | os.PathLike[str], options: ReadOptions) -> None:
+        stated = options.format and format_of(Path(f"input.{options.format}"))
+        if options.format is not None and not stated:
+            raise RefusedError(f"--format {options.format} is not one of {', '.join(FORMATS)}.")
         super().__init__(path)
         self._notes = Notes(self.name)
         self._text: DecodedText | None = None
         with self.resources:
-            self.opened = self._open(format, encoding, options)
+            self.opened = self._open(stated, options)
             self.openai_batch = self.format in ("jsonl", "json") and _is_batch(self.opened.rows())
             self.resources = self.resources.pop_all()
         self.unit, text = self._notes.unit, self._text
@@ -93,7 +89,7 @@ class Source(Content):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self, stated: str | None, encoding: str | None, options: ReadOptions) -> OpenedFile:
+    def _open(self, stated: str | None, options: ReadOptions) -> OpenedFile:
         notes, start = self._notes, self.start(4096)
         named = stated or (format_of(self.path) if self.path else None)
         for signature, what in _UNREADABLE.items():
@@ -111,7 +107,7 @@ class Source(Content):
             )
         if binary:
             self.format, notes.unit = binary, "row"
-            self._refuse_idle_flags(options, encoding)
+            self._refuse_idle_flags(options)
             if binary == "xlsx":
                 from rowmill.formats.xlsx.reader import open_workbook
 
@@ -121,14 +117,14 @@ class Source(Content):
 
             return open_parquet(self, options, notes)
 
-        if not (stated or encoding) and _is_noise(start):
+        if not (stated or options.encoding) and is_noise(start):
             raise RefusedError(
                 f"{self.name} does not look like text. rowmill reads {', '.join(FORMATS)}. "
                 "If it is one of them, say which with --format."
             )
-        self._text = text = DecodedText(self, encoding, notes)
+        self._text = text = DecodedText(self, options.encoding, notes)
         self.format = stated or self._text_format(text, named, options)
-        self._refuse_idle_flags(options, None)
+        self._refuse_idle_flags(options)
         if self.format in ("csv", "tsv"):
             from rowmill.formats.delimited import open_delimited
 
@@ -168,9 +164,9 @@ class Source(Content):
             self._notes.add("read as plain text, a row a line. If it is not, use --format.")
         return "txt"
 
-    def _refuse_idle_flags(self, options: ReadOptions, encoding: str | None) -> None:
+    def _refuse_idle_flags(self, options: ReadOptions) -> None:
         for flag, value, formats in (
-            ("--encoding", encoding, ()),
+            ("--encoding", options.encoding, ("jsonl", "json", "csv", "tsv", "txt")),
             ("--delimiter", options.delimiter, ("csv", "tsv")),
             ("--header-row", options.header_row, ("csv", "tsv", "xlsx")),
             ("--sheet", options.sheet, ("xlsx",)),
@@ -179,12 +175,6 @@ class Source(Content):
                 raise RefusedError(
                     f"{flag} means nothing for {self.name}, which is {self.format}. Leave it out."
                 )
-
-
-def _is_noise(start: bytes) -> bool:
-    """Whether it has too many control bytes for text. Marked UTF-16 may hold any byte."""
-    controls = len(_CONTROLS.findall(start))
-    return 20 * controls > len(start) + 100 and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
 
 
 def _holds_columns(rows: Iterator[Row]) -> bool:
@@ -208,24 +198,6 @@ def _is_request(row: Row) -> bool:
     return addressed and isinstance(fields.get("body"), dict)
 
 
-def open_source(
-    path: str | os.PathLike[str],
-    needs: Iterable[str] = (),
-    *,
-    format: str | None = None,
-    encoding: str | None = None,
-    delimiter: str | None = None,
-    header_row: int | None = None,
-    sheet: str | int | None = None,
-) -> Source:
-    """`-` is standard input. `needs`, the fields that the job uses, tell a header from a title."""
-    if format is not None:
-        given, format = format, format_of(Path(f"input.{format}"))
-        if format is None:
-            raise RefusedError(f"--format {given} is not one of {', '.join(FORMATS)}.")
-    if header_row is not None and header_row < 0:
-        raise RefusedError("--header-row counts from 1. Use 0 for a table with no header.")
-    options = ReadOptions(
-        tuple(needs), delimiter, header_row, None if sheet is None else str(sheet)
-    )
-    return Source(path, format, encoding, options)
+def open_source(path: str | os.PathLike[str], needs: Iterable[str] = (), **flags: Any) -> Source:
+    """`-` is standard input. The other arguments are those of ReadOptions."""
+    return Source(path, ReadOptions(tuple(needs), **flags))

@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
-from typing import Any, Self
+from typing import Self
 
 _plain = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
 
@@ -24,9 +24,6 @@ class Number(float):
 
     def __repr__(self) -> str:
         return self.text
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Number, (self.text,)
 
 
 def read_float(text: str) -> float:

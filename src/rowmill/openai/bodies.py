@@ -19,7 +19,7 @@ Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
-Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
 class Body(BaseModel):
@@ -161,7 +161,7 @@ class GenerationBody(Body):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.001, le=1000, description="As in Transformers.")
     logit_bias: dict[str, Bias] = Field({}, max_length=MAX_BIASES, description="By token id.")
-    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)] = []
+    stop: StopString | Annotated[list[StopString], Field(max_length=MAX_STOPS, fail_fast=True)] = []
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="Default: a fresh one.")
     n: Samples = Field(1, description="Samples of each prompt, which is computed once.")
     response_format: ResponseFormat | None = None

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 from typing import Literal
 
+from rowmill.backends.cpu.limits import Rates
 from rowmill.backends.protocol import PAGE_SIZE
-from rowmill.planning.hardware import Rates
 from rowmill.planning.sizing import WIDTHS, Replica
 from rowmill.planning.subject import layer_linears
 from rowmill.planning.workload import Wave

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from rowmill.backends.cpu.limits import Rates
 from rowmill.errors import RefusedError
 from rowmill.sizes import parse_size
 
@@ -12,19 +13,10 @@ _ARITHMETIC = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) *([gt])(?:fl)?op(?:s|/s|s/s)?
 _SIZE = re.compile(r"(\d[\d.]* *[mgt]i?b)(/s)?", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Rates:
-    """An operation is a multiply or an add."""
-
-    bytes_per_second: float
-    matmul_ops_per_second: float
-    attention_ops_per_second: float
-    peak_ops_per_second: float
-
-    def at_peak(self) -> "Rates":
-        """What no program can exceed."""
-        peak = max(self.peak_ops_per_second, self.matmul_ops_per_second)
-        return replace(self, matmul_ops_per_second=peak, attention_ops_per_second=peak)
+def at_peak(rates: Rates) -> Rates:
+    """What no program can exceed."""
+    peak = max(rates.peak_ops_per_second, rates.matmul_ops_per_second)
+    return replace(rates, matmul_ops_per_second=peak, attention_ops_per_second=peak)
 
 
 @dataclass(frozen=True)

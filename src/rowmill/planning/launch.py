@@ -8,10 +8,10 @@ from rowmill.engine.protocol import Stepper
 from rowmill.engine.settings import EngineSettings
 from rowmill.executors import mock
 from rowmill.executors.executor import Executor
-from rowmill.executors.placement import Placement, replicas
+from rowmill.executors.placement import replicas
 from rowmill.executors.pool import Pool
 from rowmill.executors.process import ProcessLink
-from rowmill.executors.protocol import Loader, WorkerSpec
+from rowmill.executors.protocol import Launch, Loader, WorkerSpec
 from rowmill.executors.supervisor import BATCH_POLICY, SERVER_POLICY, Supervisor
 from rowmill.options import Options
 
@@ -30,24 +30,21 @@ def open_pool(
     caller can check its input meanwhile, and then call `check_pool_fits`.
     """
     devices = options.devices or (["cpu"] if options.mock else None)
+    launch: Launch = ProcessLink
     with ExitStack() as stack:
         if options.ray is None:
-            placement = Placement(replicas(settings, devices), ProcessLink)
+            placed = replicas(settings, devices)
         else:
-            from rowmill.executors.ray import open_cluster
+            from rowmill.executors.ray import RayLink, open_cluster
 
             cluster = open_cluster(options.ray, options.workers, settings, devices)
-            placement, load = stack.enter_context(cluster), load_if_it_fits
+            placed, launch, load = stack.enter_context(cluster), RayLink, load_if_it_fits
         if options.mock:
             load = partial(mock.MockEngine, labels=labels)
-        pool = Pool(
-            [WorkerSpec(replica, load) for replica in placement.replicas],
-            launch=placement.launch,
-            timeout=options.timeout,
-            load_in_turn=options.ray is None,
-        )
+        specs = [WorkerSpec(replica, load) for replica in placed]
+        pool = Pool(specs, launch=launch, timeout=options.timeout, load_in_turn=options.ray is None)
         policy = SERVER_POLICY if settings.use == "server" else BATCH_POLICY
-        yield Supervisor(stack.enter_context(pool), policy)
+        yield Supervisor(stack.enter_context(closing(pool)), policy)
 
 
 def check_pool_fits(options: Options, settings: EngineSettings, executor: Executor) -> None:

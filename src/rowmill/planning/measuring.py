@@ -5,11 +5,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from rowmill.backends.cpu import limits
+from rowmill.backends.cpu.limits import Rates
 from rowmill.backends.memory import available_bytes
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.extras import require
-from rowmill.planning.hardware import Rates
 
 log = logging.getLogger(__name__)
 
@@ -43,18 +46,8 @@ def measure_rates(settings: EngineSettings) -> Rates:
 def _measure(settings: EngineSettings) -> Rates:
     assert settings.precision is not None
     if settings.backend == "cpu":
-        from rowmill.backends.cpu.limits import measure
-
-        limits = measure(settings.precision, settings.threads or 1)
-        return Rates(
-            limits.bytes_per_second,
-            limits.matmul_ops_per_second,
-            limits.attention_ops_per_second,
-            limits.peak_ops_per_second,
-        )
+        return limits.measure(settings.precision, settings.threads or 1)
     if settings.backend == "reference":
-        import numpy as np
-
         return _products(lambda *shape: np.ones(shape, np.float32), 256, lambda: None)
 
     torch = require("torch", extra="torch", purpose=f"The {settings.backend} backend")

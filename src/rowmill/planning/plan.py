@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from rowmill.backends.cpu.limits import Rates
 from rowmill.backends.protocol import PAGE_SIZE, Network
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.placement import replicas
 from rowmill.planning.capacity import Footprint, Site, local_sites, named_site
 from rowmill.planning.cost import CostModel, Phases
-from rowmill.planning.hardware import Hardware, Rates
+from rowmill.planning.hardware import Hardware
 from rowmill.planning.measuring import measure_rates
 from rowmill.planning.subject import parameters
 from rowmill.planning.workload import Wave, Workload, pages_for, waves

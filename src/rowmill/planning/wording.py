@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rowmill.planning.hardware import Rates
+from rowmill.backends.cpu.limits import Rates
 
 
 def spell_bytes(count: float) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rowmill.backends.protocol import PAGE_SIZE
+from rowmill.engine.prefix_tree import common_length
 from rowmill.engine.request import Request
 from rowmill.engine.scheduler import Budget
 
@@ -39,16 +40,10 @@ def spans_of(requests: Iterable[Request]) -> list[Span]:
     for request in sorted(requests, key=lambda request: request.prompt):
         ids, sampling = request.prompt, request.sampling
         new_tokens = 0 if request.labels else sampling.max_new_tokens
-        spans.append(
-            Span(len(ids), new_tokens, sampling.n, min(_common(before, ids), len(ids) - 1))
-        )
+        shared = min(common_length(before, ids), len(ids) - 1)
+        spans.append(Span(len(ids), new_tokens, sampling.n, shared))
         before = ids
     return spans
-
-
-def _common(first: Sequence[int], second: Sequence[int]) -> int:
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
 
 
 @dataclass

@@ -19,7 +19,7 @@ _TOKENS, _CONTEXT, _ROUNDS = 512, 2048, 6
 
 
 @dataclass(frozen=True)
-class Limits:
+class Rates:
     """An operation is a multiply or an add."""
 
     bytes_per_second: float  # read from memory
@@ -29,11 +29,11 @@ class Limits:
 
 
 @cache
-def measure(precision: str, threads: int) -> Limits:
+def measure(precision: str, threads: int) -> Rates:
     """Takes about a second. The hardware's figures are its best tries, and the kernels' typical."""
     extension, isa = kernels.extension(), kernels.instruction_set()
     matmul, attention = _kernel_rates(precision, threads)
-    return Limits(
+    return Rates(
         extension.bytes_per_second(isa, threads, min(_READ_BYTES, available_bytes() // 4)),
         matmul,
         attention,

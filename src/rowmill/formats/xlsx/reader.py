@@ -55,10 +55,10 @@ def open_workbook(content: Content, options: ReadOptions, notes: Notes) -> Opene
 
 
 def _choose_sheet(book: Workbook, options: ReadOptions, notes: Notes) -> Sheet:
-    name, sheets, wanted = book.name, book.sheets, options.sheet
+    name, sheets, wanted = book.name, book.sheets, str(options.sheet)
     if not sheets:
         raise RefusedError(f"{name} has no sheet of cells.")
-    if wanted is not None:
+    if options.sheet is not None:
         by_name = {str(number): sheet for number, sheet in enumerate(sheets, 1)}
         by_name |= {sheet.name: sheet for sheet in sheets}
         found = [wanted] if wanted in by_name else spellings(wanted, by_name)

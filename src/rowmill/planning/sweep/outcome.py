@@ -23,7 +23,7 @@ _COLUMNS = (  # title, key, format
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Sweep:
     target: str
     trial: Trial
     points: Sequence[Point]  # by rising n, from 1

@@ -7,7 +7,8 @@ import numpy as np
 
 from rowmill.errors import RefusedError, RowmillError
 from rowmill.extras import require
-from rowmill.planning.sweep.outcome import Outcome
+from rowmill.planning.hardware import at_peak
+from rowmill.planning.sweep.outcome import Sweep
 from rowmill.planning.sweep.verdict import Roofline
 
 FORMATS = (".png", ".svg", ".pdf")
@@ -22,7 +23,7 @@ def check_plot(path: Path) -> None:
     require("matplotlib.figure", extra="plot", purpose="--plot")
 
 
-def write_plot(outcome: Outcome, path: Path) -> None:
+def write_plot(outcome: Sweep, path: Path) -> None:
     roofline = outcome.roofline
     panels = 2 if roofline and outcome.trial.new_tokens > 1 else 1
     figure = require("matplotlib.figure", extra="plot", purpose="--plot").Figure(
@@ -41,7 +42,7 @@ def write_plot(outcome: Outcome, path: Path) -> None:
         raise RowmillError(f"{path} cannot be written: {error.strerror}.") from error
 
 
-def _times(axes: Any, outcome: Outcome) -> None:
+def _times(axes: Any, outcome: Sweep) -> None:
     counts = [point.n for point in outcome.points]
     axes.plot(counts, [point.seconds for point in outcome.points], "o-", label="measured")
     if roofline := outcome.roofline:
@@ -57,8 +58,8 @@ def _times(axes: Any, outcome: Outcome) -> None:
     axes.legend()
 
 
-def _roofline(axes: Any, outcome: Outcome, roofline: Roofline) -> None:
-    rates = roofline.rates.at_peak()
+def _roofline(axes: Any, outcome: Sweep, roofline: Roofline) -> None:
+    rates = at_peak(roofline.rates)
     ridge = rates.peak_ops_per_second / rates.bytes_per_second
     reach = [ridge]
     for point in outcome.points:

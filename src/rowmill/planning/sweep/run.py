@@ -1,9 +1,10 @@
 """A sweep from end to end, on this machine or on a server."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from rowmill.engine.settings import EngineSettings
@@ -16,9 +17,9 @@ from rowmill.planning.fit import check_fits
 from rowmill.planning.hardware import GPUS, Hardware
 from rowmill.planning.measuring import measure_rates
 from rowmill.planning.subject import find_network
-from rowmill.planning.sweep.local import LocalTarget
-from rowmill.planning.sweep.outcome import Outcome
-from rowmill.planning.sweep.trial import Point, SweepTarget, Trial
+from rowmill.planning.sweep.local import time_here
+from rowmill.planning.sweep.outcome import Sweep
+from rowmill.planning.sweep.trial import Point, Trial
 from rowmill.planning.sweep.verdict import Roofline
 from rowmill.planning.wording import spell_seconds
 
@@ -37,7 +38,7 @@ def sweep_here(
     trial: Trial,
     counts: Sequence[int],
     other: Hardware | None = None,
-) -> Outcome:
+) -> Sweep:
     if devices and len(devices) > 1:
         raise RefusedError("A sweep times one replica. Give --devices one device.")
     settings = replicas(settings, devices)[0]
@@ -58,11 +59,9 @@ def sweep_here(
     # Before the engine is loaded, since on a GPU it takes all the memory that is free.
     roofline = Roofline(site, measure_rates(site.replica.settings), trial, measured=True)
     with closing(LocalExecutor(load_engine(settings), settings.device)) as executor:
-        target = LocalTarget(executor, network.shape.vocabulary)
-        points = _measure(target, trial, counts)
-    return Outcome(
-        f"{settings.model} on {target.description}", trial, points, roofline, elsewhere, notes
-    )
+        points = _measure(partial(time_here, executor, network.shape.vocabulary), trial, counts)
+    target = f"{settings.model} on {executor.engine.description}"
+    return Sweep(target, trial, points, roofline, elsewhere, notes)
 
 
 def sweep_server(
@@ -71,7 +70,7 @@ def sweep_server(
     trial: Trial,
     counts: Sequence[int],
     hardware: Hardware | None,
-) -> Outcome:
+) -> Sweep:
     """`settings` describe what the server runs: the shape of its model, and its precision."""
     notes = list(target.notes)
     roofline = None
@@ -79,13 +78,13 @@ def sweep_server(
         notes.append(f"For a verdict, name the server's GPU with --hardware: {', '.join(GPUS)}.")
     else:
         roofline = _datasheet(settings, trial, hardware, notes)
-    points = _measure(target, trial, counts)
+    points = _measure(target.time, trial, counts)
     if roofline and points[0].prompt_tokens:  # the server's own count is the true one
         roofline = replace(roofline, trial=replace(trial, prompt_tokens=points[0].prompt_tokens))
     if short := [p.n for p in points if (p.output_tokens or 2**62) < p.n * trial.new_tokens]:
         listed = ", ".join(map(str, short))
         notes.append(f"Samples ended early at n = {listed}, so those times are too short.")
-    return Outcome(target.description, trial, points, roofline, notes=notes)
+    return Sweep(target.description, trial, points, roofline, notes=notes)
 
 
 def _datasheet(
@@ -109,7 +108,9 @@ def _datasheet(
     return None
 
 
-def _measure(target: SweepTarget, trial: Trial, counts: Sequence[int]) -> list[Point]:
+def _measure(
+    time: Callable[[Trial, int], Point], trial: Trial, counts: Sequence[int]
+) -> list[Point]:
     """A short run at each n comes first, so that no point pays for pages, graphs or compiling."""
     short = replace(
         trial,
@@ -119,7 +120,7 @@ def _measure(target: SweepTarget, trial: Trial, counts: Sequence[int]) -> list[P
     )
     points = []
     for n in counts:
-        target.time(short, n)
-        points.append(target.time(trial, n))
+        time(short, n)
+        points.append(time(trial, n))
         log.info("n = %d took %s.", n, spell_seconds(points[-1].seconds))
     return points

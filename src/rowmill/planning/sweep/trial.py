@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from rowmill.engine.request import MAX_SAMPLES, check_integer, check_number
 from rowmill.planning.workload import Span, Workload
@@ -38,14 +37,6 @@ class Point:
     computed_prompt_tokens: int | None = None
     output_tokens: int | None = None
     preemptions: int | None = None
-
-
-class SweepTarget(Protocol):
-    description: str
-    notes: list[str]  # what a reader of its points should know
-
-    def time(self, trial: Trial, n: int) -> Point:
-        """With nothing of the prompt cached."""
 
 
 def counts_of(given: Sequence[int]) -> list[int]:

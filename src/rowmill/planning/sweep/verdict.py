@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from rowmill.backends.cpu.limits import Rates
 from rowmill.engine.request import MAX_SAMPLES
 from rowmill.planning.capacity import Site
 from rowmill.planning.cost import CostModel, Phases
-from rowmill.planning.hardware import Rates
+from rowmill.planning.hardware import at_peak
 from rowmill.planning.sweep.trial import Point, Trial
 from rowmill.planning.wording import spell_rates, spell_seconds
 from rowmill.planning.workload import waves
@@ -29,7 +30,7 @@ class Roofline:
 
     def least(self, n: int) -> float:
         """Seconds, at the rate of the multiply-add instruction itself."""
-        return self._cost(n, self.rates.at_peak(), floor=True).whole.seconds
+        return self._cost(n, at_peak(self.rates), floor=True).whole.seconds
 
     def nearly_free(self) -> int:
         most = NEARLY_FREE * self.expected(1).whole.seconds
