@@ -1,5 +1,6 @@
 import json
 import socket
+import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -252,3 +253,8 @@ def test_a_sweep_that_makes_no_sense_is_refused(words, message, here, capsys):
 def test_an_address_that_is_not_a_servers_is_refused(url, capsys):
     assert main(["sweep", "--url", url]) == 2
     assert "plain address" in capsys.readouterr().err
+
+
+def test_the_http_client_is_imported_only_for_a_server():
+    script = "import sys, rowmill.cli.sweep; sys.exit('httpx2' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

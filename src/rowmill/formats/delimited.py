@@ -270,16 +270,14 @@ def open_delimited(text: DecodedText, kind: str, options: ReadOptions, notes: No
     return OpenedFile(rows, columns.headings, delimiter, header_row=first if headed else 0)
 
 
-def write_delimited(
-    file: IO[bytes], table: SpooledTable, delimiter: str, notes: Notes, *, mark: bool
-) -> None:
+def write_delimited(file: IO[bytes], table: SpooledTable, delimiter: str, *, mark: bool) -> None:
     """UTF-8 with CRLF, as RFC 4180 has it. `mark` asks for a byte-order mark."""
     file.write(codecs.BOM_UTF8 if mark else b"")
     writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"), delimiter=delimiter)
 
     def write(number: int, cells: list[str]) -> None:
         if not (text := "".join(cells)).isascii() and SURROGATE.search(text):
-            notes.at(number, ESCAPED)
+            table.notes.at(number, ESCAPED)
         writer.writerow(cells)
 
     inputs = table.inputs()
@@ -288,7 +286,7 @@ def write_delimited(
         cells = [cell_text(row.fields.get(key)) for key in inputs]
         for text in map(cell_text, outputs):
             if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
-                notes.at(number, _GUARDED)
+                table.notes.at(number, _GUARDED)
                 text = "'" + text
             cells.append(text)
         write(number, cells)

@@ -99,9 +99,9 @@ def open_writer(
                 # The rows wait beside the output: the temporary folder may be small, or in memory.
                 spool = stack.enter_context(tempfile.TemporaryFile(dir=path.resolve().parent))
                 origin = source.opened if source else OpenedFile(lambda: iter(()))
-                table = SpooledTable(spool, origin.headings, tuple(added), notes)
+                table = SpooledTable(spool, origin, tuple(added), notes)
                 yield Writer(table.add, notes)
-                _write_table(kind, file, table, source, origin, notes)
+                _write_table(kind, file, table, source)
             elif kind == "json":
                 gaps = itertools.chain(["[\n  "], itertools.repeat(",\n  "))
                 yield Writer(lambda *row: file.write(utf8(next(gaps) + row_json(*row))), notes)
@@ -114,28 +114,21 @@ def open_writer(
         raise RowmillError(_cannot_write(name, error)) from error
 
 
-def _write_table(
-    kind: str,
-    file: IO[bytes],
-    table: SpooledTable,
-    source: Source | None,
-    origin: OpenedFile,
-    notes: Notes,
-) -> None:
+def _write_table(kind: str, file: IO[bytes], table: SpooledTable, source: Source | None) -> None:
     if kind == "parquet":
         from rowmill.formats.parquet import write_parquet
 
-        write_parquet(file, table, source if source and source.format == kind else None, notes)
+        write_parquet(file, table, source if source and source.format == kind else None)
     elif kind == "xlsx":
         from rowmill.formats.xlsx.writer import write_workbook
 
-        write_workbook(file, table, origin, notes)
+        write_workbook(file, table)
     else:
         from rowmill.formats.delimited import write_delimited
 
         # Where Excel saves with semicolons, it opens a file with commas as one column.
-        delimiter = "\t" if kind == "tsv" else ";" if origin.delimiter == ";" else ","
-        write_delimited(file, table, delimiter, notes, mark=bool(source and source.wants_mark))
+        delimiter = "\t" if kind == "tsv" else ";" if table.origin.delimiter == ";" else ","
+        write_delimited(file, table, delimiter, mark=bool(source and source.wants_mark))
 
 
 def _path(output: Target) -> Path | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import functools
 import re
 from collections.abc import Iterator
 from decimal import Decimal
@@ -20,7 +19,7 @@ from rowmill.formats.notes import ESCAPED, Notes
 from rowmill.formats.protocol import OpenedFile, ReadOptions
 from rowmill.formats.row import Row
 from rowmill.formats.table import SpooledTable
-from rowmill.formats.values import cell_text, fits_double, utf8
+from rowmill.formats.values import Number, cell_text, fits_double, utf8
 
 _GROUP_BYTES = 4 << 20
 _BATCH_ROWS = 512
@@ -28,7 +27,11 @@ _BATCH_BYTES = 4 << 20
 _TOO_LONG = f"It is longer than the limit of {limits.ROW_CHARACTERS:,} characters a row."
 _UNCONVERTED = (pa.ArrowException, ValueError, OverflowError, LookupError)
 _DEEPEST = 12  # Readers refuse a deep schema, and a list takes three of its levels.
-_SIMPLE: dict[object, Any] = {
+_MIXED = ()  # No one type holds the column, so it is text.
+_SIMPLE: dict[type, Any] = {
+    str: pa.string(),
+    int: pa.int64(),
+    float: pa.float64(),
     bool: pa.bool_(),
     bytes: pa.binary(),
     datetime.date: pa.date32(),
@@ -133,25 +136,22 @@ def _convertible(kind: Any, as_text: bool) -> Any:
     return pa.duration("us") if types.is_duration(kind) else pa.time64("us")
 
 
-def write_parquet(
-    file: IO[bytes], table: SpooledTable, original: Content | None, notes: Notes
-) -> None:
+def write_parquet(file: IO[bytes], table: SpooledTable, original: Content | None) -> None:
     """The columns of `original`, a Parquet input, are copied with their types and metadata."""
-    schema, keys = pa.schema([]), list(table.inputs())
+    schema, keys, notes = pa.schema([]), list(table.inputs()), table.notes
     if original is not None and table.in_order:
         with _opened(original) as opened:
             schema, keys = opened.schema_arrow, []
         batches = _batches(original)
     copied, fields = pa.Table.from_batches([], schema), list(schema)
     names = [*keys, *table.outputs()]
-    types = [_ColumnType() for _ in names]
+    shapes: list[Any] = [None] * len(names)
     for group in _groups(table, keys):
         for values in group:
-            for column, value in zip(types, values, strict=True):
-                column.see(value)
-    for name, column in zip(names, types, strict=True):
-        fields.append(pa.field(_valid(name, notes), column.type))
-        if column.exact_type() is None:
+            shapes = list(map(_widened, shapes, values))
+    for name, shape in zip(names, shapes, strict=True):
+        fields.append(pa.field(_valid(name, notes), _type(shape)))
+        if shape == _MIXED:
             notes.add(f'no one type holds all of "{name}", so that column is text.')
     schema = pa.schema(fields, schema.metadata)
     with pq.ParquetWriter(file, schema) as writer:
@@ -159,8 +159,8 @@ def write_parquet(
             while copied.num_columns and len(copied) < len(group):
                 copied = pa.Table.from_batches([*copied.to_batches(), next(batches)])
             arrays, copied = copied.slice(0, len(group)).columns, copied.slice(len(group))
-            for column, cells in zip(types, zip(*group, strict=True), strict=True):
-                arrays.append(pa.array([column.fit(cell, notes) for cell in cells], column.type))
+            for shape, cells in zip(shapes, zip(*group, strict=True), strict=True):
+                arrays.append(pa.array([_fit(shape, cell, notes) for cell in cells], _type(shape)))
             writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
 
 
@@ -182,76 +182,54 @@ def _valid(text: str, notes: Notes) -> str:
     return utf8(text).decode("utf-8")
 
 
-class _ColumnType:
-    """Finds the one Parquet type that holds all the values of a column, or else text."""
+def _widened(shape: Any, value: Any, depth: int = 0) -> Any:
+    """A column's shape once it holds `value` too.
 
-    def __init__(self, depth: int = 0) -> None:
-        self._depth = depth
-        self._kinds: set[object] = set()
-        self._item: _ColumnType | None = None
-        self._fields: dict[str, _ColumnType] = {}
+    A shape is None before any value, then a tuple of the types that hold every value unchanged,
+    or a list of the items' shape, or a dict of each key's.
+    """
+    if value is None or shape == _MIXED:
+        return shape
+    if isinstance(value, list) and depth < _DEEPEST and isinstance(shape, list | None):
+        inner = shape[0] if shape else None
+        for item in value:
+            inner = _widened(inner, item, depth + 1)
+        return _MIXED if inner == _MIXED else [inner]
+    if isinstance(value, dict) and value and depth < _DEEPEST:
+        if shape is None and not any(map(SURROGATE.search, value)):
+            shape = dict.fromkeys(value)
+        # A struct would give each row the keys of all the others.
+        if isinstance(shape, dict) and shape.keys() == value.keys():
+            shape = {key: _widened(inner, value[key], depth + 1) for key, inner in shape.items()}
+            return _MIXED if _MIXED in shape.values() else shape
+    kinds = _SIMPLE if shape is None else shape if isinstance(shape, tuple) else _MIXED
+    return tuple(kind for kind in kinds if _holds(kind, value))
 
-    def see(self, value: Any) -> None:
-        if value is not None and str not in self._kinds:
-            self._kinds.add(self._kind(value))
 
-    @functools.cached_property
-    def type(self) -> Any:
-        """Once every value has been seen."""
-        exact = self.exact_type()
-        return pa.string() if exact is None else exact
+def _holds(kind: type, value: Any) -> bool:
+    if kind is float:
+        return type(value) in (int, float, Number, Decimal) and fits_double(value)
+    if kind is int:
+        return type(value) is int and -(2**63) <= value < 2**63
+    return type(value) is kind and not getattr(value, "tzinfo", None)
 
-    def fit(self, value: Any, notes: Notes) -> Any:
-        """`value` as pyarrow takes it for this type."""
-        if value is None:
-            return None
-        if pa.types.is_string(self.type):
-            return _valid(cell_text(value), notes)
-        if self._item is not None:
-            return [self._item.fit(item, notes) for item in value]
-        if self._fields:
-            return {key: self._fields[key].fit(item, notes) for key, item in value.items()}
-        return float(value) if "fraction" in self._kinds else value
 
-    def exact_type(self) -> Any:
-        """None if no type holds every value unchanged."""
-        kinds = self._kinds
-        if kinds <= {"text"}:
-            return pa.string()
-        if kinds <= {"small integer", "large integer"}:
-            return pa.int64()
-        if kinds <= {"small integer", "fraction"}:
-            return pa.float64()
-        if kinds == {list} and self._item is not None:
-            item = self._item.exact_type()
-            return None if item is None else pa.list_(item)
-        if kinds == {dict}:
-            fields = {key: shape.exact_type() for key, shape in self._fields.items()}
-            return None if any(kind is None for kind in fields.values()) else pa.struct(fields)
-        return _SIMPLE.get(next(iter(kinds))) if len(kinds) == 1 else None
+def _type(shape: Any) -> Any:
+    if isinstance(shape, list):
+        return pa.list_(_type(shape[0]))
+    if isinstance(shape, dict):
+        return pa.struct({key: _type(inner) for key, inner in shape.items()})
+    return _SIMPLE[shape[0] if shape else str]
 
-    def _kind(self, value: Any) -> object:
-        """`str` for a value that has to become text."""
-        if isinstance(value, str):
-            return "text"
-        if type(value) in _SIMPLE:
-            return str if getattr(value, "tzinfo", None) else type(value)
-        if isinstance(value, int):
-            large = "large integer" if -(2**63) <= value < 2**63 else str
-            return "small integer" if fits_double(value) else large
-        if isinstance(value, float | Decimal):
-            return "fraction" if fits_double(value) else str
-        if self._depth < _DEEPEST and isinstance(value, list):
-            self._item = self._item or _ColumnType(self._depth + 1)
-            for item in value:
-                self._item.see(item)
-            return list
-        if self._depth < _DEEPEST and isinstance(value, dict) and value:
-            if not self._fields and not any(SURROGATE.search(key) for key in value):
-                self._fields = {key: _ColumnType(self._depth + 1) for key in value}
-            # A struct would give each row the keys of all the others.
-            if value.keys() == self._fields.keys():
-                for key, item in value.items():
-                    self._fields[key].see(item)
-                return dict
-        return str
+
+def _fit(shape: Any, value: Any, notes: Notes) -> Any:
+    """`value` as pyarrow takes it for the shape's type."""
+    if value is None:
+        return None
+    if isinstance(shape, list):
+        return [_fit(shape[0], item, notes) for item in value]
+    if isinstance(shape, dict):
+        return {key: _fit(shape[key], item, notes) for key, item in value.items()}
+    if shape in (_MIXED, (str,)):
+        return _valid(cell_text(value), notes)
+    return float(value) if shape == (float,) else value

@@ -7,6 +7,7 @@ from typing import IO, Any
 from rowmill.errors import RowmillError
 from rowmill.formats import limits
 from rowmill.formats.notes import Notes
+from rowmill.formats.protocol import OpenedFile
 from rowmill.formats.row import Row, unused_name
 from rowmill.formats.values import json_text
 
@@ -15,9 +16,9 @@ KeyPath = tuple[str, ...]
 
 class SpooledTable:
     def __init__(
-        self, spool: IO[bytes], headings: Mapping[str, str], added: Sequence[str], notes: Notes
+        self, spool: IO[bytes], origin: OpenedFile, added: Sequence[str], notes: Notes
     ) -> None:
-        self.spool, self._headings, self._notes = spool, headings, notes
+        self.spool, self.origin, self.notes = spool, origin, notes
         self._seen: dict[str, Any] = {}
         # For each added field, the paths to its leaves, and whether each ever had a value.
         self._leaves: dict[str, dict[KeyPath, bool]] = {name: {} for name in added}
@@ -42,7 +43,7 @@ class SpooledTable:
 
     def inputs(self) -> dict[str, str]:
         """The input's fields in order, and the heading of each."""
-        known = self._headings.items()
+        known = self.origin.headings.items()
         columns = {key: text for key, text in known if text.strip() or key in self._seen}
         return columns | {key: key for key in self._seen if key not in columns}
 
@@ -75,7 +76,7 @@ class SpooledTable:
     def _keep_whole(self, name: str) -> None:
         self._whole.add(name)
         self._leaves[name] = {}
-        self._notes.add(
+        self.notes.add(
             f"{name} would take more than {limits.COLUMNS_A_FIELD:,} columns, "
             "so it is one column of JSON."
         )

@@ -16,8 +16,6 @@ from openpyxl.utils.datetime import to_excel
 
 from rowmill.errors import RowmillError
 from rowmill.formats import limits
-from rowmill.formats.notes import Notes
-from rowmill.formats.protocol import OpenedFile
 from rowmill.formats.row import unused_name
 from rowmill.formats.table import SpooledTable
 from rowmill.formats.values import cell_text, fits_double
@@ -58,14 +56,14 @@ class _ExactSheet(xlsxwriter.worksheet.Worksheet):  # type: ignore[misc]
         return str(super()._escape_data(text)).replace("\r", "&#13;")
 
 
-def write_workbook(file: IO[bytes], table: SpooledTable, origin: OpenedFile, notes: Notes) -> None:
+def write_workbook(file: IO[bytes], table: SpooledTable) -> None:
     headings: list[Any] = [*table.inputs().values(), *table.outputs()]
     widths = [1] * len(headings)  # How many columns each field takes.
     for number, cells in enumerate(itertools.chain([headings], _cells(table)), 1):
         for index, cell in enumerate(cells):
             if isinstance(cell, str) and (count := len(_pieces(cell))) > 1:
                 widths[index] = max(widths[index], count)
-                notes.at(number, _CONTINUED)
+                table.notes.at(number, _CONTINUED)
     if table.count >= limits.SHEET_ROWS or sum(widths) > limits.COLUMNS:
         raise RowmillError(
             f"A sheet holds {limits.SHEET_ROWS:,} rows of {limits.COLUMNS:,} columns, and the "
@@ -76,11 +74,11 @@ def write_workbook(file: IO[bytes], table: SpooledTable, origin: OpenedFile, not
     with tempfile.TemporaryDirectory(
         prefix=partial.name, dir=partial.parent, ignore_cleanup_errors=True
     ) as folder:
-        options = {"constant_memory": True, "use_zip64": True, "date_1904": origin.dates_from_1904}
-        book = xlsxwriter.Workbook(file, options | {"tmpdir": folder})
+        options = {"constant_memory": True, "use_zip64": True, "tmpdir": folder}
+        book = xlsxwriter.Workbook(file, options | {"date_1904": table.origin.dates_from_1904})
         book.set_properties({"created": datetime.datetime(1980, 1, 1)})  # for the same bytes
         style = functools.cache(lambda code: book.add_format({"num_format": code}))
-        name = origin.sheet or ""
+        name = table.origin.sheet or ""
         valid = name.isprintable() and _SHEET_NAME.fullmatch(name)
         sheet = book.add_worksheet(name if valid else "Results", _ExactSheet)
         sheet.freeze_panes(1, 0)
