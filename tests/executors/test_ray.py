@@ -12,7 +12,7 @@ import rowmill
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.ray import _check_reachable
-from rowmill.executors.ray_sizing import Node, divide
+from rowmill.executors.ray_sizing import RayNode, divide
 
 pytestmark = pytest.mark.timeout(660)
 
@@ -75,19 +75,21 @@ def test_an_address_where_nothing_answers_is_refused_at_once():
     ],
 )
 def test_cpu_workers_get_groups_of_cores_that_fit_the_nodes(cpus, workers, threads, expected):
-    nodes = [Node(count, 0) for count in cpus]
+    nodes = [RayNode(count, 0) for count in cpus]
     replicas = divide(nodes, workers, EngineSettings(threads=threads), None)
     assert [replica.threads for replica in replicas] == expected
 
 
 def test_each_gpu_gets_a_worker_unless_the_cpu_is_asked_for():
     def devices(kind=None, **settings):
-        return [r.device for r in divide([Node(8, 2)] * 2, None, EngineSettings(**settings), kind)]
+        return [
+            r.device for r in divide([RayNode(8, 2)] * 2, None, EngineSettings(**settings), kind)
+        ]
 
     assert devices() == ["cuda:0"] * 4
     assert devices("cpu") == devices(backend="cpu") == devices(precision="int8") == ["cpu"] * 2
 
 
 def test_more_workers_than_there_is_room_for_is_said(caplog):
-    assert len(divide([Node(2, 0)], 3, EngineSettings(), None)) == 3
+    assert len(divide([RayNode(2, 0)], 3, EngineSettings(), None)) == 3
     assert "room for 2 of them" in caplog.text

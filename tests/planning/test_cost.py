@@ -15,7 +15,7 @@ from rowmill.planning.hardware import GPUS, Hardware, at_peak, parse_hardware
 from rowmill.planning.measuring import measure_rates
 from rowmill.planning.sizing import Replica
 from rowmill.planning.subject import settled
-from rowmill.planning.workload import Span, Workload, spans_of, waves
+from rowmill.planning.workload import PromptSpan, Workload, spans_of, waves
 
 A40 = GPUS["A40"]
 QWEN = named_site(build_network(KNOWN_CONFIGS["Qwen2-7B"]), EngineSettings(), A40).replica
@@ -28,13 +28,13 @@ def phases(*spans, pages=10**9, floor=True):
 
 
 def test_one_sample_costs_a_read_of_the_weights_for_each_token():
-    decode = phases(Span(16, 101)).decode
+    decode = phases(PromptSpan(16, 101)).decode
     assert decode.bound == "bandwidth"
     assert decode.seconds == pytest.approx(100 * 2 * MATRICES / 696e9, rel=0.01)
 
 
 def test_a_long_prompt_costs_the_arithmetic_of_its_matrices_and_its_attention():
-    prefill = phases(Span(24_000, 1)).prefill
+    prefill = phases(PromptSpan(24_000, 1)).prefill
     layer = (MATRICES - 152_064 * 3584) / 28
     ops = 27 * (2 * layer * 24_000 + 4 * 3584 * 24_000**2 / 2)
     assert prefill.bound == "compute"
@@ -42,23 +42,23 @@ def test_a_long_prompt_costs_the_arithmetic_of_its_matrices_and_its_attention():
 
 
 def test_samples_share_their_prompt_and_different_prompts_do_not():
-    one, samples = phases(Span(2048, 64)), phases(Span(2048, 64, samples=64))
-    distinct = phases(*[Span(2048, 64)] * 64)
+    one, samples = phases(PromptSpan(2048, 64)), phases(PromptSpan(2048, 64, samples=64))
+    distinct = phases(*[PromptSpan(2048, 64)] * 64)
     assert samples.whole.seconds < 1.1 * one.whole.seconds
     assert distinct.prefill.seconds > 60 * one.prefill.seconds
     assert distinct.decode.bytes > 1.4 * samples.decode.bytes
-    assert phases(Span(2048, 64, samples=512)).decode.bound == "compute"
+    assert phases(PromptSpan(2048, 64, samples=512)).decode.bound == "compute"
 
 
 @pytest.mark.parametrize(("samples", "excess"), [(1, 1.0), (215, 2**0.5)])
 def test_an_estimate_exceeds_the_floor_where_reading_and_computing_are_equal(samples, excess):
-    span = Span(16, 9, samples)
+    span = PromptSpan(16, 9, samples)
     ratio = phases(span, floor=False).decode.seconds / phases(span).decode.seconds
     assert ratio == pytest.approx(excess, rel=0.02)
 
 
 def test_a_small_cache_means_fewer_rows_at_once_and_so_more_time():
-    rows = [Span(100, 60)] * 64
+    rows = [PromptSpan(100, 60)] * 64
     assert phases(*rows, pages=80).decode.seconds > 7 * phases(*rows).decode.seconds
 
 

@@ -17,7 +17,7 @@ from rowmill.planning.hardware import EXAMPLE, GPUS, parse_hardware
 from rowmill.planning.plan import make_plan
 from rowmill.planning.plan_text import describe
 from rowmill.planning.subject import find_network
-from rowmill.planning.workload import Span, Workload
+from rowmill.planning.workload import PromptSpan, Workload
 
 CONTEXT = 2048
 DOCUMENTS = (".pdf", ".md", ".markdown")
@@ -71,7 +71,7 @@ def _one_prompt(args: argparse.Namespace, options: Options, context: int) -> Wor
         raise RefusedError("A prompt needs an input to fill it. Name one, or use --context alone.")
     asked = replace(options, schema=None).sampling()
     tokens = args.context or min(CONTEXT, max(context // 2, context - asked.max_new_tokens))
-    span = Span(min(tokens, context - 1), 0 if args.labels else asked.max_new_tokens, asked.n)
+    span = PromptSpan(min(tokens, context - 1), 0 if args.labels else asked.max_new_tokens, asked.n)
     return Workload([span])
 
 

@@ -18,7 +18,7 @@ from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.devices import usable_cores
 from rowmill.executors.protocol import Command, Deliver, Ended, WorkerMessage, WorkerSpec
-from rowmill.executors.ray_sizing import Node, divide
+from rowmill.executors.ray_sizing import RayNode, divide
 from rowmill.executors.worker import Inbox, drain, work
 from rowmill.extras import require
 
@@ -51,7 +51,7 @@ def open_cluster(
     ray = require("ray", extra="ray", purpose="--ray")
     with _connected(ray, address, max(usable_cores(), (workers or 1) * (settings.threads or 1))):
         nodes = [
-            Node(int(node["Resources"].get("CPU", 0)), int(node["Resources"].get("GPU", 0)))
+            RayNode(int(node["Resources"].get("CPU", 0)), int(node["Resources"].get("GPU", 0)))
             for node in ray.nodes()
             if node["Alive"]
         ]

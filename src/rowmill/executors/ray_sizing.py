@@ -10,13 +10,13 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class RayNode:
     cpus: int
     gpus: int
 
 
 def divide(
-    nodes: Sequence[Node], workers: int | None, settings: EngineSettings, kind: str | None
+    nodes: Sequence[RayNode], workers: int | None, settings: EngineSettings, kind: str | None
 ) -> tuple[EngineSettings, ...]:
     """One worker for each GPU, or for each group of cores. A group never spans two nodes."""
     gpus = sum(node.gpus for node in nodes)

@@ -10,7 +10,7 @@ from rowmill.engine.scheduler import Budget
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class PromptSpan:
     """One prompt, and what is asked of it."""
 
     tokens: int
@@ -25,15 +25,15 @@ class Span:
 
 @dataclass(frozen=True)
 class Workload:
-    spans: Sequence[Span]  # sorted by their tokens
+    spans: Sequence[PromptSpan]  # sorted by their tokens
     scale: float = 1.0  # the whole input is this many times `spans`
     longest: int = 0  # tokens that the cache must hold, if more than any of `spans` needs
 
-    def total(self, count: Callable[[Span], int]) -> int:
+    def total(self, count: Callable[[PromptSpan], int]) -> int:
         return round(self.scale * sum(map(count, self.spans)))
 
 
-def spans_of(requests: Iterable[Request]) -> list[Span]:
+def spans_of(requests: Iterable[Request]) -> list[PromptSpan]:
     """Labels that share a first token take a few more tokens to tell apart, which are left out."""
     spans = []
     before: Sequence[int] = ()
@@ -41,7 +41,7 @@ def spans_of(requests: Iterable[Request]) -> list[Span]:
         ids, sampling = request.prompt, request.sampling
         new_tokens = 0 if request.labels else sampling.max_new_tokens
         shared = min(common_length(before, ids), len(ids) - 1)
-        spans.append(Span(len(ids), new_tokens, sampling.n, shared))
+        spans.append(PromptSpan(len(ids), new_tokens, sampling.n, shared))
         before = ids
     return spans
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rowmill.engine.request import MAX_SAMPLES, check_integer, check_number
-from rowmill.planning.workload import Span, Workload
+from rowmill.planning.workload import PromptSpan, Workload
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Trial:
 
     def workload(self, n: int) -> Workload:
         if self.distinct:
-            return Workload([Span(self.prompt_tokens, self.new_tokens)] * n)
-        return Workload([Span(self.prompt_tokens, self.new_tokens, n)])
+            return Workload([PromptSpan(self.prompt_tokens, self.new_tokens)] * n)
+        return Workload([PromptSpan(self.prompt_tokens, self.new_tokens, n)])
 
 
 @dataclass(frozen=True)
