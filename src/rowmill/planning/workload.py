@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rowmill.backends.protocol import PAGE_SIZE
+from rowmill.engine.prefix_tree import common_length
 from rowmill.engine.request import Request
 from rowmill.engine.scheduler import Budget
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class PromptSpan:
     """One prompt, and what is asked of it."""
 
     tokens: int
@@ -24,31 +25,25 @@ class Span:
 
 @dataclass(frozen=True)
 class Workload:
-    spans: Sequence[Span]  # sorted by their tokens
+    spans: Sequence[PromptSpan]  # sorted by their tokens
     scale: float = 1.0  # the whole input is this many times `spans`
     longest: int = 0  # tokens that the cache must hold, if more than any of `spans` needs
 
-    def total(self, count: Callable[[Span], int]) -> int:
+    def total(self, count: Callable[[PromptSpan], int]) -> int:
         return round(self.scale * sum(map(count, self.spans)))
 
 
-def spans_of(requests: Iterable[Request]) -> list[Span]:
+def spans_of(requests: Iterable[Request]) -> list[PromptSpan]:
     """Labels that share a first token take a few more tokens to tell apart, which are left out."""
     spans = []
     before: Sequence[int] = ()
     for request in sorted(requests, key=lambda request: request.prompt):
         ids, sampling = request.prompt, request.sampling
         new_tokens = 0 if request.labels else sampling.max_new_tokens
-        spans.append(
-            Span(len(ids), new_tokens, sampling.n, min(_common(before, ids), len(ids) - 1))
-        )
+        shared = min(common_length(before, ids), len(ids) - 1)
+        spans.append(PromptSpan(len(ids), new_tokens, sampling.n, shared))
         before = ids
     return spans
-
-
-def _common(first: Sequence[int], second: Sequence[int]) -> int:
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
 
 
 @dataclass
