@@ -47,7 +47,7 @@ def summary(report: Report, tally: Tally, destination: str, unit: str) -> str:
         lines.append(f"--max-input-tokens shortened {count(tally.truncated)}.")
     if tally.cut:
         lines.append(
-            f"A limit cut off {count(tally.cut, 'output')}: see --max-new-tokens, or the schema's maxLength."
+            f"A limit cut off {count(tally.cut, 'output')}: see --max-new-tokens and maxLength."
         )
     if tally.failed:
         lines.append(f"{count(tally.failed)} failed; the error field says why.")

@@ -17,7 +17,7 @@ _NEWTON_STEPS = 30
 
 
 def features(states: Array, centre: Array, spread: Array) -> Array:
-    """[rows, parts, hidden] to [rows, features]: each part standardised and equally long, and a 1."""
+    """[rows, parts, hidden] to [rows, features]: the parts standardised and as long, then a 1."""
     scaled = (states - centre) / spread
     scaled /= np.sqrt(np.square(scaled).sum(axis=2, keepdims=True) * scaled.shape[1]) + 1e-12
     return np.hstack([scaled.reshape(len(scaled), -1), np.ones((len(scaled), 1))])

@@ -34,7 +34,7 @@ def parse_task_file(name: str, text: str) -> tuple[str | None, tuple[Question, .
 
 
 class _Tree:
-    """Text stays as typed: YAML's own rules would turn the options no and 1.10 into False and 1.1."""
+    """Text stays as typed: by YAML's rules, the options no and 1.10 would be False and 1.1."""
 
     def __init__(self) -> None:
         self._lines: dict[Place, int] = {(): 1}
