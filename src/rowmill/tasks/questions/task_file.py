@@ -1,6 +1,7 @@
 """A task as YAML or JSON, read so that each mistake can be given its line."""
 
 import json
+import re
 from typing import Any
 
 import yaml
@@ -13,13 +14,17 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 80
 MAX_VALUES = 200_000  # with every alias spelled out
 
+_LOADER = yaml.CSafeLoader  # the one in Python ends a text in braces at its question mark
+_PAIR = re.compile(r"(?<!\\)\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w")
+
 
 def parse_task_file(name: str, text: str) -> tuple[str | None, tuple[Question, ...]]:
-    if text.lstrip().startswith("{"):  # JSON may be indented by tabs, and YAML may not
-        text = text.replace("\t", " ")
+    if text.lstrip().startswith("{"):  # JSON is YAML, but for tabs and the way it escapes emoji
+        text = _PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text.replace("\t", " "))
     tree = _Tree()
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        _check_depth(name, text)
+        root = yaml.compose(text, _LOADER)
         return parse_task(None if root is None else tree.value(root, ()))
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
@@ -27,10 +32,18 @@ def parse_task_file(name: str, text: str) -> tuple[str | None, tuple[Question, .
             f"{name}{f', line {mark.line + 1}' if mark else ''}: it is not valid YAML ({problem}). "
             "Indent with spaces, and put quotes around text that has a colon, a comma or a brace."
         ) from error
-    except RecursionError:
-        raise RefusedError(f"{name} is nested more than {MAX_DEPTH} deep.") from None
     except SpecError as error:
         raise RefusedError(f"{name}, line {tree.line(error.place)}: {error}") from error
+
+
+def _check_depth(name: str, text: str) -> None:
+    """Before the tree is built, which recurses in C."""
+    depth = 0
+    for event in yaml.parse(text, _LOADER):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise RefusedError(f"{name} is nested more than {MAX_DEPTH} deep.")
 
 
 class _Tree:
@@ -61,7 +74,7 @@ class _Tree:
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise SpecError(place, "a key must be text. Put quotes around text with braces.")
-            name = mend(key.value)
+            name = key.value
             self._lines[*place, name] = key.start_mark.line + 1
             if name in mapping:
                 raise SpecError((*place, name), "this key is there twice. Give each once.")
@@ -72,11 +85,11 @@ class _Tree:
 
 
 def _scalar(node: Any, *, typed: bool) -> Any:
-    if node.style is None and node.value in ("", "~", "null"):
+    if not node.style and node.value in ("", "~", "null"):
         return None
-    if node.style is None and typed:
+    if not node.style and typed:
         try:
             return json.loads(node.value.lower())
         except ValueError:
             pass
-    return mend(node.value)
+    return node.value

@@ -78,10 +78,19 @@ def own_wording(state: RowTemplate, question: Question, style: PromptStyle) -> W
             replace(with_system(f"{asked}\nOptions:{options}"), raw=True),
         ),
     }
-    examples = tuple(text or label for label, text in zip(labels, texts, strict=True))
-    # A label that needs a description may mean nothing without it.
-    usual = (LISTED,) if any(described.values()) else (LISTED, BARE)
+    # A code such as B or P1 means nothing without its description.
+    coded = any(described.values()) and any(map(_is_code, labels)) and question.type != "noul"
+    named = not coded and question.type == "choice"
+    examples = tuple(
+        f"{label}: {text}" if named and text else text or label
+        for label, text in zip(labels, texts, strict=True)
+    )
+    usual = (LISTED,) if coded else (LISTED, BARE)
     return Wording(labels, examples, forms, usual)
+
+
+def _is_code(label: str) -> bool:
+    return (len(label) < 3 and label.isascii()) or any(map(str.isdigit, label))
 
 
 def users_wording(template: RowTemplate, labels: tuple[str, ...], style: PromptStyle) -> Wording:
