@@ -98,20 +98,36 @@ class ChatTemplate:
             "tools": None,
             "documents": None,
         }
+        self._reserved = {*self._variables, "messages", "add_generation_prompt"}
+        self._reserved -= {"tools", "documents"}
         if thinking is not None:
             self._variables["enable_thinking"] = thinking
         self._said_merged = False
 
-    def render(self, messages: Sequence[Message], *, reply: bool = True) -> str:
-        """`reply` ends the text with the opening of the assistant's turn."""
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        reply: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """`reply` ends the text with the opening of the assistant's turn.
+
+        `variables`, such as `tools`, hold only JSON's types.
+        """
+        given = self._variables
+        if variables:
+            if taken := sorted(self._reserved.intersection(variables)):
+                raise PromptError(f"The chat template's {taken[0]} cannot be set by a request.")
+            given = given | dict(variables)
         try:
-            return self._render(messages, reply)
+            return self._render(messages, reply, given)
         except PromptError:
             if [m["role"] for m in messages[:2]] != ["system", "user"]:
                 raise
         system, user, *rest = messages
         merged = user | {"content": f"{system['content']}\n\n{user['content']}"}
-        text = self._render([merged, *rest], reply)
+        text = self._render([merged, *rest], reply, given)
         if not self._said_merged:
             self._said_merged = True
             logger.warning(
@@ -120,8 +136,8 @@ class ChatTemplate:
             )
         return text
 
-    def _render(self, messages: Sequence[Message], reply: bool) -> str:
-        variables = self._variables | {"messages": messages, "add_generation_prompt": reply}
+    def _render(self, messages: Sequence[Message], reply: bool, given: dict[str, Any]) -> str:
+        variables = given | {"messages": messages, "add_generation_prompt": reply}
         try:
             # Template.render would copy its globals twice for every row.
             context = self._template.new_context(variables, shared=True)

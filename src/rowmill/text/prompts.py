@@ -23,6 +23,7 @@ MAX_CHARACTERS = 4_000_000
 MAX_LABELS = 10_000
 MAX_LABEL_LENGTH = 1_000
 _MAX_NESTING = 32  # of a message's other keys, such as tool calls
+_MAX_VARIABLE_NESTING = 72  # enough for a tool with the deepest schema
 _QUICK_CHARACTERS = 200_000  # up to here, counting every token takes a fraction of a second
 _PROBE = "rowmillprobe"
 
@@ -76,8 +77,12 @@ class PromptEncoder:
         raw: bool = False,
         system: str | None = None,
         max_tokens: int | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> Encoded:
-        """A raw string is the caller's own template, so its control tokens count."""
+        """A raw string is the caller's own template, so its control tokens count.
+
+        `variables`, such as `tools`, go to the chat template with a list of messages.
+        """
         if isinstance(prompt, str):
             if raw:
                 return self._fit(lambda v: self._raw(v[""], system), {"": prompt}, max_tokens)
@@ -89,7 +94,7 @@ class PromptEncoder:
             )
         items: list[Any] = list(prompt)
         if items and isinstance(items[0], Mapping):
-            return self._encode_messages(checked_messages(items), raw, system, max_tokens)
+            return self._encode_messages(checked_messages(items), raw, system, max_tokens, variables)
         ids = _checked_ids(items)
         return _encoded(ids[:max_tokens], max_tokens is not None and len(ids) > max_tokens)
 
@@ -143,7 +148,7 @@ class PromptEncoder:
         return _encoded(*fit(self.tokenizer, build, values, max_tokens))
 
     def _encode_messages(
-        self, messages: list[Message], raw: bool, system: str | None, max_tokens: int | None
+        self, messages: list[Message], raw: bool, system: str | None, max_tokens: int | None, variables: Mapping[str, Any] | None
     ) -> Encoded:
         if raw:
             raise PromptError("Messages need the chat template, which raw skips. Give a string.")
@@ -152,7 +157,7 @@ class PromptEncoder:
 
         def build(values: Mapping[str, str]) -> list[int]:
             return self._conversation(
-                [m | {"content": values.get(str(i), m["content"])} for i, m in enumerate(messages)]
+                [m | {"content": values.get(str(i), m["content"])} for i, m in enumerate(messages)], variables
             )
 
         contents = {str(i): m["content"] for i, m in enumerate(messages) if m["role"] != "system"}
@@ -188,28 +193,35 @@ class PromptEncoder:
         middle = whole[frame.head_length : len(whole) - frame.tail_length]
         return frame.head_ids + self.tokenizer.encode(middle) + frame.tail_ids
 
-    def _conversation(self, messages: list[Message]) -> list[int]:
+    def _conversation(self, messages: list[Message], variables: Mapping[str, Any] | None = None) -> list[int]:
         self._check_size("".join(m["content"] for m in messages))
         if not self.chat:
             self._warn_plain()
             return self.tokenizer.started(self._as_text(plain_text(messages)))
-        # A template reads markup such as </think> in the assistant's own earlier turns.
-        hidden = [self._hide(m, m["role"] == "assistant", _MAX_NESTING) for m in messages]
-        whole = self._template.render(hidden)
+        hidden = [self._hide(m, _MAX_NESTING) for m in messages]
+        for message, copy in zip(messages, hidden, strict=True):
+            # A template reads markup such as </think> in the assistant's own earlier turns.
+            if message["role"] == "assistant":
+                copy["content"] = self._controls.hide(message["content"], keep_markup=True)
+        hidden_variables = variables and self._hide(variables, _MAX_VARIABLE_NESTING)
+        whole = self._template.render(hidden, variables=hidden_variables)
         self._check_size(whole)
-        if hidden == messages:
+        if hidden == messages and hidden_variables == variables:
             return self.tokenizer.encode(whole)
         return self._controls.encode(self._controls.trust(whole))
 
-    def _hide(self, value: Any, keep_markup: bool, depth: int) -> Any:
+    def _hide(self, value: Any, depth: int) -> Any:
         if isinstance(value, str):
-            return self._controls.hide(value, keep_markup=keep_markup)
+            return self._controls.hide(value)
         if depth == 0:
-            raise PromptError(f"A message is nested more than {_MAX_NESTING} deep.")
+            raise PromptError(
+                f"A message is nested more than {_MAX_NESTING} deep, "
+                f"or a template's variable more than {_MAX_VARIABLE_NESTING}."
+            )
         if isinstance(value, Mapping):
-            return dict(self._hide(pair, keep_markup, depth) for pair in value.items())
+            return dict(self._hide(pair, depth) for pair in value.items())
         if isinstance(value, list | tuple):
-            return [self._hide(item, keep_markup, depth - 1) for item in value]
+            return [self._hide(item, depth - 1) for item in value]
         return value
 
     def _as_text(self, text: str) -> list[int]:

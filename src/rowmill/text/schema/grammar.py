@@ -100,9 +100,14 @@ def _bytes() -> "llguidance.LLTokenizer":
 def _problem(schema: Subschema, opening: bytes = b"", *, lenient: bool = False) -> str | None:
     """Why no value of the schema can start with `opening`."""
     try:
-        matcher = start(_bytes(), _source(schema, lenient=lenient))
+        return grammar_problem(_source(schema, lenient=lenient), opening)
     except ValueError as error:
         return reason(str(error))
+
+
+def grammar_problem(source: str, opening: bytes = b"") -> str | None:
+    """The same for any grammar that names no token."""
+    matcher = start(_bytes(), source)
     matcher.consume_tokens(list(opening))
     matcher.compute_bitmask()
     return reason(matcher.get_error()) if matcher.is_error() else None

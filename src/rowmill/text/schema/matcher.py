@@ -8,8 +8,8 @@ import numpy as np
 
 from rowmill.backends.step import Ints
 from rowmill.errors import PromptError, RefusedError
-from rowmill.text.schema.grammar import grammar_for, reason, start
-from rowmill.text.schema.reading import schema_text
+from rowmill.text.schema.grammar import reason, start
+from rowmill.text.schema.rules import source_of
 from rowmill.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Grammars:
 
     def _compile(self, schema: str) -> "llguidance.LLMatcher":
         try:
-            matcher = start(self._tokens, grammar_for(schema_text(schema)).source)
+            matcher = start(self._tokens, source_of(schema))
         except (RefusedError, ValueError) as error:
             raise PromptError(str(error)) from error
         if matcher.is_error():
