@@ -88,11 +88,11 @@ def open_job(input: PathLike | None, given: Options) -> Iterator[tuple[Job, Sour
         source = stack.enter_context(open_source(input, task.needs, **reading))
         rows, identity = partial(islice, source, options.limit), partial(_identity, source)
         if source.openai_batch and not given.given("prompt", "prompt_file", "text_field"):
-            from rowmill.openai.batch import BatchTask, write_line
+            from rowmill.openai.batch import BatchTask, LineWriter
 
             log.info("%s is an OpenAI Batch file. --model answers every line.", source.name)
             batch = BatchTask(given, source.name)
-            yield Job(batch, given, rows, source, identity, write_line), source
+            yield Job(batch, given, rows, source, identity, LineWriter()), source
         else:
             warn_of_idle_options(options, task)
             yield Job(task, options, rows, source, identity), source

@@ -3,6 +3,7 @@
 import calendar
 import datetime
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,17 +11,23 @@ from typing import Any
 from rowmill.declarations import flag
 from rowmill.engine.request import Result
 from rowmill.errors import PromptError, RefusedError
+from rowmill.executors.mock_json import example
 from rowmill.formats.output import Writer
 from rowmill.formats.row import Row
 from rowmill.formats.values import json_text
 from rowmill.models.digest import text_digest
-from rowmill.openai import ApiError, Call, Reply, parse_call
+from rowmill.models.hub import plain_name
+from rowmill.openai import ENDPOINTS, ApiError, Call, Reply
+from rowmill.openai.endpoints import CHAT, COMPLETION, RESPONSE
 from rowmill.options import Options, group
 from rowmill.tasks.task import Fields, ModelView, Task, Work
 
-CHAT = "/v1/chat/completions"
-COMPLETION = "/v1/completions"
+log = logging.getLogger(__name__)
+
 MAX_PROMPTS = 2048  # in one line
+MAX_REMEMBERED_IDS = 1_000_000  # to find repeats among, at some 70 bytes each
+SHOWN_REPEATS = 5
+_URLS = {"messages": CHAT, "prompt": COMPLETION, "input": RESPONSE}  # for a line that names none
 
 Line = tuple[str, str]  # its url, and its body as JSON
 
@@ -37,7 +44,8 @@ class BatchTask(Task):
                     f"Leave out {flag(setting)}."
                 )
         self._seed = options.sampling().seed
-        self._model = "mock" if options.mock else options.model
+        self._model = "mock" if options.mock else plain_name(options.model)
+        self._mock = options.mock
 
     def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> Line:
         """The prompt comes first, so that sorting brings shared prefixes together."""
@@ -48,10 +56,10 @@ class BatchTask(Task):
         if not isinstance(fields.get("body"), dict):
             raise PromptError('Its "body" is missing, or is not a JSON object.')
         body = dict(fields["body"])
-        url = fields.get("url", CHAT if "messages" in body else COMPLETION)
-        if url not in (CHAT, COMPLETION):
-            raise PromptError(f"Its url is {url!r:.80}. Use {CHAT} or {COMPLETION}.")
-        first = {key: body.pop(key) for key in ("messages", "prompt") if key in body}
+        url = fields.get("url", next((_URLS[key] for key in _URLS if key in body), COMPLETION))
+        if not isinstance(url, str) or url not in ENDPOINTS:
+            raise PromptError(f"Its url is {url!r:.80}. Use one of: {', '.join(ENDPOINTS)}.")
+        first = {key: body.pop(key) for key in ("instructions", *_URLS) if key in body}
         item = (url, json_text(first | body))
         _call(item, seed=0)
         return item
@@ -65,17 +73,19 @@ class BatchTask(Task):
         key = text_digest(str(row), ascii(item))[:24]
         try:
             call = _call(item, seed=int(text_digest(str(self._seed), str(row))[:15], 16))
-            return Work(call.requests(self._encoder, self._context), (key, call))
+            asked = _for_the_mock(call) if self._mock else call
+            requests = asked.requests(self._encoder, self._context)
         except ApiError as error:
             return Work([], (key, error))
+        tokenizer, kind = self._encoder.tokenizer, ENDPOINTS[item[0]].reply
+        reply = kind(call, requests, tokenizer, model=self._model, key=key, created=self._created)
+        return Work(requests, (key, reply))
 
-    def finish(self, state: tuple[str, Call | ApiError], results: Sequence[Result]) -> Fields:
-        (key, call), status, error = state, 200, None
+    def finish(self, state: tuple[str, Reply | ApiError], results: Sequence[Result]) -> Fields:
+        (key, reply), status, error = state, 200, None
         try:
-            if isinstance(call, ApiError):
-                raise call
-            tokenizer = self._encoder.tokenizer
-            reply = Reply(call, tokenizer, model=self._model, key=key, created=self._created)
+            if isinstance(reply, ApiError):
+                raise reply
             # What was cached depends on a line's neighbours and on the number of workers.
             body = reply.whole([replace(result, cached_prompt_tokens=0) for result in results])
         except ApiError as failure:
@@ -88,17 +98,43 @@ class BatchTask(Task):
         return {"response": None, "error": {"code": "invalid_request", "message": message}}
 
 
-def write_line(writer: Writer, index: int, row: Row, fields: Fields) -> None:
-    line = {"id": f"batch_req_{index}", "custom_id": row.fields.get("custom_id"), **fields}
-    if row.problem is not None:
-        line["input"] = row.fields
-    writer.write(line, {})
+class LineWriter:
+    """Writes one job's lines, and warns of a `custom_id` that it has seen before."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()
+        self._repeats = 0
+
+    def __call__(self, writer: Writer, index: int, row: Row, fields: Fields) -> None:
+        custom_id = row.fields.get("custom_id")
+        line = {"id": f"batch_req_{index}", "custom_id": custom_id, **fields}
+        if line["response"] is not None:
+            # OpenAI keeps `error` for a line with no response. The journal's has counted it.
+            line["error"] = None
+        if row.problem is not None:
+            line["input"] = row.fields
+        if custom_id not in (None, ""):
+            self._note(repr(custom_id), row.line)
+        writer.write(line, {})
+
+    def _note(self, custom_id: str, line: int) -> None:
+        if hash(custom_id) in self._seen:
+            self._repeats += 1
+            if self._repeats <= SHOWN_REPEATS:
+                log.warning(
+                    "Line %d repeats the custom_id %.80s. Both are answered, in the input's order.%s",
+                    line,
+                    custom_id,
+                    " Further repeats are not reported." * (self._repeats == SHOWN_REPEATS),
+                )
+        elif len(self._seen) < MAX_REMEMBERED_IDS:
+            self._seen.add(hash(custom_id))
 
 
 def _call(item: Line, seed: int) -> Call:
     url, body = item
     try:
-        call = parse_call(json.loads(body), chat=url == CHAT, seed=seed)
+        call = ENDPOINTS[url].parse(json.loads(body), seed)
     except ValueError as error:
         raise ApiError(f"The body cannot be read: {error}.") from error
     if call.stream:
@@ -106,3 +142,12 @@ def _call(item: Line, seed: int) -> Call:
     if len(call.prompts) > MAX_PROMPTS:
         raise ApiError(f"A line may have at most {MAX_PROMPTS:,} prompts.", param="prompt")
     return call
+
+
+def _for_the_mock(call: Call) -> Call:
+    """The mock follows only a JSON Schema. So it is given one whose placeholder is a call."""
+    if call.toolbox is not None and call.toolbox.required:
+        tool = call.toolbox.allowed[0]
+        made = {"name": tool.name, "arguments": example(json.loads(tool.schema))}
+        call = replace(call, sampling=replace(call.sampling, schema=json.dumps({"const": made})))
+    return replace(call, toolbox=None)

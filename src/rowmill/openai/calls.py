@@ -1,15 +1,19 @@
 """From a request body to prompts and a Sampling."""
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rowmill.engine.request import Request, Sampling, TokenBias, new_id
 from rowmill.errors import PromptError, RefusedError
 from rowmill.openai.bodies import ChatBody, CompletionBody, GenerationBody
+from rowmill.openai.constraints import Constraint, constraint_of, toolbox_of
 from rowmill.openai.failures import ApiError
 from rowmill.text.prompts import Prompt, PromptEncoder
+from rowmill.text.thoughts import thinking_after
+from rowmill.text.tokenizer import Tokenizer
+from rowmill.text.tools import Toolbox, call_format, conversation_for
 
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat may fill the context
 UNLIMITED = 2**31 - 1
@@ -23,53 +27,94 @@ ALWAYS_READ = 1 << 17
 class Call:
     """A checked request body."""
 
-    chat: bool
+    param: str  # the field that holds the prompts
     model: str | None
     prompts: tuple[Prompt, ...]  # a chat has one; prompt i becomes a Request with row=i
-    sampling: Sampling
+    sampling: Sampling  # its schema is the constraint's, before tools and thoughts are allowed for
     keep: int  # choices for each prompt: under sampling.n only with best_of
+    constraint: Constraint | None = None
+    toolbox: Toolbox | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # of the chat template
     stream: bool = False
     include_usage: bool = False
     echo: bool = False
+    repeated: Mapping[str, Any] = field(default_factory=dict)  # settings that the reply gives back
+
+    @property
+    def chat(self) -> bool:
+        return self.param != "prompt"
+
+    def laid_out(self, tokenizer: Tokenizer) -> tuple[Sequence[Prompt], Mapping[str, Any]]:
+        """The prompts and the template's variables, with the tools where this model reads them."""
+        if not self.chat:
+            return self.prompts, {}
+        given: Any = self.prompts[0]
+        messages, tools = conversation_for(tokenizer, given, self.toolbox)
+        return [messages], {**self.variables, **tools}
 
     def requests(
         self, encoder: PromptEncoder, context: int, adapter: str | None = None
     ) -> list[Request]:
         """One for each prompt, with its limits cut to the context that is left."""
-        param = "messages" if self.chat else "prompt"
-        prompts = encode_prompts(self.prompts, encoder, not self.chat, context, param)
+        given, variables = self.laid_out(encoder.tokenizer)
+        prompts = encode_prompts(given, encoder, not self.chat, context, self.param, variables)
+        wanted = self._confined(encoder.tokenizer, prompts[0]) if self.chat else self.sampling
         requests = []
         for row, ids in enumerate(prompts):
-            most = min(self.sampling.max_new_tokens, context - len(ids))
-            least = min(self.sampling.min_new_tokens, most)
-            sampling = replace(self.sampling, max_new_tokens=most, min_new_tokens=least)
+            most = min(wanted.max_new_tokens, context - len(ids))
+            least = min(wanted.min_new_tokens, most)
+            sampling = replace(wanted, max_new_tokens=most, min_new_tokens=least)
             requests.append(Request(new_id(), ids, sampling, (), row, adapter, self.stream))
         return requests
 
+    def _confined(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> Sampling:
+        schema = self.sampling.schema
+        if self.toolbox is not None:
+            try:
+                schema = self.toolbox.constraint(call_format(tokenizer), schema)
+            except RefusedError as error:
+                raise ApiError(str(error), param="tool_choice") from None
+        if schema is None:
+            return self.sampling
+        if thinking := thinking_after(tokenizer, prompt):
+            schema, _ = thinking.confine(schema)
+        return replace(self.sampling, schema=schema)
 
-def parse_call(data: object, *, chat: bool, seed: int | None = None) -> Call:
-    """Check a decoded body, or raise ApiError. `seed` replaces a fresh one, if it gives none."""
-    if chat:
-        return _chat_call(ChatBody.read(data), seed)
-    return _completion_call(CompletionBody.read(data), seed)
 
-
-def _chat_call(body: ChatBody, seed: int | None) -> Call:
+def chat_call(body: ChatBody, seed: int | None) -> Call:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     logprobs = body.top_logprobs if body.logprobs else None
+    constraint = constraint_of(body)
     return Call(
-        chat=True,
+        param="messages",
         model=body.model,
         prompts=([message.plain() for message in body.messages],),
-        sampling=_sampling(body, seed, usual_limit=UNLIMITED, n=body.n, logprobs=logprobs),
+        sampling=_sampling(
+            body, seed, constraint, usual_limit=UNLIMITED, n=body.n, logprobs=logprobs
+        ),
         keep=body.n,
+        constraint=constraint,
+        toolbox=toolbox_of(body),
+        variables=_variables(body),
         stream=body.stream,
         include_usage=body.stream_options.include_usage,
     )
 
 
-def _completion_call(body: CompletionBody, seed: int | None) -> Call:
+def _variables(body: ChatBody) -> dict[str, Any]:
+    if "tools" in body.chat_template_kwargs:
+        message = "chat_template_kwargs cannot set tools. Give them as the parameter tools."
+        raise ApiError(message, param="chat_template_kwargs", code="invalid_value")
+    if (effort := body.reasoning_effort) is None:
+        return body.chat_template_kwargs
+    return {
+        "reasoning_effort": effort,
+        "enable_thinking": effort != "none",
+    } | body.chat_template_kwargs
+
+
+def completion_call(body: CompletionBody, seed: int | None) -> Call:
     drawn = body.best_of or body.n
     if drawn < body.n:
         raise ApiError(f"best_of is {drawn}, which is less than n, {body.n}.", param="best_of")
@@ -82,14 +127,16 @@ def _completion_call(body: CompletionBody, seed: int | None) -> Call:
     if given == []:
         raise ApiError("The prompt is an empty list.", param="prompt")
     single = isinstance(given, str) or isinstance(given[0], int)
+    constraint = constraint_of(body)
     return Call(
-        chat=False,
+        param="prompt",
         model=body.model,
         prompts=(given,) if single else tuple(given),
         sampling=_sampling(
-            body, seed, usual_limit=COMPLETION_TOKENS, n=drawn, logprobs=body.logprobs
+            body, seed, constraint, usual_limit=COMPLETION_TOKENS, n=drawn, logprobs=body.logprobs
         ),
         keep=body.n,
+        constraint=constraint,
         stream=body.stream,
         include_usage=body.stream_options.include_usage,
         echo=body.echo,
@@ -97,7 +144,13 @@ def _completion_call(body: CompletionBody, seed: int | None) -> Call:
 
 
 def _sampling(
-    body: GenerationBody, seed: int | None, *, usual_limit: int, n: int, logprobs: int | None
+    body: GenerationBody,
+    seed: int | None,
+    constraint: Constraint | None,
+    *,
+    usual_limit: int,
+    n: int,
+    logprobs: int | None,
 ) -> Sampling:
     limits = {body.max_tokens, body.max_completion_tokens} - {None}
     if len(limits) > 1:
@@ -125,7 +178,7 @@ def _sampling(
             n=n,
             logprobs=logprobs,
             ignore_eos=body.ignore_eos,
-            schema=_schema(body),
+            schema=constraint.schema if constraint else None,
         )
     except RefusedError as error:
         raise ApiError(str(error), code="invalid_value") from None
@@ -140,40 +193,20 @@ def _biases(given: dict[str, float]) -> tuple[TokenBias, ...]:
     return tuple(TokenBias(token, bias) for token, bias in by_token.items())
 
 
-def _schema(body: GenerationBody) -> str | None:
-    wanted = body.response_format
-    if wanted is None:
-        return None
-    if (wanted.type == "json_schema") != (wanted.json_schema is not None):
-        message = (
-            'response_format has a json_schema when, and only when, its type is "json_schema".'
-        )
-        raise ApiError(message, param="response_format")
-    if wanted.type == "text":
-        return None
-    for name in ("min_tokens", "ignore_eos"):
-        if getattr(body, name):
-            message = f"{name} is not supported with response_format: JSON ends when it is whole."
-            raise ApiError(message, param=name, code="unsupported_parameter")
-    from rowmill.text.schema import schema_text
-
-    try:
-        return schema_text(wanted.json_schema.content if wanted.json_schema else {"type": "object"})
-    except RefusedError as error:
-        message = f"Invalid response_format: {error}"
-        raise ApiError(message, param="response_format", code="invalid_value") from None
-
-
 def encode_prompts(
-    prompts: Sequence[Prompt], encoder: PromptEncoder, raw: bool, context: int, param: str
+    prompts: Sequence[Prompt],
+    encoder: PromptEncoder,
+    raw: bool,
+    context: int,
+    param: str,
+    variables: Mapping[str, Any] | None = None,
 ) -> tuple[tuple[int, ...], ...]:
     """Each prompt's tokens, leaving room for one more. Otherwise an ApiError that names `param`."""
     encoded = []
     for prompt in prompts:
-        if (size := _characters(prompt)) > max(ALWAYS_READ, CHARACTERS_A_TOKEN * context):
-            raise _too_long(f"{size:,} characters", context, param)
+        check_characters(prompt, context, param)
         try:
-            ids = tuple(encoder.encode(prompt, raw=raw).ids)
+            ids = tuple(encoder.encode(prompt, raw=raw, variables=variables).ids)
         except (PromptError, RefusedError) as error:
             raise ApiError(str(error), param=param) from None
         if not ids:
@@ -184,10 +217,13 @@ def encode_prompts(
     return tuple(encoded)
 
 
-def _characters(prompt: Prompt) -> int:
+def check_characters(prompt: Prompt, context: int, param: str) -> None:
     if isinstance(prompt, str):
-        return len(prompt)
-    return sum(len(item["content"]) for item in prompt if isinstance(item, dict))
+        size = len(prompt)
+    else:
+        size = sum(len(item["content"]) for item in prompt if isinstance(item, dict))
+    if size > max(ALWAYS_READ, CHARACTERS_A_TOKEN * context):
+        raise _too_long(f"{size:,} characters", context, param)
 
 
 def _too_long(size: str, context: int, param: str) -> ApiError:

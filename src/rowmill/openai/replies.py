@@ -1,28 +1,31 @@
-"""From an engine's events to a response body, whole or in chunks."""
+"""From an engine's events to the body of a chat or a completion, whole or in chunks."""
 
-import math
 import secrets
 import time
-from collections.abc import Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
 
-from rowmill.backends.choice import Candidate, Choice
-from rowmill.engine.request import Delta, Result, Sample
+from rowmill.engine.request import Delta, Request, Result, Sample
+from rowmill.openai import logprobs
 from rowmill.openai.calls import Call
+from rowmill.openai.constraints import check_value
 from rowmill.openai.failures import ApiError
+from rowmill.openai.turns import Piece, Turn
 from rowmill.text.tokenizer import Tokenizer
-
-IMPOSSIBLE = -9999.0  # OpenAI's spelling of minus infinity, which JSON lacks
 
 Json = dict[str, Any]
 
 
-class Reply:
+class Reply(ABC):
     """Writes the answer to one call. `position` is a prompt's place in the call."""
+
+    NAMED_EVENTS: ClassVar = False  # each event of a stream has its type as a name, and no [DONE]
 
     def __init__(
         self,
         call: Call,
+        requests: Sequence[Request],
         tokenizer: Tokenizer,
         *,
         model: str,
@@ -30,108 +33,194 @@ class Reply:
         created: int | None = None,
     ) -> None:
         self._call = call
+        self._requests = requests
         self._tokenizer = tokenizer
-        self._head = {
-            "id": ("chatcmpl-" if call.chat else "cmpl-") + (key or secrets.token_hex(12)),
-            "created": int(time.time()) if created is None else created,
-            "model": model,
-        }
-        self._offsets: dict[int, int] = {}  # for each streamed choice, its characters so far
+        self._model = model
+        self._key = key or secrets.token_hex(12)
+        self._created = int(time.time()) if created is None else created
+        self._turns: dict[int, Turn] = {}  # of a chat, by sample
+        self._offsets: dict[int, int] = {}  # of a streamed completion: each choice's characters
 
+    @property
+    def slow(self) -> bool:
+        """Whether `whole` and `ending` may take long enough to hold other clients up."""
+        call = self._call
+        unchecked = call.constraint is not None and not call.constraint.exact
+        return unchecked or call.toolbox is not None or call.sampling.logprobs is not None
+
+    @abstractmethod
     def whole(self, results: Sequence[Result]) -> Json:
         """The body for one Result a prompt, in order. Raises ApiError if one of them failed."""
-        choices: list[Json] = []
-        for position, result in enumerate(results):
-            check_result(result)
-            samples: Sequence[Sample] = result.samples
-            if self._call.keep < len(samples):
-                samples = sorted(samples, key=lambda s: -s.logprob)[: self._call.keep]
-            for sample in samples:
-                choices.append(self._choice(len(choices), position, sample))
-        kind = "chat.completion" if self._call.chat else "text_completion"
-        return {**self._head, "object": kind, "choices": choices, "usage": usage(results)}
 
+    @abstractmethod
     def chunks(self, position: int, delta: Delta) -> list[Json]:
         """What to stream for a token: nothing, if it has nothing to show yet."""
+
+    @abstractmethod
+    def ending(self, results: Sequence[Result]) -> list[Json]:
+        """What to stream after the last token. Raises ApiError as `whole` does."""
+
+    def failure(self, error: ApiError) -> list[Json]:
+        """What ends a stream in place of `ending`."""
+        return [error.body()]
+
+    def _turn(self, sample: int) -> Turn:
+        if sample not in self._turns:
+            self._turns[sample] = Turn(self._call, self._tokenizer, self._requests[0].prompt)
+        return self._turns[sample]
+
+    def _call_id(self, sample: int, index: int) -> str:
+        return f"call_{self._key}_{sample}_{index}"
+
+    def _entries(self, pieces: Iterable[Piece]) -> list[Json]:
+        return logprobs.entries(self._tokenizer, (c for piece in pieces for c in piece.scored))
+
+
+class _ChoicesReply(Reply):
+    PREFIX: ClassVar[str]
+    WHOLE: ClassVar[str]
+    CHUNK: ClassVar[str]
+
+    def _body(self, kind: str, choices: list[Json]) -> Json:
+        head = {"id": self.PREFIX + self._key, "created": self._created, "model": self._model}
+        return head | {"object": kind, "choices": choices}
+
+    def _chunk(self, index: int, part: Json) -> Json:
+        blank = {"index": index, "logprobs": None, "finish_reason": None}
+        chunk = self._body(self.CHUNK, [blank | part])
+        return chunk | {"usage": None} if self._call.include_usage else chunk
+
+    def _usage_chunks(self, used: Json) -> list[Json]:
+        return [self._body(self.CHUNK, []) | {"usage": used}] if self._call.include_usage else []
+
+
+class ChatReply(_ChoicesReply):
+    PREFIX, WHOLE, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def whole(self, results: Sequence[Result]) -> Json:
+        check_result(result := results[0])
+        choices = [self._choice(index, sample) for index, sample in enumerate(result.samples)]
+        return self._body(self.WHOLE, choices) | {"usage": self._usage(results)}
+
+    def chunks(self, position: int, delta: Delta) -> list[Json]:
+        index = delta.sample
+        opening = [] if index in self._turns else [{"delta": {"role": "assistant", "content": ""}}]
+        turn = self._turn(index)
+        calls = len(turn.calls)
+        parts: list[Json] = []
+        for piece in turn.push(delta):
+            calls += piece.kind == "call"
+            parts.append({"delta": self._delta(piece, index, calls - 1)})
+            if piece.scored:
+                parts[-1]["logprobs"] = {"content": self._entries([piece]), "refusal": None}
+        if turn.finish_reason not in (None, "error"):  # the Result brings an error's words
+            parts = parts or [{"delta": {"content": ""}}]
+            parts[-1]["finish_reason"] = turn.finish_reason
+        return [self._chunk(index, part) for part in (*opening, *parts)]
+
+    def ending(self, results: Sequence[Result]) -> list[Json]:
+        check_result(results[0])
+        for turn in self._turns.values():
+            turn.check()
+        return self._usage_chunks(self._usage(results))
+
+    def _choice(self, index: int, sample: Sample) -> Json:
+        turn = self._turn(index)
+        turn.read(sample)
+        turn.check()
+        message: Json = {"role": "assistant", "content": turn.text("content"), "refusal": None}
+        if thoughts := turn.text("thoughts"):
+            message["reasoning_content"] = thoughts
+        if turn.calls:
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [
+                self._tool_call(index, place, made.name, made.arguments)
+                for place, made in enumerate(turn.calls)
+            ]
+        scores = None
+        if sample.logprobs is not None:
+            scores = {"content": self._entries(turn.pieces), "refusal": None}
+        reason = turn.finish_reason
+        return {"index": index, "message": message, "logprobs": scores, "finish_reason": reason}
+
+    def _delta(self, piece: Piece, sample: int, place: int) -> Json:
+        match piece.kind:
+            case "thoughts":
+                return {"reasoning_content": piece.text}
+            case "content":
+                return {"content": piece.text}
+            case "call":
+                entry = self._tool_call(sample, place, piece.text, "")
+            case "arguments":
+                entry = {"function": {"arguments": piece.text}}
+        return {"tool_calls": [{"index": place, **entry}]}
+
+    def _tool_call(self, sample: int, place: int, name: str, arguments: str) -> Json:
+        function = {"name": name, "arguments": arguments}
+        return {"id": self._call_id(sample, place), "type": "function", "function": function}
+
+    def _usage(self, results: Sequence[Result]) -> Json:
+        if thought := sum(turn.thought_tokens for turn in self._turns.values()):
+            return usage(results) | {"completion_tokens_details": {"reasoning_tokens": thought}}
+        return usage(results)
+
+
+class CompletionReply(_ChoicesReply):
+    PREFIX, WHOLE, CHUNK = "cmpl-", "text_completion", "text_completion"
+
+    def whole(self, results: Sequence[Result]) -> Json:
+        return self._body(self.WHOLE, self._choices(results)) | {"usage": usage(results)}
+
+    def chunks(self, position: int, delta: Delta) -> list[Json]:
         call = self._call
         index = position * call.keep + delta.sample
         parts: list[Json] = []
         if index not in self._offsets:
             self._offsets[index] = 0
-            if call.chat:
-                parts.append({"delta": {"role": "assistant", "content": ""}})
-            elif call.echo:
+            if call.echo:
                 parts.append({"text": self._prompt_text(position)})
-        part: Json = {"delta": {"content": delta.text}} if call.chat else {"text": delta.text}
+        part: Json = {"text": delta.text}
         if call.sampling.logprobs is not None:
-            part["logprobs"] = self._logprobs([delta.choice], self._offsets[index])
-            self._offsets[index] += len(self._token_text(delta.choice.token))
+            part["logprobs"] = logprobs.table(self._tokenizer, [delta.choice], self._offsets[index])
+            self._offsets[index] += len(part["logprobs"]["tokens"][0])
         if delta.finish_reason not in (None, "error"):  # the Result brings an error's words
             part["finish_reason"] = delta.finish_reason
         if delta.text or len(part) > 1:
             parts.append(part)
-        blank = {"index": index, "logprobs": None, "finish_reason": None}
-        return [self._chunk([blank | part], None) for part in parts]
+        return [self._chunk(index, part) for part in parts]
 
-    def usage_chunk(self, results: Sequence[Result]) -> Json:
-        return self._chunk([], usage(results))
+    def ending(self, results: Sequence[Result]) -> list[Json]:
+        for result in results:
+            self._kept(result)
+        return self._usage_chunks(usage(results))
 
-    def _chunk(self, choices: list[Json], used: Json | None) -> Json:
-        kind = "chat.completion.chunk" if self._call.chat else "text_completion"
-        chunk = {**self._head, "object": kind, "choices": choices}
-        if self._call.include_usage:
-            chunk["usage"] = used
-        return chunk
+    def _kept(self, result: Result) -> Sequence[Sample]:
+        check_result(result)
+        samples: Sequence[Sample] = result.samples
+        if self._call.keep < len(samples):
+            samples = sorted(samples, key=lambda s: -s.logprob)[: self._call.keep]
+        if (constraint := self._call.constraint) and not constraint.exact:
+            for sample in samples:
+                if sample.finish_reason == "stop":
+                    check_value(sample.text, constraint.schema, constraint.param)
+        return samples
 
-    def _choice(self, index: int, position: int, sample: Sample) -> Json:
-        choice: Json = {"index": index}
-        if self._call.chat:
-            choice["message"] = {"role": "assistant", "content": sample.text, "refusal": None}
-        else:
-            choice["text"] = (self._prompt_text(position) if self._call.echo else "") + sample.text
-        choice["logprobs"] = None if sample.logprobs is None else self._logprobs(sample.logprobs, 0)
-        choice["finish_reason"] = sample.finish_reason
-        return choice
+    def _choices(self, results: Sequence[Result]) -> list[Json]:
+        choices: list[Json] = []
+        for position, result in enumerate(results):
+            opening = self._prompt_text(position) if self._call.echo else ""
+            for sample in self._kept(result):
+                choice = {"index": len(choices), "text": opening + sample.text}
+                choice["logprobs"] = self._scores(position, result, sample)
+                choices.append(choice | {"finish_reason": sample.finish_reason})
+        return choices
+
+    def _scores(self, position: int, result: Result, sample: Sample) -> Json | None:
+        return None if sample.logprobs is None else logprobs.table(self._tokenizer, sample.logprobs)
 
     def _prompt_text(self, position: int) -> str:
         prompt: Any = self._call.prompts[position]
         return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
-
-    def _logprobs(self, chosen: Sequence[Choice], offset: int) -> Json:
-        if self._call.chat:
-            content = [
-                self._scored(c) | {"top_logprobs": [self._scored(a) for a in c.alternatives]}
-                for c in chosen
-            ]
-            return {"content": content, "refusal": None}
-        tokens = [self._token_text(c.token) for c in chosen]
-        offsets = []
-        for token in tokens:
-            offsets.append(offset)
-            offset += len(token)
-        return {
-            "tokens": tokens,
-            "token_logprobs": [_finite(c.logprob) for c in chosen],
-            "top_logprobs": [self._by_text((*c.alternatives, c)) for c in chosen],
-            "text_offset": offsets,
-        }
-
-    def _by_text(self, candidates: Sequence[Candidate | Choice]) -> dict[str, float]:
-        table: dict[str, float] = {}
-        for candidate in candidates:  # of two tokens that read alike, the likelier stays
-            table.setdefault(self._token_text(candidate.token), _finite(candidate.logprob))
-        return table
-
-    def _scored(self, candidate: Candidate | Choice) -> Json:
-        spelling = self._tokenizer.token_bytes(candidate.token)
-        return {
-            "token": spelling.decode(errors="replace"),
-            "logprob": _finite(candidate.logprob),
-            "bytes": list(spelling),
-        }
-
-    def _token_text(self, token: int) -> str:
-        return self._tokenizer.token_bytes(token).decode(errors="replace")
 
 
 def check_result(result: Result) -> None:
@@ -150,7 +239,3 @@ def usage(results: Sequence[Result]) -> Json:
         "total_tokens": prompt + output,
         "prompt_tokens_details": {"cached_tokens": sum(r.cached_prompt_tokens for r in results)},
     }
-
-
-def _finite(logprob: float) -> float:
-    return logprob if math.isfinite(logprob) else IMPOSSIBLE

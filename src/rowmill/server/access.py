@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 
 from rowmill.openai import ApiError
+from rowmill.server.options import ServerOptions
 
 
 def is_loopback(host: str) -> bool:
@@ -16,18 +17,25 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def refusal(headers: Headers, api_key: str | None) -> ApiError | None:
-    if api_key is not None:
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(given.strip().encode(), api_key.encode())
-        if matches and scheme.lower() == "bearer":
+def refusal(headers: Headers, options: ServerOptions) -> ApiError | None:
+    if options.api_key is not None:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = [bearer if scheme.lower() == "bearer" else "", headers.get("api-key", "")]
+        if any(
+            hmac.compare_digest(key.strip().encode(), options.api_key.encode()) for key in given
+        ):
             return None
         message = 'The API key is missing or wrong. Send the header "Authorization: Bearer KEY".'
         return ApiError(message, status=401, code="invalid_api_key")
     # Loopback alone is no guard against a browser, which lets any page post to it.
-    if "origin" in headers and not _is_local(headers["origin"]):
-        message = "Requests from other sites' pages are refused unless the server has an --api-key."
-        return ApiError(message, status=403, code="foreign_origin")
+    origin = headers.get("origin")
+    if origin is not None and not _is_local(origin) and origin not in options.origins:
+        return ApiError(
+            "Requests from other sites' pages are refused, unless the server names the site in "
+            "--allow-origin or has an --api-key.",
+            status=403,
+            code="foreign_origin",
+        )
     return None
 
 

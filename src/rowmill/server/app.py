@@ -4,18 +4,20 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from rowmill.openai import ApiError, Reply
-from rowmill.openai.bodies import Body, ChatBody, CompletionBody
+from rowmill.openai import ENDPOINTS, ApiError, Endpoint
+from rowmill.openai.bodies import Body
 from rowmill.server.access import refusal
 from rowmill.server.classify import ClassifyBody
 from rowmill.server.metrics import CONTENT_TYPE, Metrics
@@ -24,15 +26,17 @@ from rowmill.server.orders import Orders, client_left
 from rowmill.server.reading import Reader, too_large
 from rowmill.server.responses import error_response, json_response, stream, watching
 from rowmill.server.service import Service
+from rowmill.server.tokenizing import DetokenizeBody, TokenizeBody
 
 log = logging.getLogger(__name__)
 
 # It returns a response, or the status of one that it has sent itself.
 Handler = Callable[[Request, Send], Awaitable[Response | int]]
 _PUBLIC = ("/health", "/openapi.json", "/docs", "/")  # they need no key
+_AZURE_PREFIXES = ("/openai", "/openai/v1", "/openai/deployments/{deployment:path}")  # for /v1
 
 
-class _Endpoint:
+class _Guarded:
     """Checks access, turns errors into responses, and counts each request."""
 
     def __init__(self, front: "HttpFront", path: str, handler: Handler) -> None:
@@ -45,7 +49,7 @@ class _Endpoint:
         request = Request(scope, receive)
         answer: Response | int
         try:
-            if not self._public and (error := refusal(request.headers, self._front.api_key)):
+            if not self._public and (error := refusal(request.headers, self._front.options)):
                 raise error
             answer = await self._handler(request, send)
         except ApiError as error:
@@ -68,9 +72,9 @@ class HttpFront:
         orders: Orders,
         metrics: Metrics,
     ) -> None:
-        self.api_key = options.api_key
+        self.options = options
         self.metrics = metrics
-        self._options = options
+        self._name = options.names[0]
         self._service = service
         self._reader = reader
         self._orders = orders
@@ -78,19 +82,41 @@ class HttpFront:
 
     def app(self) -> Starlette:
         def route(method: str, path: str, handler: Handler) -> Route:
-            return Route(path, _Endpoint(self, path, handler), methods=[method])
+            return Route(path, _Guarded(self, path, handler), methods=[method])
 
         routes = [route("POST" if body else "GET", path, run) for path, run, body, _ in self._api()]
         routes.append(route("GET", "/openapi.json", self._document))
         routes += [route("GET", path, self._page) for path in ("/docs", "/")]
-        return Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
+        routes += [
+            route("POST" if body else "GET", prefix + path.removeprefix("/v1"), run)
+            for prefix in _AZURE_PREFIXES
+            for path, run, body, _ in self._api()
+            if path.startswith("/v1/")
+        ]
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=self.options.origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            allow_private_network=True,
+            expose_headers=("retry-after",),
+        )
+        return Starlette(
+            routes=routes,
+            middleware=[cors] if self.options.origins else [],
+            exception_handlers={HTTPException: _no_such_route},
+        )
 
     def _api(self) -> list[tuple[str, Handler, type[Body] | None, str]]:
         """The path, handler, body and summary of each route. One with a body takes a POST."""
         return [
-            ("/v1/chat/completions", self._chat, ChatBody, "Answer messages, in OpenAI's format."),
-            ("/v1/completions", self._complete, CompletionBody, "Continue text, as OpenAI does."),
+            *(
+                (path, partial(self._generate, e), e.body, e.summary)
+                for path, e in ENDPOINTS.items()
+            ),
             ("/v1/classify", self._classify, ClassifyBody, "Give each label its probability."),
+            ("/tokenize", self._tokenize, TokenizeBody, "The tokens of a text or a chat."),
+            ("/detokenize", self._detokenize, DetokenizeBody, "The text of some tokens."),
             ("/v1/models", self._models, None, "The model and its adapters."),
             ("/v1/models/{name:path}", self._model, None, "One of them."),
             ("/health", self._health, None, "The state of each worker; 503 if none is ready."),
@@ -105,26 +131,22 @@ class HttpFront:
         document = openapi.document((path, about, body) for path, _, body, about in self._api())
         return document, openapi.page(document)
 
-    async def _chat(self, request: Request, send: Send) -> Response | int:
-        return await self._generate(request, send, chat=True)
-
-    async def _complete(self, request: Request, send: Send) -> Response | int:
-        return await self._generate(request, send, chat=False)
-
-    async def _generate(self, request: Request, send: Send, *, chat: bool) -> Response | int:
+    async def _generate(self, endpoint: Endpoint, request: Request, send: Send) -> Response | int:
         reader, data = self._reader, await self._body(request)
         arrived = time.perf_counter()
-        call, requests = await reader.read(reader.chat if chat else reader.completion, data)
-        reply = Reply(call, reader.tokenizer, model=call.model or self._options.model)
+        parse = partial(reader.generation, endpoint, request.path_params.get("deployment"))
+        call, requests = await reader.read(parse, data)
+        reply = endpoint.reply(
+            call, requests, reader.tokenizer, model=self.options.shown(call.model)
+        )
         with self._orders.place(requests, arrived) as order, watching(order, request.receive):
             if call.stream:
-                return await stream(order, reply, send, include_usage=call.include_usage)
+                return await stream(order, reply, send)
             await order.end()
         results = order.results()
-        if call.sampling.logprobs is None:
-            return json_response(reply.whole(results))
-        # Spelling out every token's alternatives can take long enough to hold the streams up.
-        return await asyncio.to_thread(lambda: json_response(reply.whole(results)))
+        if reply.slow:
+            return await asyncio.to_thread(lambda: json_response(reply.whole(results)))
+        return json_response(reply.whole(results))
 
     async def _classify(self, request: Request, _: Send) -> Response:
         data = await self._body(request)
@@ -132,7 +154,15 @@ class HttpFront:
         body, task, requests = await self._reader.read(self._reader.classification, data)
         with self._orders.place(requests, arrived) as order, watching(order, request.receive):
             await order.end()
-        return json_response(body.reply(task, order.results(), body.model or self._options.model))
+        return json_response(body.reply(task, order.results(), self.options.shown(body.model)))
+
+    async def _tokenize(self, request: Request, _: Send) -> Response:
+        data = await self._body(request)
+        return json_response(await self._reader.read(self._reader.tokenization, data))
+
+    async def _detokenize(self, request: Request, _: Send) -> Response:
+        data = await self._body(request)
+        return json_response(await self._reader.read(self._reader.detokenization, data))
 
     async def _body(self, request: Request) -> bytes:
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
@@ -149,21 +179,21 @@ class HttpFront:
         return bytes(data)
 
     async def _models(self, request: Request, _: Send) -> Response:
-        cards = [self._card(adapter) for adapter in (None, *self._options.adapters)]
+        cards = [self._card(name) for name in (*self.options.names, *self.options.adapters)]
         return json_response({"object": "list", "data": cards})
 
     async def _model(self, request: Request, send: Send) -> Response:
         if not (name := request.path_params["name"]):
             return await self._models(request, send)
-        return json_response(self._card(self._reader.adapter(name)))
+        return json_response(self._card(name))
 
-    def _card(self, adapter: str | None) -> dict[str, Any]:
+    def _card(self, name: str) -> dict[str, Any]:
         return {
-            "id": adapter or self._options.model,
+            "id": self.options.shown(name),
             "object": "model",
             "created": self._created,
             "owned_by": "rowmill",
-            "parent": adapter and self._options.model,
+            "parent": self._reader.adapter(name) and self._name,
             "max_model_len": self._service.context,
         }
 
@@ -173,9 +203,9 @@ class HttpFront:
         body: dict[str, Any] = {"status": "unavailable"}
         if ready:
             body["status"] = "ok" if whole else "degraded"
-        if refusal(request.headers, self.api_key) is None:
+        if refusal(request.headers, self.options) is None:
             fields = ("device", "state", "backend", "pid", "restarts", "last_loss")
-            body["model"] = self._options.model
+            body["model"] = self._name
             body["workers"] = [{name: getattr(w, name) for name in fields} for w in workers]
         return json_response(body, 200 if ready else 503)
 

@@ -1,17 +1,23 @@
 """How a server listens, and what it refuses."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from rowmill.declarations import option
 from rowmill.engine.request import Sampling, check_integer, check_number
 from rowmill.errors import RefusedError
+from rowmill.models.hub import plain_name
 
 LOOPBACK = "127.0.0.1"
 MAX_BODY_BYTES = 4 * 2**20
 MAX_N = 128  # as at OpenAI
 MAX_SEQUENCES = 1024  # of one request: its prompts times its samples
 
+_ORIGIN = re.compile(
+    r"[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:]+\])(:\d+)?/?", re.IGNORECASE | re.ASCII
+)
 
 _http, _tcp, _limit = (partial(option, group=name) for name in ("HTTP", "TCP", "limits"))
 
@@ -20,7 +26,7 @@ _http, _tcp, _limit = (partial(option, group=name) for name in ("HTTP", "TCP", "
 class ServerOptions:
     """Making one checks it. Port 0 takes any free port."""
 
-    model: str  # as the user spelled it, which is also its name in requests
+    model: str  # as it is loaded, perhaps with a revision
     adapters: tuple[str, ...] = ()  # their names
     tcp_sampling: Sampling = field(default_factory=Sampling)
     tcp_repeatable: bool = False  # else each connection draws from a random stream of its own
@@ -28,6 +34,12 @@ class ServerOptions:
     host: str = _http(LOOPBACK, str, "HOST", "the address to listen on; loopback is this machine")
     port: int = _http(8000, int, "PORT", "0 takes a free one")
     api_key: str | None = _http(None, str, "KEY", "require it (default: $ROWMILL_API_KEY)")
+    served_model_name: Sequence[str] = _http(
+        (), str, "NAME", "other names for the model", many=True
+    )
+    allow_origin: Sequence[str] = _http(
+        (), str, "ORIGIN", "let pages from there call the API, as in https://example.com", many=True
+    )
     tcp_port: int | None = _tcp(None, int, "PORT", "default: no TCP")
     tcp_host: str = _tcp(LOOPBACK, str, "HOST", "whatever --host is")
     tcp_idle_ms: float = _tcp(50.0, float, "MS", "the silence that ends a request")
@@ -54,5 +66,31 @@ class ServerOptions:
         key = self.api_key
         if key is not None and not (key and all("!" <= letter <= "~" for letter in key)):
             raise RefusedError("The API key must be printable ASCII, not empty and without spaces.")
-        if self.model in self.adapters:
-            raise RefusedError(f"An adapter is named {self.model!r}, like the model. Rename it.")
+        if not all(name.strip() for name in self.served_model_name):
+            raise RefusedError("A --served-model-name is empty.")
+        for name in (*self.names, self.model):
+            if name in self.adapters:
+                raise RefusedError(f"An adapter is named {name!r}, like the model. Rename it.")
+        for origin in self.allow_origin:
+            if not _ORIGIN.fullmatch(origin):
+                raise RefusedError(
+                    f"--allow-origin takes a scheme and a host, as in https://example.com or "
+                    f"http://example.com:3000, not {origin!r}. Name each site: there is no wildcard."
+                )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The model's, in requests and replies. A request that names none gets the first."""
+        return tuple(dict.fromkeys((*self.served_model_name, plain_name(self.model))))
+
+    def shown(self, asked: str | None) -> str:
+        """What a reply calls the model or adapter that a request named."""
+        if not asked:
+            return self.names[0]
+        return plain_name(asked) if asked == self.model else asked
+
+    @property
+    def origins(self) -> list[str]:
+        """As a browser spells them: in lower case, with no slash and no default port."""
+        spelled = (origin.lower().removesuffix("/") for origin in self.allow_origin)
+        return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", each) for each in spelled]

@@ -166,5 +166,4 @@ class Orders:
 def _sequences(request: Request) -> int:
     if not request.labels:
         return request.sampling.n
-    # At most one more for each label that begins like another.
-    return 1 + len(request.labels) - len({label[0] for label in request.labels})
+    return max(1, sum(len(label) > 1 for label in request.labels))

@@ -3,20 +3,23 @@
 import asyncio
 import datetime
 import json
+import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rowmill.engine.request import Request, new_id
 from rowmill.errors import PromptError, RefusedError
 from rowmill.models.config import read_config
 from rowmill.models.hub import locate
-from rowmill.openai import ApiError, Call, encode_prompts, parse_call
+from rowmill.openai import ApiError, Call, Endpoint, encode_prompts
 from rowmill.options import Options
 from rowmill.server.classify import ClassifyBody
 from rowmill.server.options import MAX_BODY_BYTES, MAX_N, MAX_SEQUENCES, ServerOptions
 from rowmill.server.service import Service
+from rowmill.server.tokenizing import DetokenizeBody, TokenizeBody
 from rowmill.tasks.prompt import PromptTask
 from rowmill.tasks.task import ModelView
 from rowmill.text.prompts import Prompt, PromptEncoder
@@ -28,6 +31,7 @@ T = TypeVar("T")
 # every stream up, so it goes to a thread, behind a bounded number of bytes.
 SHORT_BYTES = 4096
 BACKLOG_BYTES = 8 * MAX_BODY_BYTES
+_HAS_A_GRAMMAR = re.compile(rb'format"|"tools"|"guided_|"structured_outputs"')  # slow to check
 
 
 def too_large() -> ApiError:
@@ -50,7 +54,7 @@ class Reader:
 
     async def read(self, parse: Callable[[bytes], T], data: bytes) -> T:
         """`parse` is one of the methods below."""
-        if len(data) <= SHORT_BYTES and b"response_format" not in data:
+        if len(data) <= SHORT_BYTES and not _HAS_A_GRAMMAR.search(data):
             return parse(data)
         if self._backlog + len(data) > BACKLOG_BYTES:
             message = "Too many large requests are being read. Try again shortly."
@@ -64,11 +68,23 @@ class Reader:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def chat(self, data: bytes) -> tuple[Call, list[Request]]:
-        return self._generation(parse_call(_decoded(data), chat=True))
+    def generation(
+        self, endpoint: Endpoint, model: str | None, data: bytes
+    ) -> tuple[Call, list[Request]]:
+        """`model` serves if the body names none."""
+        call = endpoint.parse(_decoded(data), None)
+        return self._generation(call if call.model or not model else replace(call, model=model))
 
-    def completion(self, data: bytes) -> tuple[Call, list[Request]]:
-        return self._generation(parse_call(_decoded(data), chat=False))
+    def tokenization(self, data: bytes) -> dict[str, Any]:
+        body = TokenizeBody.read(_decoded(data))
+        self.adapter(body.model)
+        return body.reply(self._encoder, self._model.context)
+
+    def detokenization(self, data: bytes) -> dict[str, Any]:
+        body = DetokenizeBody.read(_decoded(data))
+        self.adapter(body.model)
+        self._check_tokens(body.tokens, "tokens")
+        return body.reply(self.tokenizer)
 
     def classification(self, data: bytes) -> tuple[ClassifyBody, PromptTask, list[Request]]:
         body = ClassifyBody.read(_decoded(data))
@@ -97,13 +113,13 @@ class Reader:
     def adapter(self, model: str | None) -> str | None:
         """The adapter that a request's `model` names, or None for the base model."""
         options = self._options
-        if not model or model == options.model:
+        if not model or model == options.model or model in options.names:
             return None
         if model in options.adapters:
             return model
         raise ApiError(
             f"The model {model!r:.200} does not exist. "
-            f"This server has: {', '.join((options.model, *options.adapters))}.",
+            f"This server has: {', '.join((*options.names, *options.adapters))}.",
             status=404,
             param="model",
             code="model_not_found",
@@ -116,10 +132,9 @@ class Reader:
             message = f"{param} is {call.sampling.n}, and the limit is {MAX_N}."
             raise ApiError(message, param=param, code="invalid_value")
         self._check_tokens((entry.token for entry in call.sampling.logit_bias), "logit_bias")
-        param = "messages" if call.chat else "prompt"
-        _check_count(call.prompts, param)
+        _check_count(call.prompts, call.param)
         requests = call.requests(self._encoder, self._model.context, adapter)
-        self._check_tokens((max(request.prompt) for request in requests), param)
+        self._check_tokens((max(request.prompt) for request in requests), call.param)
         return call, requests
 
     def _check_tokens(self, tokens: Iterable[int], param: str) -> None:

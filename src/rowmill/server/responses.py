@@ -54,7 +54,7 @@ def watching(order: Order, receive: Receive) -> Iterator[None]:
         task.cancel()
 
 
-async def stream(order: Order, reply: Reply, send: Send, *, include_usage: bool) -> int:
+async def stream(order: Order, reply: Reply, send: Send) -> int:
     """Returns the status to count. Raises ApiError only if nothing has been sent."""
     with suppress(TimeoutError):
         async with asyncio.timeout(STATUS_SECONDS):
@@ -70,16 +70,26 @@ async def stream(order: Order, reply: Reply, send: Send, *, include_usage: bool)
         if order.done and (order.error is not None or not behind):
             break
         if chunks:
-            await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
+            await send(
+                {"type": "http.response.body", "body": _events(reply, chunks), "more_body": True}
+            )
         if behind:
             await asyncio.sleep(0)
-    if order.error is not None:
-        chunks.append(order.error.body())
-    elif include_usage:
-        chunks.append(reply.usage_chunk(order.results()))
-    await send({"type": "http.response.body", "body": _events(chunks) + b"data: [DONE]\n\n"})
-    return 200 if order.error is None else order.error.status
+    status = 200
+    try:
+        results = order.results()
+        chunks += (
+            await asyncio.to_thread(reply.ending, results) if reply.slow else reply.ending(results)
+        )
+    except ApiError as error:
+        chunks += reply.failure(error)
+        status = error.status
+    last = b"" if reply.NAMED_EVENTS else b"data: [DONE]\n\n"
+    await send({"type": "http.response.body", "body": _events(reply, chunks) + last})
+    return status
 
 
-def _events(chunks: list[dict[str, Any]]) -> bytes:
+def _events(reply: Reply, chunks: list[dict[str, Any]]) -> bytes:
+    if reply.NAMED_EVENTS:
+        return "".join([f"event: {c['type']}\ndata: {_dumps(c)}\n\n" for c in chunks]).encode()
     return "".join([f"data: {_dumps(chunk)}\n\n" for chunk in chunks]).encode()

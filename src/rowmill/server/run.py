@@ -13,6 +13,7 @@ from typing import Any
 import uvicorn
 
 from rowmill.errors import RefusedError, RowmillError
+from rowmill.models.hub import plain_name
 from rowmill.server.access import is_loopback
 from rowmill.server.app import HttpFront
 from rowmill.server.connections import Connections
@@ -154,7 +155,7 @@ class _Fronts:
             log.info("Plain text on tcp://%s", address_of(tcp))
         if self._options.api_key is None and not is_loopback(http.getsockname()[0]):
             log.warning("Anyone who reaches this port can use the model. Set --api-key.")
-        log.info("Serving %s on http://%s", self._options.model, address_of(http))
+        log.info("Serving %s on http://%s", plain_name(self._options.model), address_of(http))
 
     async def drain(self, urged: asyncio.Event) -> None:
         log.info("Finishing the requests in flight. A second signal stops at once.")

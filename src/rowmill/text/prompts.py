@@ -94,7 +94,9 @@ class PromptEncoder:
             )
         items: list[Any] = list(prompt)
         if items and isinstance(items[0], Mapping):
-            return self._encode_messages(checked_messages(items), raw, system, max_tokens, variables)
+            return self._encode_messages(
+                checked_messages(items), raw, system, max_tokens, variables
+            )
         ids = _checked_ids(items)
         return _encoded(ids[:max_tokens], max_tokens is not None and len(ids) > max_tokens)
 
@@ -148,7 +150,12 @@ class PromptEncoder:
         return _encoded(*fit(self.tokenizer, build, values, max_tokens))
 
     def _encode_messages(
-        self, messages: list[Message], raw: bool, system: str | None, max_tokens: int | None, variables: Mapping[str, Any] | None
+        self,
+        messages: list[Message],
+        raw: bool,
+        system: str | None,
+        max_tokens: int | None,
+        variables: Mapping[str, Any] | None,
     ) -> Encoded:
         if raw:
             raise PromptError("Messages need the chat template, which raw skips. Give a string.")
@@ -157,7 +164,8 @@ class PromptEncoder:
 
         def build(values: Mapping[str, str]) -> list[int]:
             return self._conversation(
-                [m | {"content": values.get(str(i), m["content"])} for i, m in enumerate(messages)], variables
+                [m | {"content": values.get(str(i), m["content"])} for i, m in enumerate(messages)],
+                variables,
             )
 
         contents = {str(i): m["content"] for i, m in enumerate(messages) if m["role"] != "system"}
@@ -193,7 +201,9 @@ class PromptEncoder:
         middle = whole[frame.head_length : len(whole) - frame.tail_length]
         return frame.head_ids + self.tokenizer.encode(middle) + frame.tail_ids
 
-    def _conversation(self, messages: list[Message], variables: Mapping[str, Any] | None = None) -> list[int]:
+    def _conversation(
+        self, messages: list[Message], variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
         self._check_size("".join(m["content"] for m in messages))
         if not self.chat:
             self._warn_plain()

@@ -63,10 +63,14 @@ class Toolbox:
             marks = "|".join(map(re.escape, form.marks))
             pieces = filter(None, re.split(f"({marks})", text) if marks else [text])
             tokens = form.tokens
-            return " ".join(rules.token(tokens[p]) if p in tokens else rules.literal(p) for p in pieces)
+            return " ".join(
+                rules.token(tokens[p]) if p in tokens else rules.literal(p) for p in pieces
+            )
 
         def call(tool: Tool) -> str:
-            return f"{spell(form.before + tool.name + form.middle)} {rules.parts_of(tool.schema)[0]}"
+            return (
+                f"{spell(form.before + tool.name + form.middle)} {rules.parts_of(tool.schema)[0]}"
+            )
 
         named = [f"call: ({' | '.join(map(call, self.allowed))}) {spell(form.after)}"]
         opening, more = spell(form.opening), ""
@@ -109,7 +113,9 @@ def conversation_for(
         return _instructed(_results_as_text(turns), toolbox), {}
     if toolbox is None:
         return turns, {}
-    return turns, {"tools": [{"type": "function", "function": t.described()} for t in toolbox.shown]}
+    return turns, {
+        "tools": [{"type": "function", "function": t.described()} for t in toolbox.shown]
+    }
 
 
 def _with_short_ids(message: Message) -> Message:
