@@ -85,6 +85,7 @@ Query to_query(nb::handle asked, int vocabulary) {
   }
   query.temperature = nb::cast<double>(asked.attr("temperature"));
   query.top_p = nb::cast<double>(asked.attr("top_p"));
+  query.min_p = nb::cast<double>(asked.attr("min_p"));
   query.uniform = nb::cast<double>(asked.attr("uniform"));
   if (!nb::try_cast(asked.attr("top_k"), query.top_k)) query.top_k = 0;  // beyond any vocabulary
   query.alternatives.resize(std::clamp(nb::cast<int>(asked.attr("alternatives")), 0, vocabulary));

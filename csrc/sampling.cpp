@@ -67,6 +67,10 @@ int token_at(const Sampler& sampler, const float* mass, int count, float least, 
 int sample(const Sampler& sampler, const float* mass, int count, double total, const Query& query,
            float* scratch) {
   float least = kLeastMass;
+  if (query.min_p > least) {  // the likeliest token's mass is 1
+    least = static_cast<float>(query.min_p);
+    total = sampler.total(mass, count, least);
+  }
   if (query.top_k > 0 && query.top_k < count) {
     least = sampler.threshold(mass, count, least, static_cast<double>(query.top_k), true, scratch);
     total = sampler.total(mass, count, least);

@@ -26,7 +26,7 @@ struct Query {
   Ints probed;                           // if any, their `logits` are wanted, and nothing is drawn
   std::vector<const float*> exact_rows;  // of the head, for each of `probed`; or empty
   bool normalised = false;               // `logits` are wanted as log-probabilities
-  double temperature = 0, top_p = 1, uniform = 0;
+  double temperature = 0, top_p = 1, min_p = 0, uniform = 0;
   int64_t top_k = 0;
   std::optional<Edits> edits;
 

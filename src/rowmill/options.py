@@ -139,6 +139,7 @@ class Options:
         values = {name: getattr(self, name) for name in (*SAMPLING, "schema", *group("library"))}
         if self.max_new_tokens is None:
             values["max_new_tokens"] = max(new_tokens, self.min_new_tokens)
+        check_integer("max_new_tokens", values["max_new_tokens"], 1)
         return Sampling(**values)
 
     def engine_settings(self, use: Use = "job") -> EngineSettings:

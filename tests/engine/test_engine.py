@@ -35,6 +35,10 @@ def samples(engine, sampling=SAMPLED, **fields):
         ({"labels": ((1,), (2,)), "started": (Choice(1, 0.0),)}, "first tokens"),
         ({"started": (Choice(1, 0.0),) * 2}, "first tokens"),
         ({"sampling": Sampling(logit_bias=(TokenBias(99, 1),))}, "token 99"),
+        ({"sampling": Sampling(0)}, "max_new_tokens"),
+        ({"sampling": Sampling(thinking_end=(8,))}, "token 8"),
+        ({"prompt_logprobs": 101}, "prompt_logprobs"),
+        ({"prompt_logprobs": 0, "labels": ((1,), (2,))}, "prompt_logprobs"),
         ({"sampling": Sampling(stop=("a",))}, "tokenizer"),
     ],
 )

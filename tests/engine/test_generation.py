@@ -165,6 +165,26 @@ def test_every_sample_of_a_random_model_fits_a_nested_schema(tokenizer):
         jsonschema.validate(parse_output(sample.text, sample.finish_reason), schema)
 
 
+@pytest.mark.parametrize(
+    ("script", "thoughts"),
+    [((80, 90, 80, 90, 91), (80, 90, 80, 90, 91)), ((80, 91, END), (80, 91, END, 90, 91))],
+)
+def test_a_schema_applies_after_the_thoughts_even_if_the_model_would_end_in_them(
+    tokenizer, script, thoughts
+):
+    schema = schema_text(TWO_STRINGS)
+    sample, stream = generate(tokenizer, saying(*script), schema=schema, thinking_end=(90, 91))
+    assert (sample.token_ids[:5], sample.finish_reason) == (thoughts, "stop")
+    jsonschema.validate(json.loads("".join(stream[5:])), TWO_STRINGS)
+
+
+def test_min_p_leaves_out_the_tokens_far_below_the_likeliest(tokenizer):
+    logits = np.zeros(400)
+    logits[[70, 80]] = 3, 2
+    settings = {"temperature": 1.0, "min_p": 0.3, "max_new_tokens": 30}
+    assert set(generate(tokenizer, lambda *_: logits, **settings)[0].token_ids) == {70, 80}
+
+
 def test_a_grammar_that_fails_midway_costs_only_its_own_request(tokenizer, monkeypatch):
     masks, mask = iter(range(3)), Matcher.mask
 
@@ -184,7 +204,8 @@ def test_a_grammar_that_fails_midway_costs_only_its_own_request(tokenizer, monke
 @pytest.mark.parametrize(
     "fields",
     [
-        {"max_new_tokens": 0},
+        {"max_new_tokens": -1},
+        {"min_p": 1.5},
         {"max_new_tokens": 2.5},
         {"min_new_tokens": 300},
         {"temperature": float("nan")},

@@ -47,6 +47,7 @@ def choose(logits: Floats, draw: Draw) -> Choice:
 def sample(scores: Floats, draw: Draw) -> int:
     with np.errstate(over="ignore"):
         mass = np.exp((scores.astype(np.float64) - scores.max()) / draw.temperature)
+    mass[mass < draw.min_p] = 0
     if 0 < draw.top_k < len(mass):
         mass[mass < np.partition(mass, -draw.top_k)[-draw.top_k]] = 0
     if draw.top_p < 1:

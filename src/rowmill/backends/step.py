@@ -28,8 +28,9 @@ class Edits:
 class Draw:
     """Asks for a next token.
 
-    Temperature 0 takes the first of the likeliest. Otherwise top-k and then top-p each set a
-    threshold, which tied tokens pass together, and `uniform` picks among the rest in token order.
+    Temperature 0 takes the first of the likeliest. Otherwise min-p, top-k and top-p in turn each
+    set a threshold, which tied tokens pass together, and `uniform` picks among the rest in token
+    order.
     """
 
     temperature: float = 0.0
@@ -38,6 +39,7 @@ class Draw:
     uniform: float = 0.0  # in [0, 1)
     alternatives: int = 0  # how many of the likeliest tokens to report
     edits: Edits | None = None
+    min_p: float = 0.0  # as a share of the likeliest token's probability, after the temperature
 
 
 @dataclass(frozen=True, slots=True)

@@ -63,7 +63,7 @@ class SplitEngine:
         self._threads = ThreadPoolExecutor(MAX_REMOTE, "rowmill-prefill")
         self._queued: deque[Request] = deque()
         self._remote: dict[int, _RemotePrefill] = {}
-        self._cached_tokens: dict[int, int] = {}  # by request: what its Prompt engine reused
+        self._prefilled: dict[int, Result] = {}  # by request: what its Prompt engine reported
         self._arrival = threading.Event()
         self._unsplit = 0
         self._warned = -math.inf
@@ -88,7 +88,7 @@ class SplitEngine:
         self._queued = deque(request for request in self._queued if request.id != request_id)
         if remote := self._remote.pop(request_id, None):
             remote.cancelled.set()
-        self._cached_tokens.pop(request_id, None)
+        self._prefilled.pop(request_id, None)
         self._engine.abort(request_id)
 
     def step(self) -> list[Event]:
@@ -98,8 +98,12 @@ class SplitEngine:
         events: list[Event] = [*self._receive()]
         self._send()
         for event in self._engine.step():
-            if isinstance(event, Result) and event.id in self._cached_tokens:
-                event = replace(event, cached_prompt_tokens=self._cached_tokens.pop(event.id))
+            if isinstance(event, Result) and (first := self._prefilled.pop(event.id, None)):
+                event = replace(
+                    event,
+                    cached_prompt_tokens=first.cached_prompt_tokens,
+                    prompt_logprobs=first.prompt_logprobs,
+                )
             events.append(event)
         return events
 
@@ -111,7 +115,7 @@ class SplitEngine:
         self._queued.clear()
         for request_id in list(self._remote):
             self.abort(request_id)
-        self._cached_tokens.clear()
+        self._prefilled.clear()
         self._engine.reset()
 
     def close(self) -> None:
@@ -146,7 +150,7 @@ class SplitEngine:
                     room -= self._pages(request) + request.sampling.n
                     if room < 0 and self._engine.busy:
                         continue
-                if not request.generates:
+                if not request.generates or not request.sampling.max_new_tokens:
                     results.append(replace(prefilled.computed.result, id=request.id))
                 else:
                     self._start_decoding(request, prefilled)
@@ -166,8 +170,8 @@ class SplitEngine:
         if prefilled.pages:
             self._engine.adopt(request.id, request.prompt, request.adapter, prefilled.pages)
             self._engine.abort(request.id)  # a server keeps idle pages, and the request finds them
-        self._engine.add(replace(request, started=started))
-        self._cached_tokens[request.id] = result.cached_prompt_tokens
+        self._engine.add(replace(request, started=started, prompt_logprobs=None))
+        self._prefilled[request.id] = result
 
     def _compute_here(self, request: Request, reason: str) -> None:
         self._engine.add(request)

@@ -146,7 +146,8 @@ class LinkServer:
         if call.request is None or self._identity.role != "Prompt":
             raise PromptError("Only a Prompt engine can be given a request, and it needs one.")
         sampling = call.request.sampling
-        first = replace(sampling, max_new_tokens=1, min_new_tokens=min(1, sampling.min_new_tokens))
+        most, least = min(1, sampling.max_new_tokens), min(1, sampling.min_new_tokens)
+        first = replace(sampling, max_new_tokens=most, min_new_tokens=least)
         self._store.start([replace(call.request, id=call.key, sampling=first, stream=False)])
         return _LinkReply(HTTPStatus.OK)
 

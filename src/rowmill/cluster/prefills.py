@@ -40,9 +40,11 @@ class PrefillRouter:
     def compute(self, request: Request, cancelled: threading.Event) -> Prefilled:
         """Try each engine that is up. Raises DeclinedError, with the last reason, if all fail."""
         sampling = request.sampling
+        # The first tokens come back as logprobs.
+        logprobs = (sampling.logprobs or 0) if sampling.max_new_tokens else sampling.logprobs
         request = replace(
             request,
-            sampling=replace(sampling, stop=(), logprobs=sampling.logprobs or 0),
+            sampling=replace(sampling, stop=(), logprobs=logprobs),
             hold=request.generates and sampling.max_new_tokens > 1,
         )
         untried, reason = list(self._links), "No Prompt engine is up."

@@ -258,17 +258,17 @@ class Engine:
             group.first_answer_at = time.perf_counter()
         try:
             delta = branch.accept(answer)
+            group.unfinished -= branch.finished
+            next_round = [] if group.unfinished else group.next_round()
         except PromptError as error:
             self._fail(group, str(error))
             return
-        self._counts["output_tokens"] += group.request.generates
+        self._counts["output_tokens"] += branch.generates
         if delta is not None:
             self._events.append(delta)
         if branch.finished:
-            group.unfinished -= 1
-            if group.unfinished == 0:
-                for later in group.next_round():  # first in line, while the prompt is cached
-                    self._scheduler.add(later, first=True)
+            for later in next_round:  # first in line, while the prompt is cached
+                self._scheduler.add(later, first=True)
             if group.request.hold and group.unfinished == 0 and branch.pages:
                 self._holds.keep(group.request.id, branch, len(group.request.prompt))
             self._scheduler.remove(branch)

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,12 +12,12 @@ import xxhash
 
 from rowmill.backends.step import Answer, Choice, Draw, Edits, Query
 from rowmill.engine.group import Branch, SequenceGroup
+from rowmill.engine.masks import Constraint, only
 from rowmill.engine.request import Delta, FinishReason, Request, Result, Sample
 from rowmill.errors import PromptError
 
 if TYPE_CHECKING:
     from rowmill.text.detokenizer import Detokenizer
-    from rowmill.text.schema import Matcher
 
 NOT_FINITE = (
     "The model's output is not a number. Its weights may be damaged, or overflow this precision."
@@ -36,28 +37,90 @@ class Ending:
 
 
 class Generation(SequenceGroup):
-    def __init__(self, request: Request, ending: Ending) -> None:
+    """If the prompt is to be scored, that is a round of its own, before the samples'."""
+
+    def __init__(
+        self, request: Request, ending: Ending, add_sampler: "Callable[[Generation], Sampler]"
+    ) -> None:
         super().__init__(request)
         self.ending = ending
         self.samples: dict[int, Sample] = {}
+        self.prompt_logprobs: list[Choice] = []
+        self.samplers = 0
+        self._add_sampler = add_sampler
+
+    def next_round(self) -> list[Branch]:
+        count = self.request.sampling.n - self.samplers if self.ending.new_tokens else 0
+        return [self._add_sampler(self) for _ in range(count)]
 
     def result(self) -> Result:
-        samples = tuple(sample for _, sample in sorted(self.samples.items()))
-        return Result(self.request.id, len(self.request.prompt), samples=samples)
+        request, sampling = self.request, self.request.sampling
+        empty = Sample("", (), 0.0, "length", None if sampling.logprobs is None else ())
+        return Result(
+            request.id,
+            len(request.prompt),
+            samples=tuple(self.samples.get(index, empty) for index in range(sampling.n)),
+            prompt_logprobs=tuple(self.prompt_logprobs),
+        )
+
+
+class PromptScorer(Branch):
+    """Draws each of the prompt's tokens from a mask that allows no other.
+
+    The cache holds no logits, so it computes even the tokens that are cached.
+    """
+
+    scores_prompt = True
+
+    def __init__(self, group: Generation, adapter: int, vocabulary: int) -> None:
+        super().__init__(group, adapter)
+        self._choices = group.prompt_logprobs
+        self._vocabulary = vocabulary
+
+    @property
+    def first_output(self) -> int:
+        return len(self._choices)
+
+    def queries(self, count: int) -> list[Query]:
+        request, none = self.group.request, np.zeros(0, np.int32)
+        # The last token is computed too, so that LongRoPE sees the whole prompt's length.
+        following = (*request.prompt[self.first_output + 1 : self.first_output + 1 + count], 0)
+        return [
+            Draw(
+                alternatives=request.prompt_logprobs or 0,
+                edits=Edits(none, 1.0, none, none.view(np.float32), only(token, self._vocabulary)),
+            )
+            for token in following[:count]
+        ]
+
+    def accept(self, answer: Answer) -> None:
+        assert isinstance(answer, Choice)
+        if not math.isfinite(answer.logprob):
+            raise PromptError(NOT_FINITE)
+        self.finished = len(self._choices) == len(self.tokens) - 1
+        if not self.finished:
+            self._choices.append(answer)
 
 
 class Sampler(Branch):
+    generates = True
+
     def __init__(
-        self, group: Generation, adapter: int, text: "Detokenizer | None", matcher: "Matcher | None"
+        self,
+        group: Generation,
+        adapter: int,
+        text: "Detokenizer | None",
+        constraint: Constraint | None,
     ) -> None:
-        self._index = len(group.branches)
         super().__init__(group, adapter)
+        self._index = group.samplers
+        group.samplers += 1
         self._generation = group
         self._sampling = sampling = group.request.sampling
         self._text = text
-        self._matcher = matcher
+        self._constraint = constraint
         # Worked out before a step is planned: a grammar that fails must not spoil the step.
-        self._allowed = None if matcher is None else matcher.mask()
+        self._allowed = None if constraint is None else constraint.mask()
         self._pieces: list[str] = []
         self._choices: list[Choice] = []
         self._seen = set(self.tokens) if sampling.repetition_penalty != 1 else None
@@ -71,7 +134,7 @@ class Sampler(Branch):
         return len(self._choices) + 1 >= self._generation.ending.new_tokens
 
     def query_ahead(self) -> Draw | None:
-        if self._seen is None and self._counts is None and self._matcher is None:
+        if self._seen is None and self._counts is None and self._constraint is None:
             return self._draw(len(self._choices) + 1)
         return None
 
@@ -92,14 +155,13 @@ class Sampler(Branch):
             self._counts[token] += 1
 
         is_end = token in ending.tokens
-        stopped = is_end and (self._matcher is not None or not self._sampling.ignore_eos)
+        stopped = is_end and self._constraint is None and not self._sampling.ignore_eos
         text = ""
         if self._text is not None and not is_end:
             text = self._text.push(token)
             stopped = self._text.stopped
-        if self._matcher is not None and not stopped:
-            self._matcher.accept(token)
-            stopped = self._matcher.finished
+        if self._constraint is not None and not stopped:
+            stopped = self._constraint.accept(token, is_end=is_end)
 
         reason: FinishReason | None = None
         if stopped or len(self._choices) >= ending.new_tokens:
@@ -110,8 +172,8 @@ class Sampler(Branch):
         self._pieces.append(text)
         if reason is not None:
             self._finish(reason)
-        elif self._matcher is not None:
-            self._allowed = self._matcher.mask()
+        elif self._constraint is not None:
+            self._allowed = self._constraint.mask()
         request = self.group.request
         return Delta(request.id, self._index, text, answer, reason) if request.stream else None
 
@@ -136,6 +198,7 @@ class Sampler(Branch):
             else 0.0,
             s.logprobs or 0,
             self._edits(index),
+            s.min_p,
         )
 
     def _edits(self, index: int) -> Edits | None:
@@ -144,9 +207,9 @@ class Sampler(Branch):
         for token, count in (self._counts or {}).items():
             penalty = sampling.presence_penalty + sampling.frequency_penalty * count
             bias[token] = bias.get(token, 0.0) - penalty
-        if index < sampling.min_new_tokens and self._matcher is None:
+        if index < sampling.min_new_tokens and self._allowed is None:
             bias.update(dict.fromkeys(self._generation.ending.tokens, -math.inf))
-        if not bias and self._seen is None and self._matcher is None:
+        if not bias and self._seen is None and self._allowed is None:
             return None
         return Edits(
             penalised=np.fromiter(self._seen or (), np.int32),

@@ -32,6 +32,8 @@ class SequenceGroup(ABC):
 class Branch(Sequence, ABC):
     """One sample of a request, one node of its labels' tree, or its prompt alone."""
 
+    generates = False  # whether each answer adds a token to it
+
     def __init__(
         self, group: SequenceGroup, adapter: int, beyond_prompt: tuple[int, ...] = ()
     ) -> None:

@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from rowmill.backends.protocol import Shape
-from rowmill.engine.generation import Ending, Generation, Sampler
+from rowmill.engine.generation import Ending, Generation, PromptScorer, Sampler
 from rowmill.engine.group import SequenceGroup
+from rowmill.engine.masks import Constraint
 from rowmill.engine.pooling import StatesOnly, StateSums
-from rowmill.engine.request import MAX_LABEL_BIAS, Pooling, Request
+from rowmill.engine.request import MAX_LABEL_BIAS, MAX_LOGPROBS, Pooling, Request, check_integer
 from rowmill.engine.scoring import Scoring
 from rowmill.errors import PromptError
 from rowmill.text.detokenizer import Detokenizer
@@ -41,6 +42,12 @@ class Intake:
                 "This model is an encoder: it makes embeddings, and cannot write text or score "
                 "labels. Use a causal language model."
             )
+        if request.prompt_logprobs is not None:
+            check_integer("prompt_logprobs", request.prompt_logprobs, 0, MAX_LOGPROBS)
+            if request.started or not request.generates:
+                raise PromptError(
+                    "prompt_logprobs cannot go with labels, hidden states or first tokens."
+                )
         if request.generates:
             return self._samples(request, adapter)
         if request.started:
@@ -79,7 +86,10 @@ class Intake:
 
     def _samples(self, request: Request, adapter: int) -> Generation:
         sampling, tokenizer = request.sampling, self._tokenizer
-        self._check_length(len(request.prompt), 1)
+        if request.prompt_logprobs is None:
+            check_integer("max_new_tokens", sampling.max_new_tokens, 1)
+        self._check_length(len(request.prompt), min(1, sampling.max_new_tokens))
+        self._check_tokens("thinking_end", sampling.thinking_end)
         self._check_tokens("logit_bias", [entry.token for entry in sampling.logit_bias])
         self._check_tokens("The first tokens", [choice.token for choice in request.started])
         if request.started and len(request.started) != sampling.n:
@@ -87,12 +97,22 @@ class Intake:
         if tokenizer is None and (sampling.stop or sampling.schema):
             raise PromptError("Stop strings and schemas need a tokenizer, and this model has none.")
         room = self._shape.context - len(request.prompt)
-        group = Generation(request, Ending(self._end_tokens, min(sampling.max_new_tokens, room)))
-        for _ in range(sampling.n):
-            text = Detokenizer(tokenizer, sampling.stop, request.prompt) if tokenizer else None
-            matcher = self._grammars.matcher(sampling.schema) if sampling.schema else None
-            Sampler(group, adapter, text, matcher)
+        ending = Ending(self._end_tokens, min(sampling.max_new_tokens, room))
+        group = Generation(request, ending, self._sampler)
+        if request.prompt_logprobs is None:
+            group.next_round()
+        else:
+            PromptScorer(group, adapter, self._shape.vocabulary)
         return group
+
+    def _sampler(self, group: Generation) -> Sampler:
+        request, tokenizer = group.request, self._tokenizer
+        sampling, constraint = request.sampling, None
+        text = Detokenizer(tokenizer, sampling.stop, request.prompt) if tokenizer else None
+        if sampling.schema:
+            matcher = self._grammars.matcher(sampling.schema)
+            constraint = Constraint(matcher, sampling.thinking_end, self._shape.vocabulary)
+        return Sampler(group, self._adapters[request.adapter], text, constraint)
 
     @cached_property
     def _grammars(self) -> "Grammars":

@@ -29,7 +29,7 @@ class TokenBias:
 class Sampling:
     """How to generate. Making one checks it."""
 
-    max_new_tokens: int = 256  # cut to the context that is left
+    max_new_tokens: int = 256  # cut to the context that is left; 0 only with `prompt_logprobs`
     min_new_tokens: int = 0  # end tokens are banned until then
     temperature: float = 0.0
     top_p: float = 1.0
@@ -44,9 +44,13 @@ class Sampling:
     logprobs: int | None = None  # alternatives to report for each token
     ignore_eos: bool = False
     schema: str | None = None  # a JSON Schema, as JSON
+    min_p: float = 0.0  # applies after the temperature, and before top-k and top-p
+    # If given, the schema applies only once the model has written these tokens. An end token
+    # before them does not end the sample: they are written next, and then the schema applies.
+    thinking_end: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        check_integer("max_new_tokens", self.max_new_tokens, 1)
+        check_integer("max_new_tokens", self.max_new_tokens, 0)
         check_integer("min_new_tokens", self.min_new_tokens, 0, self.max_new_tokens)
         check_integer("top_k", self.top_k, 0)
         check_integer("seed", self.seed, -(2**63), 2**64 - 1)
@@ -55,6 +59,7 @@ class Sampling:
             check_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
         check_number("temperature", self.temperature, 0, 1000)
         check_number("top_p", self.top_p, 0, 1)
+        check_number("min_p", self.min_p, 0, 1)
         check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
         check_number("presence_penalty", self.presence_penalty, -2, 2)
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
@@ -104,6 +109,8 @@ class Request:
     pooling: Pooling | None = None  # if given, nothing is generated
     label_bias: tuple[float, ...] = ()  # added to each label's log-probability, if given
     exact_labels: bool = False  # prune no label, and report Result.label_mass
+    prompt_logprobs: int | None = None  # alternatives to report for each token of the prompt
+    client: int = 0  # a server shares its steps equally between clients
 
     @property
     def generates(self) -> bool:
@@ -147,6 +154,7 @@ class Result:
     # estimates, unless the request is exact.
     label_scores: tuple[float, ...] = ()
     label_mass: float | None = None  # the labels' total probability, before any bias
+    prompt_logprobs: tuple[Choice, ...] = ()  # one for each token after the first, if asked for
 
 
 Event = Delta | Result

@@ -8,6 +8,8 @@ from rowmill.engine.prefix_tree import Match, Page, PrefixTree
 from rowmill.engine.sequence import Sequence
 from rowmill.engine.waiting import S, Waiting
 
+LEAST_LOGIT_ROWS = 64  # that a step may hold, however few sequences run
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -89,7 +91,7 @@ class Scheduler(Generic[S]):
         preemptions = self.preemptions
         for sequence in self.running:  # preemption shortens the list from its end
             decodes = sequence.pending == 1
-            count = 1 if decodes else min(sequence.pending, room, share)
+            count = 1 if decodes else min(self._most(sequence, plan), room, share)
             if count and self._make_room(sequence, count, plan):
                 count = self._advance(sequence, count, plan)
                 room -= 0 if decodes else count
@@ -98,7 +100,7 @@ class Scheduler(Generic[S]):
             newcomer = self._next_admission()
             if newcomer is None or not self._admit(newcomer, plan):
                 break
-            room -= self._advance(newcomer, min(newcomer.pending, room), plan)
+            room -= self._advance(newcomer, min(self._most(newcomer, plan), room), plan)
         return plan
 
     def commit(self, plan: Plan[S]) -> None:
@@ -227,6 +229,13 @@ class Scheduler(Generic[S]):
         outputs = max(0, sequence.computed - sequence.first_output)
         plan.chunks.append(Chunk(sequence, start, sequence.computed, outputs))
         return count
+
+    def _most(self, sequence: S, plan: Plan[S]) -> int:
+        """The longest chunk that it may have. A scored prompt's is bounded by its logits."""
+        if not sequence.scores_prompt:
+            return sequence.pending
+        rows = max(self.budget.sequences, LEAST_LOGIT_ROWS) - sum(c.outputs for c in plan.chunks)
+        return min(sequence.pending, sequence.first_output - sequence.computed + max(1, rows))
 
     def _start_again(self, sequence: S) -> None:
         self.running.remove(sequence)

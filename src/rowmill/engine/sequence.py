@@ -12,6 +12,8 @@ class Sequence:
     Positions from `first_output` on get logits. At its end a sequence gains a token or is done.
     """
 
+    scores_prompt = False  # whether it needs a whole row of logits at every position
+
     def __init__(self, tokens: list[int], adapter: int = 0) -> None:
         self.tokens = tokens
         self.adapter = adapter

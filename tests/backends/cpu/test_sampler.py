@@ -44,10 +44,10 @@ def assert_same_choices(vocabulary, draws, weights=RandomWeights):
 def test_every_setting_picks_the_references_token(isa, vocabulary, weights):
     random = np.random.default_rng(vocabulary)
     draws = [
-        Draw(temperature, top_k, top_p, random.random(), alternatives=3 * (top_k == 1))
+        Draw(temperature, top_k, top_p, random.random(), 3 * (top_k == 1), min_p=min_p)
         for temperature in (0, 1e-300, 0.3, 1, 2.5)
         for top_k in (0, 1, 7, 900, 10**30)
-        for top_p in (0, 0.37, 0.93, 1)
+        for top_p, min_p in ((0, 0), (0.37, 0), (0.93, 0), (1, 0), (0.6, 0.2), (1, 1))
     ]
     assert_same_choices(vocabulary, draws, weights)
 

@@ -59,6 +59,14 @@ def test_rows_with_different_settings_each_get_the_reference_choice(check):
     assert len(set(check(random_rows(len(draws)), draws))) > 6
 
 
+def test_min_p_applies_after_the_temperature_and_before_top_p(check):
+    rows = np.full((4, SIZE), -50.0)
+    rows[:, [10, 20, 30]] = np.log([0.5, 0.3, 0.2])
+    settings = [(1, 1, 0.5), (2, 1, 0.5), (1, 0.6, 0.5), (1, 1, 1)]
+    draws = [Draw(heat, 0, top_p, 0.99, min_p=min_p) for heat, top_p, min_p in settings]
+    assert check(rows, draws) == [20, 30, 10, 10]
+
+
 def test_greedy_rows_take_the_first_of_equals(check):
     rows = np.zeros((3, SIZE))
     rows[0, [270, 14, 15]] = rows[1, [299, 260]] = 3

@@ -178,6 +178,7 @@ def _product(x: Tensor, values: Tensor, bias: Tensor | None, dtype: torch.dtype)
 def _sample(below_best: Tensor, draws: Tensors) -> Tensor:
     mass = (below_best / draws["temperature"]).exp_()
     if "top_k" in draws:
+        mass.masked_fill_(mass < draws["min_p"], 0)
         ranked = mass.sort(dim=1, descending=True).values
         floor = ranked.gather(1, draws["top_k"].long() - 1)
         running = ranked.masked_fill(ranked < floor, 0).cumsum(dim=1)

@@ -122,7 +122,8 @@ def _settings(draws: Sequence[Draw], vocabulary: int) -> Arrays:
         "temperature": np.array(temperatures, np.float32),
         "uniform": np.array([draw.uniform for draw in draws], np.float32),
     }
-    if any(draw.temperature and (draw.top_k or draw.top_p < 1) for draw in draws):
+    if any(d.temperature and (d.top_k or d.top_p < 1 or d.min_p) for d in draws):
+        settings["min_p"] = np.array([d.min_p or 0 for d in draws], np.float32)  # never -0.0
         settings["top_k"] = np.array([min(d.top_k or vocabulary, vocabulary) for d in draws])
         settings["top_p"] = np.array([draw.top_p for draw in draws], np.float32)
     return settings

@@ -22,9 +22,9 @@ def prefill_length(branch: Branch) -> int:
 
 
 def tokens_to_come(branch: Branch) -> int:
-    """At most. A label's tokens are fed one a step, as if they were drawn."""
+    """At most. Tokens that are scored are fed one a step, as if they were drawn."""
     request = branch.group.request
-    if request.labels:
+    if not branch.generates:
         return len(branch.tokens) - branch.first_output
     return request.sampling.max_new_tokens - (len(branch.tokens) - len(request.prompt))
 

@@ -216,7 +216,7 @@ class TransformersStepper:
         except PromptError as error:
             self._fail(group, str(error))
             return
-        self._counts["output_tokens"] += not group.request.labels
+        self._counts["output_tokens"] += branch.generates
         branch.done = branch.finished
         group.unfinished -= branch.finished
         if not group.unfinished:

@@ -81,7 +81,7 @@ def _pick(row, best, temperature, floor, goal, VOCABULARY: tl.constexpr, BLOCK: 
 
 @triton.jit
 def _draw(
-    logits, scores, temperatures, uniforms, top_ks, top_ps, chosen, logprobs, log_totals,
+    logits, scores, temperatures, uniforms, top_ks, top_ps, min_ps, chosen, logprobs, log_totals,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     index = tl.program_id(0)
@@ -117,6 +117,7 @@ def _draw(
         if sound & (temperature > 0):
             floor = tl.full([], 0, tl.int32)
             if top_ks is not None:
+                floor = tl.load(min_ps + index).to(tl.int32, bitcast=True)
                 top_k = tl.load(top_ks + index)
                 top_p = tl.load(top_ps + index)
                 if top_k < VOCABULARY:
@@ -143,7 +144,7 @@ def draw(logits: Tensor, scores: Tensor, draws: Tensors) -> SampledTokens:
     tokens = logits.new_empty(rows, dtype=torch.int32)
     picked = SampledTokens(tokens, logits.new_empty(rows), logits.new_empty(rows))
     block = min(BLOCK, power_of_two(vocabulary))
-    settings = (draws.get(name) for name in ("temperature", "uniform", "top_k", "top_p"))
+    settings = (draws.get(name) for name in ("temperature", "uniform", "top_k", "top_p", "min_p"))
     _draw[(rows,)](
         logits, scores, *settings, picked.tokens, picked.logprobs, picked.log_totals,
         vocabulary, block, num_warps=max(1, block // 512),
