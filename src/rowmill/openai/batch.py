@@ -122,7 +122,7 @@ class LineWriter:
             self._repeats += 1
             if self._repeats <= SHOWN_REPEATS:
                 log.warning(
-                    "Line %d repeats the custom_id %.80s. Both are answered, in the input's order.%s",
+                    "Line %d repeats the custom_id %.80s. Each is answered, in order.%s",
                     line,
                     custom_id,
                     " Further repeats are not reported." * (self._repeats == SHOWN_REPEATS),

@@ -231,7 +231,6 @@ class SamplingBody(Body):
 
     IGNORED = frozenset(
         {
-            "user",
             "metadata",
             "store",
             "service_tier",
@@ -245,6 +244,7 @@ class SamplingBody(Body):
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1, lt=2**31, description="0 and -1 keep every token.")
+    min_p: float = Field(0.0, ge=0, le=1, description="Of the likeliest token's probability.")
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.001, le=1000, description="As in Transformers.")
@@ -252,6 +252,7 @@ class SamplingBody(Body):
     stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)] = []
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="Default: a fresh one.")
     stream: bool = False
+    user: Any = Field(None, description="Users at one address count as separate clients.")
 
 
 class GenerationBody(SamplingBody):
@@ -261,7 +262,6 @@ class GenerationBody(SamplingBody):
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "suffix": ("",),
-        "min_p": (0,),
         "echo": (False,),
         "best_of": (1,),
     }
@@ -272,7 +272,7 @@ class GenerationBody(SamplingBody):
     ignore_eos: bool = Field(False, description="Go on past end tokens.")
     n: Samples = Field(1, description="Samples of each prompt, which is computed once.")
     response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs = StructuredOutputs()
+    structured_outputs: StructuredOutputs = StructuredOutputs.read({})
     guided_choice: Choices | None = Field(None, description="As in structured_outputs.")
     guided_regex: str | None = Field(None, description="As in structured_outputs.")
     guided_json: str | dict[str, Any] | None = Field(None, description="As in structured_outputs.")
@@ -297,6 +297,7 @@ class CompletionBody(GenerationBody):
     prompt: str | Texts | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)] = Field(
         description="Text or token ids, or a list of either. It gets no chat template."
     )
+    max_tokens: int | None = Field(None, ge=0, lt=2**31, description="With echo, it may be 0.")
     logprobs: Alternatives | None = Field(None, description="Alternatives to report.")
-    echo: bool = Field(False, description="Begin each text with its prompt.")
+    echo: bool = Field(False, description="Begin with the prompt, and with its logprobs.")
     best_of: Samples | None = Field(None, description="Draw this many, and keep the n likeliest.")

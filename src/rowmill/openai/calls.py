@@ -29,6 +29,7 @@ class Call:
 
     param: str  # the field that holds the prompts
     model: str | None
+    user: str
     prompts: tuple[Prompt, ...]  # a chat has one; prompt i becomes a Request with row=i
     sampling: Sampling  # its schema is the constraint's, before tools and thoughts are allowed for
     keep: int  # choices for each prompt: under sampling.n only with best_of
@@ -52,19 +53,32 @@ class Call:
         messages, tools = conversation_for(tokenizer, given, self.toolbox)
         return [messages], {**self.variables, **tools}
 
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and (
+            self.sampling.logprobs is not None or not self.sampling.max_new_tokens
+        )
+
     def requests(
         self, encoder: PromptEncoder, context: int, adapter: str | None = None
     ) -> list[Request]:
         """One for each prompt, with its limits cut to the context that is left."""
         given, variables = self.laid_out(encoder.tokenizer)
-        prompts = encode_prompts(given, encoder, not self.chat, context, self.param, variables)
+        room = min(1, self.sampling.max_new_tokens)
+        prompts = encode_prompts(
+            given, encoder, not self.chat, context, self.param, variables, room
+        )
         wanted = self._confined(encoder.tokenizer, prompts[0]) if self.chat else self.sampling
+        scores = (wanted.logprobs or 0) if self.scores_prompt else None
+        stream = self.stream and scores is None
         requests = []
         for row, ids in enumerate(prompts):
             most = min(wanted.max_new_tokens, context - len(ids))
             least = min(wanted.min_new_tokens, most)
             sampling = replace(wanted, max_new_tokens=most, min_new_tokens=least)
-            requests.append(Request(new_id(), ids, sampling, (), row, adapter, self.stream))
+            requests.append(
+                Request(new_id(), ids, sampling, (), row, adapter, stream, prompt_logprobs=scores)
+            )
         return requests
 
     def _confined(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> Sampling:
@@ -76,9 +90,9 @@ class Call:
                 raise ApiError(str(error), param="tool_choice") from None
         if schema is None:
             return self.sampling
-        if thinking := thinking_after(tokenizer, prompt):
-            schema, _ = thinking.confine(schema)
-        return replace(self.sampling, schema=schema)
+        thinking = thinking_after(tokenizer, prompt)
+        schema, thinking_end = thinking.confine(schema) if thinking else (schema, ())
+        return replace(self.sampling, schema=schema, thinking_end=thinking_end)
 
 
 def chat_call(body: ChatBody, seed: int | None) -> Call:
@@ -89,6 +103,7 @@ def chat_call(body: ChatBody, seed: int | None) -> Call:
     return Call(
         param="messages",
         model=body.model,
+        user=body.user if isinstance(body.user, str) else "",
         prompts=([message.plain() for message in body.messages],),
         sampling=_sampling(
             body, seed, constraint, usual_limit=UNLIMITED, n=body.n, logprobs=logprobs
@@ -120,9 +135,8 @@ def completion_call(body: CompletionBody, seed: int | None) -> Call:
         raise ApiError(f"best_of is {drawn}, which is less than n, {body.n}.", param="best_of")
     if drawn > body.n and body.stream:
         raise ApiError("best_of cannot be streamed: the best is known last.", param="best_of")
-    if body.echo and body.logprobs is not None:
-        message = "echo with logprobs is not supported: a prompt's tokens are not scored."
-        raise ApiError(message, param="echo", code="unsupported_parameter")
+    if body.max_tokens == 0 and not body.echo:
+        raise ApiError("max_tokens may be 0 only with echo.", param="max_tokens")
     given: Any = body.prompt
     if given == []:
         raise ApiError("The prompt is an empty list.", param="prompt")
@@ -131,6 +145,7 @@ def completion_call(body: CompletionBody, seed: int | None) -> Call:
     return Call(
         param="prompt",
         model=body.model,
+        user=body.user if isinstance(body.user, str) else "",
         prompts=(given,) if single else tuple(given),
         sampling=_sampling(
             body, seed, constraint, usual_limit=COMPLETION_TOKENS, n=drawn, logprobs=body.logprobs
@@ -152,11 +167,11 @@ def _sampling(
     n: int,
     logprobs: int | None,
 ) -> Sampling:
-    limits = {body.max_tokens, body.max_completion_tokens} - {None}
+    limits = {limit for limit in (body.max_tokens, body.max_completion_tokens) if limit is not None}
     if len(limits) > 1:
         message = "max_tokens and max_completion_tokens differ. Give one of them."
         raise ApiError(message, param="max_tokens")
-    limit = body.max_tokens or body.max_completion_tokens or max(usual_limit, body.min_tokens)
+    limit = limits.pop() if limits else max(usual_limit, body.min_tokens)
     if body.min_tokens > limit:
         message = f"min_tokens is {body.min_tokens}, which is more than max_tokens, {limit}."
         raise ApiError(message, param="min_tokens")
@@ -168,6 +183,7 @@ def _sampling(
             min_new_tokens=body.min_tokens,
             temperature=body.temperature,
             top_p=body.top_p,
+            min_p=body.min_p,
             top_k=max(body.top_k, 0),
             repetition_penalty=body.repetition_penalty,
             presence_penalty=body.presence_penalty,
@@ -200,8 +216,9 @@ def encode_prompts(
     context: int,
     param: str,
     variables: Mapping[str, Any] | None = None,
+    room: int = 1,
 ) -> tuple[tuple[int, ...], ...]:
-    """Each prompt's tokens, leaving room for one more. Otherwise an ApiError that names `param`."""
+    """Each prompt's tokens, leaving `room` for more. Otherwise an ApiError that names `param`."""
     encoded = []
     for prompt in prompts:
         check_characters(prompt, context, param)
@@ -211,7 +228,7 @@ def encode_prompts(
             raise ApiError(str(error), param=param) from None
         if not ids:
             raise ApiError("The prompt is empty.", param=param)
-        if len(ids) >= context:
+        if len(ids) + room > context:
             raise _too_long(f"{len(ids):,} tokens", context, param)
         encoded.append(ids)
     return tuple(encoded)

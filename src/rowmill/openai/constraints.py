@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from rowmill.errors import PromptError, RefusedError
 from rowmill.openai.bodies import AllowedTools, ChatBody, FunctionTool, GenerationBody, NamedTool
@@ -51,7 +52,7 @@ def _constraints(body: GenerationBody) -> Iterator[tuple[str, Callable[[str], Co
             schema = wanted.json_schema.content if wanted.json_schema else _ANY_OBJECT
             yield "response_format", partial(json_constraint, schema)
     nested = body.structured_outputs
-    for param, value, make in (
+    spellings: list[tuple[str, object, Callable[[Any, str], Constraint]]] = [
         ("structured_outputs.json", nested.content, json_constraint),
         (
             "structured_outputs.json_object",
@@ -63,7 +64,8 @@ def _constraints(body: GenerationBody) -> Iterator[tuple[str, Callable[[str], Co
         ("guided_json", body.guided_json, json_constraint),
         ("guided_choice", body.guided_choice, _choice),
         ("guided_regex", body.guided_regex, _regex),
-    ):
+    ]
+    for param, value, make in spellings:
         if value is not None:
             yield param, partial(make, value)
 

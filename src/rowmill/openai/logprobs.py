@@ -1,7 +1,9 @@
 """Log-probabilities, in the chat's shape and in the completion's."""
 
+import codecs
 import math
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any
 
 from rowmill.backends.choice import Candidate, Choice
@@ -22,28 +24,38 @@ def entries(tokenizer: Tokenizer, chosen: Iterable[Choice]) -> list[dict[str, An
     return [scored(c) | {"top_logprobs": list(map(scored, c.alternatives))} for c in chosen]
 
 
-def table(
-    tokenizer: Tokenizer, chosen: Sequence[Choice], offset: int = 0, first: int | None = None
-) -> dict[str, Any]:
-    """`first` is the token that opens a prompt. Nothing comes before it, so it has no score."""
-
+def table(tokenizer: Tokenizer, chosen: Sequence[Choice], offset: int = 0) -> dict[str, list[Any]]:
     def by_text(choice: Choice) -> dict[str, float]:
         scores: dict[str, float] = {}
-        for each in (*choice.alternatives, choice):  # of two that read alike, the likelier stays
+        candidates: list[Candidate | Choice] = [*choice.alternatives, choice]
+        for each in candidates:  # of two that read alike, the likelier stays
             scores.setdefault(token_text(tokenizer, each.token), _finite(each.logprob))
         return scores
 
-    opening = [] if first is None else [first]
-    tokens = [token_text(tokenizer, t) for t in (*opening, *(c.token for c in chosen))]
-    offsets = []
-    for token in tokens:
-        offsets.append(offset)
-        offset += len(token)
-    unscored = [None] * len(opening)
+    tokens = [token_text(tokenizer, choice.token) for choice in chosen]
     return {
         "tokens": tokens,
-        "token_logprobs": [*unscored, *(_finite(c.logprob) for c in chosen)],
-        "top_logprobs": [*unscored, *map(by_text, chosen)],
+        "token_logprobs": [_finite(choice.logprob) for choice in chosen],
+        "top_logprobs": list(map(by_text, chosen)),
+        "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
+    }
+
+
+def prompt_table(
+    tokenizer: Tokenizer, prompt: Sequence[int], text: str, chosen: Sequence[Choice]
+) -> dict[str, list[Any]]:
+    """Nothing comes before the first token, so it has no score, and `chosen` lacks it."""
+    rest = table(tokenizer, chosen)
+    decoder, offsets = codecs.getincrementaldecoder("utf-8")("replace"), [0]
+    for token in prompt[:-1]:
+        # The text lacks a start token that was added, and the space that SentencePiece adds.
+        piece = decoder.decode(tokenizer.token_bytes(token))
+        spelled = [p for p in (piece, piece.removeprefix(" ")) if text.startswith(p, offsets[-1])]
+        offsets.append(offsets[-1] + (len(spelled[0]) if spelled else 0))
+    return {
+        "tokens": [token_text(tokenizer, prompt[0]), *rest["tokens"]],
+        "token_logprobs": [None, *rest["token_logprobs"]],
+        "top_logprobs": [None, *rest["top_logprobs"]],
         "text_offset": offsets,
     }
 

@@ -190,6 +190,9 @@ class CompletionReply(_ChoicesReply):
         return [self._chunk(index, part) for part in parts]
 
     def ending(self, results: Sequence[Result]) -> list[Json]:
+        if self._call.scores_prompt:  # its scores come last, so nothing was streamed before them
+            chunks = [self._chunk(choice["index"], choice) for choice in self._choices(results)]
+            return chunks + self._usage_chunks(usage(results))
         for result in results:
             self._kept(result)
         return self._usage_chunks(usage(results))
@@ -207,16 +210,24 @@ class CompletionReply(_ChoicesReply):
 
     def _choices(self, results: Sequence[Result]) -> list[Json]:
         choices: list[Json] = []
+        tokenizer = self._tokenizer
         for position, result in enumerate(results):
+            samples, request, scored = self._kept(result), self._requests[position], None
             opening = self._prompt_text(position) if self._call.echo else ""
-            for sample in self._kept(result):
-                choice = {"index": len(choices), "text": opening + sample.text}
-                choice["logprobs"] = self._scores(position, result, sample)
+            if self._call.echo and samples[0].logprobs is not None:
+                scored = logprobs.prompt_table(
+                    tokenizer, request.prompt, opening, result.prompt_logprobs
+                )
+            for sample in samples:
+                scores = None
+                if sample.logprobs is not None:
+                    scores = logprobs.table(tokenizer, sample.logprobs, len(opening))
+                    scores = (
+                        {key: scored[key] + scores[key] for key in scores} if scored else scores
+                    )
+                choice = {"index": len(choices), "text": opening + sample.text, "logprobs": scores}
                 choices.append(choice | {"finish_reason": sample.finish_reason})
         return choices
-
-    def _scores(self, position: int, result: Result, sample: Sample) -> Json | None:
-        return None if sample.logprobs is None else logprobs.table(self._tokenizer, sample.logprobs)
 
     def _prompt_text(self, position: int) -> str:
         prompt: Any = self._call.prompts[position]

@@ -69,7 +69,7 @@ class FunctionOutputItem(_Item):
 
 class ReasoningItem(_Item):
     type: Literal["reasoning"]
-    content: Parts = []
+    content: Parts = Field([])
 
 
 def _item_tag(item: object) -> str:
@@ -121,7 +121,7 @@ class TextFormat(Body):
 class TextOptions(Body):
     NEUTRAL: ClassVar = {"verbosity": ("medium",)}
 
-    format: TextFormat = TextFormat(type="text")
+    format: TextFormat = TextFormat.read({"type": "text"})
 
 
 class Reasoning(Body):

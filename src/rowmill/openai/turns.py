@@ -13,6 +13,7 @@ from rowmill.text.alignment import Alignment
 from rowmill.text.thoughts import ThoughtSplitter, thinking_after
 from rowmill.text.tokenizer import Tokenizer
 from rowmill.text.tools import CallReader, ToolCall, call_format
+from rowmill.text.tools.reading import Found
 
 
 class Piece(NamedTuple):
@@ -29,7 +30,9 @@ class Turn:
         self._call = call
         self._tokenizer = tokenizer
         self._reason: str | None = None
-        self._splitter = self._reader = self._alignment = None
+        self._splitter: ThoughtSplitter | None = None
+        self._reader: CallReader | None = None
+        self._alignment: Alignment | None = None
         if thinking := thinking_after(tokenizer, prompt):
             self._splitter = ThoughtSplitter(thinking)
         if call.toolbox is not None:
@@ -103,9 +106,10 @@ class Turn:
                 return
         if choice is not None and token not in self._tokenizer.special:
             self._scored.append(choice)
-        for kind, found in self._reader.push(token, text) if self._reader else [("content", text)]:
+        parts: list[Found] = self._reader.push(token, text) if self._reader else [("content", text)]
+        for kind, found in parts:
             if kind != "content":
-                self.pieces.append(Piece(kind, found))  # type: ignore[arg-type]
+                self.pieces.append(Piece(kind, found))
             elif found:
                 self.pieces.append(Piece("content", found, self._scored))
                 self._scored = []

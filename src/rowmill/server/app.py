@@ -139,7 +139,11 @@ class HttpFront:
         reply = endpoint.reply(
             call, requests, reader.tokenizer, model=self.options.shown(call.model)
         )
-        with self._orders.place(requests, arrived) as order, watching(order, request.receive):
+        client = _client(request, call.user)
+        with (
+            self._orders.place(requests, arrived, client) as order,
+            watching(order, request.receive),
+        ):
             if call.stream:
                 return await stream(order, reply, send)
             await order.end()
@@ -152,7 +156,10 @@ class HttpFront:
         data = await self._body(request)
         arrived = time.perf_counter()
         body, task, requests = await self._reader.read(self._reader.classification, data)
-        with self._orders.place(requests, arrived) as order, watching(order, request.receive):
+        with (
+            self._orders.place(requests, arrived, _client(request)) as order,
+            watching(order, request.receive),
+        ):
             await order.end()
         return json_response(body.reply(task, order.results(), self.options.shown(body.model)))
 
@@ -219,6 +226,10 @@ class HttpFront:
     async def _page(self, request: Request, _: Send) -> Response:
         _document, page = self._description
         return HTMLResponse(page)
+
+
+def _client(request: Request, user: str = "") -> tuple[str, str]:
+    return request.client.host if request.client else "", user
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

@@ -25,7 +25,8 @@ _PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>rowmill A
 {%- macro kind(f) %}
   {%- if "$ref" in f %}{% set name = f["$ref"].split("/")[-1] %}<a href="#{{name}}">{{name}}</a>
   {%- elif f.anyOf or f.oneOf %}
-    {%- for one in f.anyOf or f.oneOf if one.type != "null" %}{{" or " if not loop.first}}{{kind(one)}}
+    {%- for one in f.anyOf or f.oneOf if one.type != "null" %}
+      {{- " or " if not loop.first}}{{kind(one)}}
     {%- endfor %}
   {%- elif f.enum or f.const %}"{{(f.enum or [f.const]) | join('" or "')}}"
   {%- elif f.type == "array" %}list of {{kind(f["items"])}}

@@ -15,9 +15,7 @@ MAX_BODY_BYTES = 4 * 2**20
 MAX_N = 128  # as at OpenAI
 MAX_SEQUENCES = 1024  # of one request: its prompts times its samples
 
-_ORIGIN = re.compile(
-    r"[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:]+\])(:\d+)?/?", re.IGNORECASE | re.ASCII
-)
+_ORIGIN = re.compile(r"(?ai)[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:]+\])(:\d+)?/?")
 
 _http, _tcp, _limit = (partial(option, group=name) for name in ("HTTP", "TCP", "limits"))
 
@@ -75,7 +73,7 @@ class ServerOptions:
             if not _ORIGIN.fullmatch(origin):
                 raise RefusedError(
                     f"--allow-origin takes a scheme and a host, as in https://example.com or "
-                    f"http://example.com:3000, not {origin!r}. Name each site: there is no wildcard."
+                    f"http://example.com:3000, not {origin!r}. There is no wildcard."
                 )
 
     @property

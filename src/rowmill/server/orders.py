@@ -2,8 +2,10 @@
 
 import asyncio
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from rowmill.engine.request import Delta, Request, Result
 from rowmill.executors.executor import Failure
@@ -140,8 +142,15 @@ class Orders:
             )
 
     @contextmanager
-    def place(self, requests: Sequence[Request], arrived: float) -> Iterator[Order]:
-        """Leaving the block cancels whatever is still in flight."""
+    def place(
+        self, requests: Sequence[Request], arrived: float, client: tuple[str, ...] = ()
+    ) -> Iterator[Order]:
+        """Leaving the block cancels whatever is still in flight.
+
+        Orders with an equal `client` have one share of the workers between them.
+        """
+        number = zlib.crc32(ascii(client).encode())
+        requests = [replace(request, client=number) for request in requests]
         sequences = sum(map(_sequences, requests))
         self.check_room(sequences)
         ids = [request.id for request in requests]

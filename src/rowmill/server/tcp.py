@@ -121,7 +121,9 @@ class _Exchange(asyncio.Protocol):
             text, request = await front.reader.read(front.reader.plain_text, data)
             if self._transport.is_closing():
                 raise client_left()
-            with front.orders.place([replace(request, row=next(front.rows))], arrived) as order:
+            host, *_ = self._transport.get_extra_info("peername") or [""]
+            request = replace(request, row=next(front.rows))
+            with front.orders.place([request], arrived, (host, "")) as order:
                 self._order = order
                 await self._relay(text, order)
         except ApiError as error:

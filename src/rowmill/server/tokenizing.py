@@ -19,7 +19,7 @@ class TokenizeBody(Body):
     prompt: str | None = Field(None, description="Text, encoded as for /v1/completions.")
     messages: Messages | None = Field(None, description="In place of prompt, as for a chat.")
     tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field({})
     add_special_tokens: bool = Field(True, description="Begin a prompt with the start token.")
     return_token_strs: bool = False
 

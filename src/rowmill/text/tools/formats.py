@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import Any
 
 from rowmill.text.thoughts import template_of
 from rowmill.text.tokenizer import Tokenizer
@@ -95,7 +96,7 @@ def call_format(tokenizer: Tokenizer) -> CallFormat:
     for entry in _FORMATS:
         if "tools" not in template or not all(sign in template for sign in entry.signs):
             continue
-        tokens = {mark: tokenizer.backend.token_to_id(mark) for mark in entry.marks}
+        tokens: dict[str, Any] = {mark: tokenizer.backend.token_to_id(mark) for mark in entry.marks}
         if None not in tokens.values() and not (entry.unless and entry.unless in template):
             return replace(entry, tokens=tokens)
     return PLAIN
