@@ -7,6 +7,8 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(CXX_SOURCES)
 
 demo: .venv/installed
 	$(BIN)/rowmill run examples/reviews.jsonl -o out.jsonl --report report.json \
+		--question "Is this review positive or negative?" --text-field review \
+		--labels positive negative --examples examples/checked.csv \
 		--model HuggingFaceTB/SmolLM2-135M-Instruct
 	head -n 3 out.jsonl
 

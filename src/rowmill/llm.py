@@ -51,6 +51,7 @@ class Completion:
     samples: tuple[Sample, ...] = ()
     truncated: bool = False
     error: str | None = None
+    thoughts: str | None = None  # with thinking="on"
 
 
 @dataclass(frozen=True)
@@ -184,6 +185,7 @@ def _completion(fields: Fields) -> Completion:
         finish_reason=fields["finish_reason"],
         parsed=fields.get("parsed"),
         samples=fields["drawn"],
+        thoughts=fields.get("thoughts"),
         truncated=bool(fields.get("truncated")),
         error=fields["error"],
     )

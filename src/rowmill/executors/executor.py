@@ -42,14 +42,6 @@ class Assignment:
 
 
 @dataclass(frozen=True, slots=True)
-class Unfinished:
-    """The arguments of `Task.finish`, for a task that only its caller can finish."""
-
-    state: Any
-    results: Sequence[Result]
-
-
-@dataclass(frozen=True, slots=True)
 class Refusal:
     """The task cannot be used with this model."""
 

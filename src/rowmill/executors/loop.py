@@ -9,9 +9,9 @@ from typing import Any
 from rowmill.engine.protocol import Stepper
 from rowmill.engine.request import Delta, Result
 from rowmill.errors import PromptError, RefusedError
-from rowmill.executors.executor import Assignment, Events, Refusal, Unfinished
+from rowmill.executors.executor import Assignment, Events, Refusal
 from rowmill.executors.mock import MockEngine, MockView
-from rowmill.tasks.task import ModelView, Work
+from rowmill.tasks.task import ModelView, Unfinished, Work
 
 FEED_SECONDS = 0.25  # tokenising stops for a step after this long, or the worker would look hung
 
@@ -140,9 +140,9 @@ class StepLoop:
         if len(results) > 1:
             by_id = {result.id: result for result in results}
             results = [by_id[request.id] for request in work.requests]
-        if not assignment.task.finishes_in_worker:
-            self._answer(key, Unfinished(work.state, results))
-        elif isinstance(fields := assignment.task.finish(work.state, results), Work):
+        if isinstance(fields := assignment.task.finish(work.state, results), Unfinished):
+            self._answer(key, fields)
+        elif isinstance(fields, Work):
             self._start(assignment, _Started(key, fields, [], (*started.earlier, *results)))
         else:
             self._answer(key, assignment.outcome(fields, (*started.earlier, *results)))

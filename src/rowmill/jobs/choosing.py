@@ -155,8 +155,8 @@ def warn_of_idle_options(options: Options, task: RowTask) -> None:
             "The label %r has a comma or a semicolon. Part labels by spaces alone.", stray[0]
         )
     scored = any(verdict.probs for verdict in task.verdicts)
-    if options.thinking == "on" and (scored or options.schema):
-        log.warning("With labels or a schema the answer comes first, so the model cannot think.")
+    if options.thinking == "on" and scored:
+        log.warning("Labels are scored at once, so the model does not think before them.")
     if scored and options.task is None and (idle := options.given(*SAMPLING)):
         log.warning(
             "Labels are scored and nothing is generated, so %s will change nothing. "

@@ -59,7 +59,9 @@ def show_prompt(job: Job, source: Source) -> Report:
             if request.pooling
             else ""
         )
-        lines = [f"--- Prompt {number} of {len(whole)} ({len(request.prompt):,} tokens) {then}"]
+        lines = [
+            f"--- Prompt {number} of {len(whole)} ({len(request.prompt):,} tokens) {then}".strip()
+        ]
         lines += spelled(request.prompt).split("\n")
         text = "\n".join(printable(line, len(line)) for line in lines) + "\n\n"
         encoding = sys.stdout.encoding or "utf-8"

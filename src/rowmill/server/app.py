@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from rowmill.engine import request as engine
 from rowmill.openai import ENDPOINTS, ApiError, Endpoint
 from rowmill.openai.bodies import Body
 from rowmill.server.access import refusal
@@ -26,6 +27,7 @@ from rowmill.server.orders import Orders, client_left
 from rowmill.server.reading import Reader, too_large
 from rowmill.server.responses import error_response, json_response, stream, watching
 from rowmill.server.service import Service
+from rowmill.server.systemone import Decider, SystemOneBody
 from rowmill.server.tokenizing import DetokenizeBody, TokenizeBody
 
 log = logging.getLogger(__name__)
@@ -78,6 +80,7 @@ class HttpFront:
         self._service = service
         self._reader = reader
         self._orders = orders
+        self._decider = Decider()
         self._created = int(time.time())
 
     def app(self) -> Starlette:
@@ -115,6 +118,7 @@ class HttpFront:
                 for path, e in ENDPOINTS.items()
             ),
             ("/v1/classify", self._classify, ClassifyBody, "Give each label its probability."),
+            ("/v1/systemone", self._decide, SystemOneBody, "Answer typed questions about a state."),
             ("/tokenize", self._tokenize, TokenizeBody, "The tokens of a text or a chat."),
             ("/detokenize", self._detokenize, DetokenizeBody, "The text of some tokens."),
             ("/v1/models", self._models, None, "The model and its adapters."),
@@ -162,6 +166,25 @@ class HttpFront:
         ):
             await order.end()
         return json_response(body.reply(task, order.results(), self.options.shown(body.model)))
+
+    async def _decide(self, request: Request, _: Send) -> Response:
+        data = await self._body(request)
+        arrived = time.perf_counter()
+
+        async def compute(requests: Sequence[engine.Request]) -> list[engine.Result]:
+            if not requests:
+                return []
+            with (
+                self._orders.place(requests, arrived, _client(request)) as order,
+                watching(order, request.receive),
+            ):
+                await order.end()
+            return order.results()
+
+        body, task = await self._reader.read(self._reader.decision, data)
+        adapter = self._reader.adapter(body.own_model)
+        reply = await self._decider.answer(body, task, self._reader.model, adapter, compute)
+        return json_response({"model": self.options.shown(body.own_model), **reply})
 
     async def _tokenize(self, request: Request, _: Send) -> Response:
         data = await self._body(request)

@@ -43,7 +43,7 @@ class ClassifyBody(Body):
         return [[*opening, {"role": "user", "content": text}] for text in texts]
 
     def reply(self, task: PromptTask, results: Sequence[Result], model: str) -> dict[str, Any]:
-        answers = (task.finish(False, [result]) for result in results)
+        answers = (task.answers.of(result) for result in results)
         data = [
             {"index": index, **{name: fields[name] for name in ("predicted_label", "label_probs")}}
             for index, fields in enumerate(answers)

@@ -19,8 +19,10 @@ from rowmill.options import Options
 from rowmill.server.classify import ClassifyBody
 from rowmill.server.options import MAX_BODY_BYTES, MAX_N, MAX_SEQUENCES, ServerOptions
 from rowmill.server.service import Service
+from rowmill.server.systemone import SystemOneBody
 from rowmill.server.tokenizing import DetokenizeBody, TokenizeBody
 from rowmill.tasks.prompt import PromptTask
+from rowmill.tasks.questions.task import SystemOneTask
 from rowmill.tasks.task import ModelView
 from rowmill.text.prompts import Prompt, PromptEncoder
 from rowmill.text.tokenizer import Tokenizer
@@ -31,7 +33,9 @@ T = TypeVar("T")
 # every stream up, so it goes to a thread, behind a bounded number of bytes.
 SHORT_BYTES = 4096
 BACKLOG_BYTES = 8 * MAX_BODY_BYTES
-_HAS_A_GRAMMAR = re.compile(rb'format"|"tools"|"guided_|"structured_outputs"')  # slow to check
+_HAS_A_GRAMMAR = re.compile(
+    rb'format"|"tools"|"questions"|"guided_|"structured_outputs"'
+)  # slow to check
 
 
 def too_large() -> ApiError:
@@ -78,7 +82,7 @@ class Reader:
     def tokenization(self, data: bytes) -> dict[str, Any]:
         body = TokenizeBody.read(_decoded(data))
         self.adapter(body.model)
-        return body.reply(self._encoder, self._model.context)
+        return body.reply(self._encoder, self.model.context)
 
     def detokenization(self, data: bytes) -> dict[str, Any]:
         body = DetokenizeBody.read(_decoded(data))
@@ -91,13 +95,16 @@ class Reader:
         adapter = self.adapter(body.model)
         task = PromptTask(Options(labels=tuple(body.labels), raw=body.raw))
         try:
-            task.open(self._model, datetime.date.today())
+            task.open(self.model, datetime.date.today())
         except (PromptError, RefusedError) as error:
             raise ApiError(str(error), param="labels", code="invalid_value") from None
         param = "input" if body.messages is None else "messages"
         _check_count(prompts := body.prompts(), param)
-        encoded = encode_prompts(prompts, task.encoder, body.raw, self._model.context, param)
+        encoded = encode_prompts(prompts, task.encoder, body.raw, self.model.context, param)
         return body, task, [task.request(ids, 0, adapter) for ids in encoded]
+
+    def decision(self, data: bytes) -> tuple[SystemOneBody, SystemOneTask]:
+        return SystemOneBody.with_task(_decoded(data))
 
     def plain_text(self, data: bytes) -> tuple[str, Request]:
         """A request over TCP: its text, and what continues it."""
@@ -107,7 +114,7 @@ class Reader:
             raise ApiError(f"The request is not UTF-8: see byte {error.start:,}.") from None
         if not text:
             raise ApiError("The prompt is empty.")
-        (ids,) = encode_prompts([text], self._encoder, True, self._model.context, "prompt")
+        (ids,) = encode_prompts([text], self._encoder, True, self.model.context, "prompt")
         return text, Request(new_id(), ids, self._options.tcp_sampling, stream=True)
 
     def adapter(self, model: str | None) -> str | None:
@@ -133,7 +140,7 @@ class Reader:
             raise ApiError(message, param=param, code="invalid_value")
         self._check_tokens((entry.token for entry in call.sampling.logit_bias), "logit_bias")
         _check_count(call.prompts, call.param)
-        requests = call.requests(self._encoder, self._model.context, adapter)
+        requests = call.requests(self._encoder, self.model.context, adapter)
         self._check_tokens((max(request.prompt) for request in requests), call.param)
         return call, requests
 
@@ -144,13 +151,13 @@ class Reader:
             raise ApiError(message, param=param, code="invalid_value")
 
     @cached_property
-    def _model(self) -> ModelView:
+    def model(self) -> ModelView:
         """Made on first use, since the context is known only once a worker has loaded."""
         return ModelView(self.tokenizer, self._service.context)
 
     @property
     def _encoder(self) -> PromptEncoder:
-        return self._model.encoder(datetime.date.today(), None)  # templates may print the date
+        return self.model.encoder(datetime.date.today(), None)  # templates may print the date
 
 
 def _check_count(prompts: Sequence[Prompt], param: str) -> None:

@@ -23,6 +23,7 @@ class Answers:
     n: int = 1
     pick: Pick = "first"
     truncates: bool = False
+    thinks: bool = False
     checks: bool = True  # a value against its schema; the mock's follow none
     keeps_samples: bool = False  # adds the Sample objects, as `picked` and `drawn`
 
@@ -35,6 +36,7 @@ class Answers:
     def fields(self) -> tuple[str, ...]:
         applies = {
             "llm_output": True,
+            "thoughts": self.thinks and not self.scored,
             "predicted_label": self.labels,
             "label_probs": self.scored,
             "parsed": self.schema,
@@ -45,7 +47,7 @@ class Answers:
         }
         return tuple(name for name, wanted in applies.items() if wanted)
 
-    def of(self, result: Result, truncated: bool = False) -> Fields:
+    def of(self, result: Result, truncated: bool = False, thoughts: Sequence[str] = ()) -> Fields:
         fields: Fields = dict.fromkeys(self.fields)
         if result.error is not None:
             return fields | {"finish_reason": "error", "error": result.error}
@@ -63,6 +65,8 @@ class Answers:
                 for s in result.samples
             ]
         best = self._best(result.samples)
+        if thoughts:
+            fields["thoughts"] = thoughts[result.samples.index(best)] or None
         if self.keeps_samples:
             fields |= {"picked": best, "drawn": result.samples}
         return fields | self._read(best)

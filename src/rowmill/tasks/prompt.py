@@ -4,20 +4,36 @@ import datetime
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rowmill.engine.request import Request, Result, new_id
 from rowmill.errors import PromptError, RefusedError
 from rowmill.options import NEW_TOKENS, Options
 from rowmill.tasks.answers import Answers
 from rowmill.tasks.shots import Item, PromptStyle, RowEncoder, Shot
-from rowmill.tasks.task import Fields, ModelView, Task, Work
+from rowmill.tasks.task import Fields, ModelView, Task, Unfinished, Work
+from rowmill.tasks.thinking import with_room_to_think, without_thoughts
 from rowmill.text.template import RowTemplate, field_text
 
+if TYPE_CHECKING:
+    from rowmill.text.prompts import Encoded
+
 LABEL_TOKENS = 8  # that --label-mode generate may write
+THINKING_TOKENS = 2048
+
+
+class _State(NamedTuple):
+    truncated: bool
+    prompt: tuple[int, ...] | None = None  # if the samples may still hold thoughts
+    thoughts: tuple[str, ...] = ()  # of each sample
+
+
+_WHOLE, _CUT = _State(False), _State(True)
 
 
 def usual_new_tokens(options: Options) -> int:
+    if options.thinking == "on":
+        return THINKING_TOKENS
     return LABEL_TOKENS if options.labels else NEW_TOKENS
 
 
@@ -50,6 +66,7 @@ class PromptTask(Task):
             n=sampling.n,
             pick=options.pick,
             truncates=options.max_input_tokens is not None,
+            thinks=options.thinking == "on",
             checks=not options.mock,
             keeps_samples=keeps_samples,
         )
@@ -63,6 +80,7 @@ class PromptTask(Task):
                 "-n draws samples, and labels are scored. Add --label-mode generate."
             )
         self.style = style_of(options)
+        self._picks_here = True
         # A thought would come where the label or the JSON must.
         must_answer = options.labels or options.schema or options.question
         self._thinking = {"on": True, "off": False, None: False if must_answer else None}[
@@ -72,14 +90,13 @@ class PromptTask(Task):
             fields=self.answers.fields,
             labels=options.labels,
             verdicts=self.answers.verdicts,
-            finishes_in_worker=isinstance(options.pick, str),
         )
 
     def __getstate__(self) -> dict[str, Any]:
         """A lambda, or a function of the user's script, cannot be sent to a worker."""
-        if self.finishes_in_worker:
+        if isinstance(self.answers.pick, str):
             return vars(self)
-        return vars(self) | {"answers": replace(self.answers, pick="first")}
+        return vars(self) | {"answers": replace(self.answers, pick="first"), "_picks_here": False}
 
     def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> Any:
         return row_texts(fields, keys)
@@ -95,13 +112,26 @@ class PromptTask(Task):
         encoded = self.encoder.encode(
             item, raw=style.raw, system=style.system, max_tokens=style.max_tokens
         )
-        return Work([self.request(encoded.ids, row)], encoded.truncated)
+        return self._work(encoded, row)
 
     def request(self, prompt: tuple[int, ...], row: int, adapter: str | None = None) -> Request:
         return Request(new_id(), prompt, self.sampling, self._label_ids, row, adapter)
 
-    def finish(self, state: bool, results: Sequence[Result]) -> Fields:
-        return self.answers.of(results[0], truncated=state)
+    def finish(self, state: "_State", results: Sequence[Result]) -> Fields | Unfinished:
+        [result] = results
+        if state.prompt is not None:
+            result, thoughts = without_thoughts(result, state.prompt, self.encoder.tokenizer)
+            state = _State(state.truncated, None, thoughts)
+        if not self._picks_here:
+            return Unfinished(state, [result])
+        return self.answers.of(result, state.truncated, state.thoughts)
+
+    def _work(self, encoded: "Encoded", row: int) -> Work:
+        request = self.request(encoded.ids, row)
+        if "thoughts" not in self.fields:
+            return Work([request], _CUT if encoded.truncated else _WHOLE)
+        request = with_room_to_think(request, self.encoder.tokenizer)
+        return Work([request], _State(encoded.truncated, encoded.ids))
 
     def size(self, item: Any) -> int:
         return len(self.sort_key(item))
@@ -128,4 +158,4 @@ class TemplateTask(PromptTask):
 
     def encode(self, item: Item, row: int) -> Work:
         encoded = self._rows(item)
-        return Work([self.request(encoded.ids, row)], encoded.truncated)
+        return self._work(encoded, row)

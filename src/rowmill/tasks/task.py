@@ -41,6 +41,13 @@ class Work(NamedTuple):
     state: Any = None
 
 
+class Unfinished(NamedTuple):
+    """The arguments of another `finish`, in the caller: only it has the user's own functions."""
+
+    state: Any
+    results: Sequence[Result]
+
+
 @dataclass(kw_only=True, eq=False)
 class Task(ABC):
     """It is made by the caller, and pickled to each worker, where it is opened and then used."""
@@ -49,7 +56,6 @@ class Task(ABC):
     needs: tuple[str, ...] = ()  # those that it reads
     labels: tuple[str, ...] = ()  # if `predicted_label` is among its fields
     verdicts: tuple[Verdict, ...] = ()  # each of its choices among labels
-    finishes_in_worker: bool = True  # not if that takes a function of the user's
     most_at_once: int | None = None  # items in one engine
 
     @abstractmethod
@@ -68,7 +74,7 @@ class Task(ABC):
         """`row` picks the random stream. Raises PromptError."""
 
     @abstractmethod
-    def finish(self, state: Any, results: Sequence[Result]) -> Fields | Work:
+    def finish(self, state: Any, results: Sequence[Result]) -> Fields | Work | Unfinished:
         """The item's fields, or more to compute. The results are in the requests' order."""
 
     def failure(self, message: str) -> Fields:

@@ -22,6 +22,7 @@ from rowmill.tasks.questions.wording import (
 )
 from rowmill.tasks.shots import Ids, Item, RowEncoder, Shot, shared_length
 from rowmill.tasks.task import ModelView
+from rowmill.tasks.thinking import with_room_to_think, without_thoughts
 
 if TYPE_CHECKING:
     from rowmill.tasks.questions.regression import Array
@@ -190,21 +191,29 @@ class WritingAsker:
         self._answers = Answers(schema=sampling.schema, checks=checks)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_rows"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_rows", "_thinker")
+        }
 
     def open(self, model: ModelView, date: datetime.date, thinking: bool) -> None:
         encoder, form = model.encoder(date, thinking), self._form
         self._rows = RowEncoder(encoder, form.template, form.style, self.fit.shots)
+        self._thinker = model.tokenizer if thinking else None
 
     def ask(self, item: Item, row: int) -> dict[str, Posed]:
         encoded = self._rows(item)
         request = Request(new_id(), encoded.ids, self._sampling, row=row)
+        if self._thinker is not None:
+            request = with_room_to_think(request, self._thinker)
         return {"": Posed((request,), encoded.truncated)}
 
     def decide(
         self, item: Item, posed: dict[str, Posed], results: dict[str, list[Result]]
     ) -> Decision:
-        fields = self._answers.of(results[""][0])
+        [request], [result] = posed[""].requests, results[""]
+        if self._thinker is not None:
+            result, _ = without_thoughts(result, request.prompt, self._thinker)
+        fields = self._answers.of(result)
         if fields["error"] is not None:
             raise PromptError(fields["error"])
         cut = fields["finish_reason"] == "length"

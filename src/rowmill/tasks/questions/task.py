@@ -8,7 +8,7 @@ from typing import Any
 from rowmill.engine.request import Request, Result
 from rowmill.errors import PromptError, RefusedError
 from rowmill.options import Options
-from rowmill.tasks.prompt import row_texts, style_of
+from rowmill.tasks.prompt import row_texts, style_of, usual_new_tokens
 from rowmill.tasks.questions.asking import Asker, Decision, Posed, ScoredAsker, WritingAsker
 from rowmill.tasks.questions.extraction import answer_schema
 from rowmill.tasks.questions.spec import Question
@@ -30,7 +30,7 @@ def make_asker(state: RowTemplate, question: Question, options: Options) -> Aske
         options = replace(
             options, max_new_tokens=most, min_new_tokens=min(most, options.min_new_tokens)
         )
-    sampling = options.sampling(EXTRACT_TOKENS) if schema else options.sampling()
+    sampling = options.sampling(max(usual_new_tokens(options), EXTRACT_TOKENS if schema else 0))
     form = Form(written_prompt(state, question), style_of(options))
     return WritingAsker(question, form, sampling, checks=not options.mock)
 
