@@ -29,7 +29,7 @@ KEPT_TOKENS = 4096  # so that a prefix of examples outlives the pauses between t
 
 
 def engine_settings(job: Job) -> EngineSettings:
-    kept = KEPT_TOKENS if isinstance(job.task, QuestionsTask) else 0
+    kept = KEPT_TOKENS if job.examples.answers else 0
     return replace(job.options.engine_settings(), keep_tokens=kept)
 
 
