@@ -17,7 +17,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response, Strea
 from starlette.routing import Route
 
 from rowmill.cluster import wire
-from rowmill.cluster.address import Address, is_loopback
+from rowmill.cluster.address import Address, resolves_to_loopback
 from rowmill.cluster.store import PromptStore
 from rowmill.cluster.wire import Computed, Envelope, Identity, LinkCall, Problem
 from rowmill.errors import PromptError, RefusedError, RowmillError
@@ -36,7 +36,7 @@ class _LinkReply:
 def claim(address: Address, secret: str | None) -> socket.socket:
     """Bind the port, so that a taken one is refused before a model is loaded for it."""
     try:
-        if not secret and not is_loopback(address.host):
+        if not secret and not resolves_to_loopback(address.host):
             raise RefusedError(
                 f"Listening on {address}, beyond loopback, needs a shared secret. Give every "
                 f"engine the same one: set {wire.SECRET_VARIABLE}, or use --link-secret."
@@ -146,7 +146,8 @@ class LinkServer:
         if call.request is None or self._identity.role != "Prompt":
             raise PromptError("Only a Prompt engine can be given a request, and it needs one.")
         sampling = call.request.sampling
-        first = replace(sampling, max_new_tokens=1, min_new_tokens=min(1, sampling.min_new_tokens))
+        most, least = min(1, sampling.max_new_tokens), min(1, sampling.min_new_tokens)
+        first = replace(sampling, max_new_tokens=most, min_new_tokens=least)
         self._store.start([replace(call.request, id=call.key, sampling=first, stream=False)])
         return _LinkReply(HTTPStatus.OK)
 
