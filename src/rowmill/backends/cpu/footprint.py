@@ -2,10 +2,13 @@
 
 from rowmill.backends.cpu.contents import Contents
 from rowmill.backends.cpu.packing import round_up
-from rowmill.backends.cpu.program import Multiply, Program
+from rowmill.backends.cpu.program import Multiply, Program, Recur, Route
 from rowmill.backends.protocol import PAGE_SIZE, Network, Shape
+from rowmill.backends.weights import Experts, Recurrence, ShortConvolution
 
 _LOGIT_ROWS = 64  # as in csrc/model.cpp
+_WAVE_ROWS = 448  # the most in a wave of experts on four threads: see csrc/experts.cpp
+_STRIP = 32  # as in csrc/kernels.h
 _SCALES_A_TOKEN = 3
 
 
@@ -14,16 +17,46 @@ def weights_bytes(network: Network, precision: str) -> int:
 
 
 def page_bytes(shape: Shape, precision: str) -> int:
+    """Over all of `shape.caches`, with a window or without."""
     value_bytes = 2 if precision == "int8" else 4
-    head_bytes = 2 * round_up(shape.head_size, 16) * value_bytes + 4 * _SCALES_A_TOKEN
-    return PAGE_SIZE * shape.layers * shape.kv_heads * head_bytes
+    return PAGE_SIZE * sum(
+        cache.kv_heads * (2 * round_up(cache.head_size, 16) * value_bytes + 4 * _SCALES_A_TOKEN)
+        for cache in shape.caches
+    )
+
+
+def state_bytes(shape: Shape) -> int:
+    """Of one sequence: `Shape.state_bytes`, but for padding that published sizes do not need."""
+    values = 0
+    for state in shape.states:
+        (kept, channels), (heads, key_size, head_size) = state.history, state.memory
+        values += round_up(kept * channels, 16) + heads * key_size * round_up(head_size, _STRIP)
+    return 4 * values
 
 
 def scratch_bytes(network: Network, step_tokens: int, sequences: int) -> int:
-    """For the largest step, if it draws a token for each sequence."""
+    """For the largest step, if it draws a token for each sequence, or pools the last layer."""
     program = Program(network)
-    homes = set(program.homes().values())
-    tensors = sum(home.width * (sequences if home.outputs_only else step_tokens) for home in homes)
-    widest = max(op.weight.inputs for op in program.operations if isinstance(op, Multiply))
-    logits = min(sequences, _LOGIT_ROWS) * network.shape.vocabulary
-    return 4 * (tensors + step_tokens * widest + logits)
+    homes, operations = set(program.homes().values()), program.operations
+    outputs = sequences if network.head else step_tokens
+    tensors = sum(home.width * (outputs if home.outputs_only else step_tokens) for home in homes)
+    widest = max(op.weight.inputs for op in operations if isinstance(op, Multiply))
+    routed = (_routing(op.experts, step_tokens) for op in operations if isinstance(op, Route))
+    convolved = (_convolved(op.recurrence) for op in operations if isinstance(op, Recur))
+    logits = min(sequences, _LOGIT_ROWS) * network.head.outputs if network.head else 0
+    by_token = widest + max(convolved, default=0)
+    return 4 * (tensors + step_tokens * by_token + max(routed, default=0) + logits)
+
+
+def _routing(experts: Experts, tokens: int) -> int:
+    """Floats: the router's input, logits and picks, the normed rows, and one wave's tensors."""
+    hidden, inner = experts.router.inputs, experts.experts[0].down.inputs
+    wave = min(_WAVE_ROWS, tokens * experts.active) * (max(hidden, inner) + inner + hidden)
+    return tokens * (2 * hidden + len(experts.experts) + 4 * experts.active) + wave
+
+
+def _convolved(layer: Recurrence) -> int:
+    """Floats for each token, between the convolution and the scan."""
+    if isinstance(layer, ShortConvolution):
+        return 0
+    return layer.convolution.kernel.shape[0] + 2 * layer.heads
