@@ -60,7 +60,8 @@ inline Matrix to_matrix(nb::handle packed) {
           to_enum<Activation>(
               field<std::string>(packed, "activation"),
               {"none", "gelu_tanh", "gelu", "sigmoid", "swiglu", "geglu", "clamped_swiglu"}),
-          field<float>(packed, "limit")};
+          field<float>(packed, "limit"),
+          field<bool>(packed, "wide")};
 }
 
 inline Norm to_norm(nb::handle norm) {

@@ -31,6 +31,7 @@ static constexpr bool is_gated(Activation activation) { return activation >= Act
 
 // Laid out by backends/cpu/packing.py. Each block holds, for each group of inputs,
 //   int8:    float scales[32], then int8 weights[group / 2][32][2]
+//   wide:    likewise with int16 weights, whose magnitudes in a group sum to under 65,536
 //   float32: float weights[group][32]
 // With a gated activation, a block is 16 columns of the gate and the same 16 of up.
 struct Matrix {
@@ -44,6 +45,7 @@ struct Matrix {
   int group;  // inputs; a multiple of 32, and the last group may be shorter
   Activation activation;
   float limit;  // of clamped_swiglu
+  bool wide;
 };
 
 struct Norm {

@@ -1,4 +1,4 @@
-// Functions of a vector, and the two kinds of arithmetic that the other kernels are templates of.
+// Functions of a vector, and the kinds of arithmetic that the other kernels are templates of.
 #pragma once
 
 #include <limits>
@@ -67,6 +67,7 @@ ROWMILL_INLINE F clamped_swiglu(F gate, F up, float limit) {
 
 struct Int16 {
   static constexpr bool rounds = true;
+  static constexpr bool widens = true;  // a matrix's weights, from int8
   static constexpr int per_word = 2;
   using Sums = I;
   using Right = W;
@@ -78,8 +79,14 @@ struct Int16 {
   static ROWMILL_INLINE void put(Word* p, F a, F b) { store_rounded(p, a, b); }
 };
 
+// For a matrix whose weights are stored as int16.
+struct Wide : Int16 {
+  static constexpr bool widens = false;
+};
+
 struct Float32 {
   static constexpr bool rounds = false;
+  static constexpr bool widens = false;
   static constexpr int per_word = 1;
   using Sums = F;
   using Right = F;

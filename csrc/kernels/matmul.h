@@ -13,7 +13,7 @@ enum class Feed { words, bytes, bytes_keeping_words };
 
 struct Pass {
   const Word* x;
-  const char* group;  // of the first block: int8 or float32 weights
+  const char* group;  // of the first block: its weights as they are stored
   const float* scales;
   size_t block_bytes;
   Word* widened;  // [steps][columns]
@@ -25,12 +25,12 @@ struct Pass {
 };
 
 template <class A>
-constexpr int kStepBytes = kColumns * (A::rounds ? 2 : 4);
+constexpr int kStepBytes = kColumns * (A::widens ? 2 : 4);
 
 template <class A, int Blocks, int Rows, int Panels, Feed feed>
 ROWMILL_APART void run_tile(const Pass& pass) {
   constexpr int kWidth = Blocks * kColumns;
-  constexpr bool kHungry = !A::rounds || feed == Feed::bytes;  // one line a turn is too few
+  constexpr bool kHungry = !A::widens || feed == Feed::bytes;  // one line a turn is too few
   Tile<A, Rows, Panels> tile;
   const Word* x = pass.x;
   const char* group = pass.group;
@@ -43,7 +43,7 @@ ROWMILL_APART void run_tile(const Pass& pass) {
       typename A::Right right[Panels];
       ROWMILL_UNROLL for (int panel = 0; panel < Panels; ++panel) {
         const char* stored = group + panel / 2 * apart + panel % 2 * kStepBytes<A> / 2;
-        if constexpr (!A::rounds) {
+        if constexpr (!A::widens) {
           right[panel] = A::right(reinterpret_cast<const Word*>(stored));
         } else if constexpr (feed == Feed::words) {
           right[panel] = A::right(widened + panel * kLanes);
@@ -149,7 +149,7 @@ template <class A, int Blocks>
 void multiply_blocks(const Product& product, int first_row, int rows, int block, int out_block) {
   constexpr int kWidth = Blocks * kColumns, kScaleBytes = A::rounds ? kColumns * 4 : 0;
   alignas(64) float sums[kChunkRows * kWidth];
-  alignas(64) Word widened[A::rounds ? kGroupWords * kWidth : 1];
+  alignas(64) Word widened[A::widens ? kGroupWords * kWidth : 1];
   const Matrix& matrix = *product.matrix;
   const auto finish_rows = kFinishes[static_cast<int>(matrix.activation)];
   const int out_floats = is_gated(matrix.activation) ? kLanes : kColumns;
@@ -190,9 +190,9 @@ void multiply_blocks(const Product& product, int first_row, int rows, int block,
           prefetch<Level::second>(address_of(out + line));
         }
       }
-      if (!A::rounds || tile > 0) {
+      if (!A::widens || tile > 0) {
         run_rows<A, Blocks, Feed::words>(pass, count);
-      } else if constexpr (A::rounds) {
+      } else if constexpr (A::widens) {
         if (Blocks == 1 && tiles == 1) {
           run_rows<A, 1, Feed::bytes>(pass, count);
         } else {
@@ -213,6 +213,10 @@ void multiply_blocks(const Product& product, int first_row, int rows, int block,
 template <class A>
 void multiply(const Product& product, int first_row, int rows, int block, int blocks,
               int out_block) {
+  if constexpr (A::widens) {
+    if (product.matrix->wide)
+      return multiply<Wide>(product, first_row, rows, block, blocks, out_block);
+  }
   if constexpr (kTilePanels == 4) {
     if (blocks == 2 && rows > kRows<1>) {
       return multiply_blocks<A, 2>(product, first_row, rows, block, out_block);

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rowmill.backends.cpu import kernels
-from rowmill.backends.cpu.contents import Contents, Packed
+from rowmill.backends.cpu.contents import Contents, Packed, has_wide_matrices
 from rowmill.backends.cpu.packed import open_packed, pack_in_memory
 from rowmill.backends.cpu.packing import Matrix, pack_whole
 from rowmill.backends.cpu.replay import load_program
@@ -58,6 +58,8 @@ class CpuBackend:
                 f"takes up to {MAX_HEAD_SIZE}. Use --backend torch."
             )
         self.close()
+        wide = " with 16-bit matrices" if has_wide_matrices(network, self.precision) else ""
+        self.description = f"cpu ({self._isa}, {self.precision}{wide})"
         self._shape, head = network.shape, network.head
         contents = Contents(network, self.precision, tied=bool(head and source.shares(head)))
         if self._on_disk:

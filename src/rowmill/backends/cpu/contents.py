@@ -25,6 +25,11 @@ class PackedNorm:
 Packed = Matrix | PackedNorm | Floats
 
 
+def has_wide_matrices(network: Network, precision: str) -> bool:
+    """An encoder never decodes, so arithmetic bounds it, and 16-bit weights cost it no speed."""
+    return precision == "int8" and not network.shape.causal
+
+
 class Contents:
     """Every array is a multiple of 64 bytes long.
 
@@ -35,6 +40,7 @@ class Contents:
 
     def __init__(self, network: Network, precision: str, *, tied: bool) -> None:
         self._precision = precision
+        self._matrices = "wide" if has_wide_matrices(network, precision) else precision
         self._head = network.head
         self._final_norm = network.final_norm
         self._alias = network.head.tied if tied and network.head else None
@@ -61,7 +67,7 @@ class Contents:
         geometry, rows = self._geometry(weight), partial(source.rows, weight)
         if isinstance(weight, Linear) and weight.bias:
             yield geometry.arranged_bias(source.bias(weight))
-        if geometry.precision == "float32":
+        if geometry.precision != "int8":
             yield from geometry.pack(rows)
             return
         is_head = weight is self._head
@@ -97,6 +103,7 @@ class Contents:
                     arrays.get("balance"),
                     arrays.get("centre"),
                     linear.limit if linear else 0.0,
+                    geometry.precision == "wide",
                 )
         if self._alias and self._head:
             views[self._alias] = views[self._head]
@@ -122,5 +129,5 @@ class Contents:
     def _geometry(self, weight: Linear | Table) -> Geometry:
         if isinstance(weight, Table):
             return Geometry(weight.rows, weight.width, self._precision)
-        precision = "float32" if weight in self._routers else self._precision
+        precision = "float32" if weight in self._routers else self._matrices
         return Geometry(weight.outputs, weight.inputs, precision, weight.gated)

@@ -12,8 +12,11 @@ Bytes = NDArray[np.uint8]
 Rows = Callable[[int, int], Floats]  # of the stacked matrix, from a start to a stop
 
 COLUMNS = 32
-_GROUP = {"int8": 256, "float32": 128}  # the most inputs: 128 words of the kernels
+_GROUP = {"int8": 256, "wide": 256, "float32": 128}  # the most inputs: 128 words of the kernels
 _VALUES_AT_ONCE = 2**20
+# A wide group's magnitudes sum to this before each gains up to a half from rounding. Inputs are
+# under 2**15, so the group's products sum inside an int32.
+_WIDE_TOTAL = 2**16 - 256
 
 
 def round_up(count: int, to: int) -> int:
@@ -36,13 +39,14 @@ class Matrix:
     balance: Floats | None = None
     centre: Floats | None = None
     limit: float = 0.0
+    wide: bool = False
 
 
 @dataclass(frozen=True)
 class Geometry:
     outputs: int
     inputs: int
-    precision: str
+    precision: str  # or "wide": the arithmetic of int8, on weights stored as int16
     paired: bool = False  # a block has 16 rows from each half of the matrix, for a gated one
 
     @property
@@ -63,7 +67,8 @@ class Geometry:
     def block_bytes(self) -> int:
         if self.precision == "float32":
             return COLUMNS * 4 * self.padded_inputs
-        return COLUMNS * (self.padded_inputs + 4 * -(-self.padded_inputs // self.group))
+        weights = self.padded_inputs * (2 if self.precision == "wide" else 1)
+        return COLUMNS * (weights + 4 * -(-self.padded_inputs // self.group))
 
     def arranged(self, rows: Rows) -> Iterator[Floats]:
         """A few blocks at a time, padded with zeros: [blocks, COLUMNS, padded inputs]."""
@@ -92,16 +97,21 @@ class Geometry:
                 continue
             pieces = []
             for start in range(0, self.padded_inputs, self.group):
-                pieces += _quantised(weights[:, :, start : start + self.group])
+                pieces += _quantised(weights[:, :, start : start + self.group], self.precision == "wide")
             yield np.concatenate(pieces, axis=1)
 
 
-def _quantised(group: Floats) -> list[Bytes]:
+def _quantised(group: Floats, wide: bool) -> list[Bytes]:
     """The scales, then the weights as [pairs of inputs, COLUMNS, 2]."""
-    scales = np.abs(group).max(axis=2, keepdims=True) / np.float32(127)
+    sizes = np.abs(group)
+    scales = sizes.max(axis=2, keepdims=True) / np.float32(32767 if wide else 127)
+    if wide:
+        totals = sizes.sum(axis=2, keepdims=True, dtype=np.float64).astype(np.float32)
+        scales = np.maximum(scales, totals / np.float32(_WIDE_TOTAL))
     with np.errstate(invalid="ignore"):  # a weight that is not finite leaves its scale so
-        steps = np.rint(group / np.maximum(scales, np.float32(1e-30))).astype(np.int8)
-    pairs = np.ascontiguousarray(steps).view(np.int16)
+        steps = np.rint(group / np.maximum(scales, np.float32(1e-30)))
+        steps = np.ascontiguousarray(steps, np.int16 if wide else np.int8)
+    pairs = steps.view(np.int32 if wide else np.int16)
     return [_bytes_by_block(scales), _bytes_by_block(pairs.swapaxes(1, 2))]
 
 
