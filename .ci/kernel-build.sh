@@ -43,7 +43,7 @@ install_test_wheels() {
 # shellcheck disable=SC2034
 kernel_tests=(
   -q -p no:cacheprovider -p pytest_timeout --confcutdir tests/backends/cpu
-  tests/backends/cpu/test_{kernels,sampler,identical}.py
+  tests/backends/cpu/test_{kernels,sampler,identical,features}.py
 )
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OPENBLAS_NUM_THREADS=1
 cd "$checkout" || exit

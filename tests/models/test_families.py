@@ -32,6 +32,8 @@ from rowmill.models.architectures import ARCHITECTURES, build_network
 from rowmill.models.checkpoint import Checkpoint
 from rowmill.models.config import end_tokens, read_config
 
+INT8_TOLERANCE = 0.3  # of the worst of 100 log-probabilities, where logits have a spread of 2
+
 
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
@@ -72,6 +74,15 @@ def worst_distance(family, backend="reference", **settings):
 def test_log_probabilities_match_transformers_or_the_backend_refuses(name, backend_name, family):
     if not refused(family(name), backend_name):
         assert worst_distance(family(name), backend_name) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_the_cpu_backend_stays_near_transformers_in_int8(name, family):
+    """The median, since rounding may send a token to another expert."""
+    with open_engine(family(name).folder, "cpu", "int8") as engine:
+        results = answer(engine, PROMPTS, new_tokens=1)
+    distances = [family(name).distance(r, ids) for r, ids in zip(results, PROMPTS, strict=True)]
+    assert TOLERANCE < np.median(distances) < INT8_TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["bert", "xlm-roberta"])
