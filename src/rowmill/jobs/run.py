@@ -14,7 +14,6 @@ from rowmill.jobs.preparing import engine_settings
 from rowmill.jobs.progress import ProgressBar
 from rowmill.jobs.report import Report, write_report
 from rowmill.jobs.route import Route
-from rowmill.jobs.showing import show_prompt
 from rowmill.jobs.summary import summary
 from rowmill.jobs.survey import check_input
 from rowmill.options import Options
@@ -41,6 +40,8 @@ def run(input: PathLike | None = None, output: PathLike | None = None, **setting
     with ExitStack() as stack:
         job, source = stack.enter_context(open_job(input, options))
         if options.show_prompt:
+            from rowmill.jobs.showing import show_prompt
+
             return show_prompt(job, source)
         check_output(target, source)
         check_side_files(options, target, [source.path, options.task, options.examples])
