@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rowmill.errors import PromptError, RefusedError
-from rowmill.formats.row import Row
+from rowmill.formats.row import Row, spellings
 from rowmill.formats.source import open_source
 from rowmill.jobs.items import item_of
 from rowmill.jobs.summary import count, printable
@@ -48,14 +48,24 @@ class _Wanted:
         value = None if key is None else row.fields[key]
         if self.verdict is not None:
             return self.verdict.read(value)
-        # A table spreads an object over columns such as order.number.
-        parts = {
-            k.partition(".")[2]: v for k, v in row.fields.items() if k.startswith(f"{column}.")
-        }
-        if self.question is not None and self.question.type == "extract":
-            return example_answer(self.question, value or parts)
+        parts = _parts(row, column)
+        if (question := self.question) is not None and question.type == "extract":
+            own = Row(row.line, parts)
+            cells = {name: parts.get(own.key(name) or "") for name in question.fields or parts}
+            try:
+                return example_answer(question, value or cells)
+            except PromptError as error:
+                raise RefusedError(
+                    f"The example on row {row.line} cannot be used. {error}"
+                ) from error
         value = json.dumps(parts, default=str) if parts and not value else value
         return field_text(None if value != value else value).strip() or None
+
+
+def _parts(row: Row, column: str) -> dict[str, Any]:
+    """A table spreads an object over columns such as order.number."""
+    split = ((key.partition("."), value) for key, value in row.fields.items())
+    return {rest.strip(): v for (head, _, rest), v in split if rest and spellings(column, [head])}
 
 
 def text_key(item: Item) -> Item:
@@ -86,8 +96,9 @@ def read_examples(given: Any, task: Task, options: Options) -> Examples:
     names = dict.fromkeys(key for row in rows for key in row.fields)
     header, answers, everything = Row(0, names), {}, _wanted(task, options)
     for wanted in everything:
-        spread = {key.partition(".")[0] for key in names} if wanted.verdict is None else set()
-        column = next((c for c in wanted.columns if header.key(c) or c in spread), None)
+        spread = wanted.verdict is None
+        present = (c for c in wanted.columns if header.key(c) or (spread and _parts(header, c)))
+        column = next(present, None)
         found = [column and wanted.read(row, column) for row in rows]
         known = [(item, answer) for item, answer in zip(items, found, strict=True) if answer]
         if usable := _agreed(name, wanted, _among_labels(name, wanted, known)):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from rowmill.errors import PromptError
 from rowmill.tasks.questions.extraction import answer_schema, example_answer, held_by
 from rowmill.tasks.questions.spec import parse_question
 
@@ -49,3 +50,5 @@ def test_a_tables_cells_become_the_json_that_the_model_should_write():
     cells = {"n": "7", "code": "007", "tags": '["a"]', "ok": ""}
     assert example_answer(question, cells) == '{"n": 7, "code": "007", "tags": ["a"], "ok": null}'
     assert example_answer(question, {"n": ""}) is None
+    with pytest.raises(PromptError, match="n is '4,471', and must be a whole number"):
+        example_answer(question, {"n": "4,471"})

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from rowmill.errors import PromptError
 from rowmill.tasks.questions.spec import Question
 
 # Left to itself, a small model repeats an item, or rambles, until the token limit.
@@ -108,19 +109,28 @@ def _digits(number: str) -> str:
 
 
 def example_answer(question: Question, known: object) -> str | None:
-    """The JSON that the model should have written. A table's cells hold every value as text."""
+    """The JSON that the model should have written. Raises PromptError for a wrong type."""
     if not isinstance(known, Mapping):
         return (known.strip() or None) if isinstance(known, str) else None
-    cells = {name: value for name, value in known.items() if value not in (None, "")}
-    kinds = question.fields or dict.fromkeys(cells)
-    values = {name: _typed(cells.get(name), kind) for name, kind in kinds.items()}
-    return json.dumps(values, ensure_ascii=False, default=str) if cells else None
+    kinds = question.fields or dict.fromkeys(known)
+    values = {name: _typed(known.get(name), kind) for name, kind in kinds.items()}
+    for name, value in values.items():
+        kind = kinds[name]
+        if kind in ("int", "float", "bool") and isinstance(value, str):
+            raise PromptError(
+                f"Its {name} is {value!r:.60}, and must be {_SHOWN[kind]}, as in JSON."
+            )
+    filled = any(value is not None for value in values.values())
+    return json.dumps(values, ensure_ascii=False, default=str) if filled else None
 
 
 def _typed(cell: object, kind: object) -> object:
-    if not isinstance(cell, str) or kind == "str" or isinstance(kind, tuple):
-        return cell
-    try:
-        return json.loads(cell.lower() if kind == "bool" else cell)
-    except (ValueError, RecursionError):
-        return [cell] if isinstance(kind, list) else cell
+    """A table's cells hold every value as text."""
+    if isinstance(cell, str):
+        cell = cell.strip() or None
+    if isinstance(cell, str) and kind != "str" and not isinstance(kind, tuple):
+        try:
+            cell = json.loads(cell.lower() if kind == "bool" else cell)
+        except (ValueError, RecursionError):
+            return [cell] if isinstance(kind, list) else cell
+    return int(cell) if kind == "int" and isinstance(cell, float) and cell.is_integer() else cell
