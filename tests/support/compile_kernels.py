@@ -8,7 +8,7 @@ import json
 import sys
 
 import torch
-from support.torch_backend import CONFIGS, make_step, opened
+from support.torch_backend import CONFIGS, loaded, make_step
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
@@ -22,6 +22,11 @@ SHAPES = {
     | {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 8208, "num_hidden_layers": 1}
     | {"num_attention_heads": 28, "num_key_value_heads": 4, "head_dim": 128},
     "gpt2": CONFIGS["gpt2"] | {"n_embd": 256, "n_head": 4, "n_layer": 1},
+    # The heads of gpt-oss, with its window, sinks and experts.
+    "gpt_oss": CONFIGS["llama"]
+    | {"model_type": "gpt_oss", "num_attention_heads": 16, "head_dim": 64, "num_hidden_layers": 1}
+    | {"hidden_size": 256, "intermediate_size": 256, "sliding_window": 200}
+    | {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
 
 
@@ -47,12 +52,17 @@ def compile_only(function, grid):
     return launch
 
 
-def launch_everything(config, precision, dtype):
+def launch_everything(config, precision, dtype, *, whole):
+    """Unless `whole`, without adapters or the sampler, which are the same for every shape."""
     backend.activation_type = lambda device, precision: dtype
-    replica = opened(backend.TorchBackend("cpu", precision, 1, triton=True), config)
+    replica = backend.TorchBackend("cpu", precision, 1, triton=True)
+    loaded(replica, config)
     shared = list(range(8))
     chunks = [([1], 128, [*shared, 8]), ([1], 128, [*shared, 9])]
-    replica.run(make_step(chunks, adapters=[1, 2], queries=[Draw(1.0, 5, 0.5)] * 2))
+    if whole:
+        replica.run(make_step(chunks, adapters=[1, 2], queries=[Draw(1.0, 5, 0.5)] * 2))
+    else:
+        replica.run(make_step(chunks))
 
 
 compiled = {}
@@ -61,7 +71,7 @@ if __name__ == "__main__":
     JITFunction.__getitem__ = compile_only
     for case in sys.argv[2:]:
         shape, precision, dtype = case.split(":")
-        launch_everything(SHAPES[shape], precision, getattr(torch, dtype))
+        launch_everything(SHAPES[shape], precision, getattr(torch, dtype), whole=not compiled)
     for kernel in compiled.values():
         facts = {
             "name": kernel.name,

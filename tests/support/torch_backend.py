@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rowmill.backends.reference import ReferenceBackend
 from rowmill.backends.step import Probe, Step
@@ -88,6 +89,19 @@ class PretendGpu(Device):
         return self.free
 
 
+WAITING_CALLS = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal"}
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.add(function.overloadpacket.__name__)
+        return function(*args, **(kwargs or {}))
+
+
 def queued_device():
     return PretendGpu() if DEVICE == "cpu" else DEVICE
 
@@ -116,7 +130,8 @@ def loaded(backend, config="llama"):
 
 
 def opened(backend, config="llama", pages=256):
-    loaded(backend, config)
+    if loaded(backend, config).shape.states:
+        backend.open_states(None, 8)
     backend.open_cache(pages * backend.page_bytes, 2, 1)
     return backend
 

@@ -41,7 +41,7 @@ class Feature(Enum):
 # These stand apart from the backends, so that one can be chosen without importing any.
 CPU_FEATURES: frozenset[Feature] = frozenset()
 
-TORCH_FEATURES: frozenset[Feature] = frozenset()
+TORCH_FEATURES: frozenset[Feature] = frozenset(Feature)
 
 FEATURES: Mapping[str, frozenset[Feature]] = {
     "reference": frozenset(Feature),

@@ -7,7 +7,7 @@ from support.torch_backend import DEVICE, make_step, need_triton
 
 from rowmill.backends.protocol import Shape
 from rowmill.backends.torch.devices import open_device
-from rowmill.backends.torch.layout import lay_out
+from rowmill.backends.torch.layout import AttentionKind, lay_out
 from rowmill.backends.weights import Attention
 
 # Heads, heads with keys of their own, their size, and the type.
@@ -22,28 +22,37 @@ def check(request):
 
     heads, kv_heads, size, name = request.param
     kernels = TritonKernels(Shape(1, 8, heads, kv_heads, size, 8, 4096), 16, processors=20)
-    device, attention = open_device(DEVICE), Attention(0, heads, kv_heads, size, size**-0.5)
+    device = open_device(DEVICE)
 
-    def check(chunks, *, padded=False):
+    def check(chunks, *, padded=False, sinks=False, **options):
         """Compares with softmax in float64, and returns the most parts that any token had."""
         step, dtype = make_step(chunks), getattr(torch, name)
+        attention = Attention(0, heads, kv_heads, size, size**-0.5, **options)
+        kind = AttentionKind.of(attention)
         torch.manual_seed(0)
+        sink = 6 + torch.randn(heads) if sinks else torch.full((heads,), -torch.inf)
         cache = torch.randn(2, 16 * (2 + step.page_tables.max()), kv_heads, size).to(dtype)
         with device.active():
-            sent = lay_out(step, 16, kernels, padded=padded).send(device)
-            positions, plan = sent["rows"]["positions"], sent["attention"]
+            sent = lay_out(step, kernels, [kind], padded=padded).send(device)
+            positions, plan = sent["rows"]["positions"], sent[kind.plan(final=False)]
             q = (2 * torch.randn(len(positions), heads, size)).to(dtype)
-            got = kernels.attend(q.to(DEVICE), attention, cache.to(DEVICE), positions, plan).cpu()
+            own = sink.to(DEVICE) if sinks else None
+            got = kernels.attend(
+                q.to(DEVICE), attention, own, cache.to(DEVICE), positions, plan
+            ).cpu()
             parts = int(plan["merges"][:, 2].max())
         owners = np.arange(len(chunks)).repeat(np.diff(step.starts))
         for token, (table, last) in enumerate(
             zip(step.page_tables[owners], step.positions, strict=True)
         ):
-            seen = np.arange(last + 1)
+            seen = np.arange(last + 1)[-(attention.window or 0) :]
             slots = torch.from_numpy((table[seen // 16] + 1) * 16 + seen % 16)
             keys, values = cache[:, slots].double().repeat_interleave(heads // kv_heads, dim=2)
             scores = torch.einsum("hd,khd->hk", q[token].double(), keys) * attention.scale
-            expected = torch.einsum("hk,khd->hd", scores.softmax(-1), values).flatten()
+            if attention.cap:
+                scores = attention.cap * (scores / attention.cap).tanh()
+            shares = torch.cat([scores, sink[:, None]], dim=1).softmax(-1)[:, :-1]
+            expected = torch.einsum("hk,khd->hd", shares, values).flatten()
             tolerance = max(1e-5, 2 * torch.finfo(dtype).eps)
             assert (got[token] - expected).norm() < tolerance * expected.norm()
         return parts
@@ -62,3 +71,8 @@ def test_samples_of_one_prompt_fill_several_shared_tiles(check):
 
 def test_a_split_that_lies_ahead_of_some_tokens_adds_nothing_to_them(check):
     assert check([([0] * 20, 118, list(range(9)))]) == 2
+
+
+def test_a_window_in_several_parts_meets_its_sink_once(check):
+    chunks = [([0] * 3, 400, list(range(26))), ([0], 5, [26])]
+    assert check(chunks, sinks=True, window=270, cap=3.0) == 3

@@ -4,12 +4,9 @@ import pytest
 import torch
 from support.torch_backend import need_triton
 
-from rowmill.backends.protocol import Shape
 from rowmill.backends.torch.devices import activation_type, default_precision
 from rowmill.backends.torch.fused import why_no_triton
 from rowmill.errors import RefusedError
-
-SHAPE = Shape(1, 64, 4, 2, 16, 100, 100)
 
 
 def pretend(monkeypatch, capability):
@@ -29,13 +26,13 @@ def test_an_old_gpu_gets_neither_bfloat16_nor_triton(monkeypatch):
     pretend(monkeypatch, (7, 5))
     with pytest.raises(RefusedError, match=r"Tesla T4\) has no bfloat16. Use --precision float16"):
         activation_type("cuda:0", "bfloat16")
-    assert "cuda:0 has 7.5" in why_no_triton(torch.device("cuda:0"), SHAPE)
+    assert "cuda:0 has 7.5" in why_no_triton(torch.device("cuda:0"))
 
 
 def test_a_missing_triton_is_named(monkeypatch):
     pretend(monkeypatch, (9, 0))
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert "Triton is not installed" in why_no_triton(torch.device("cuda:0"), SHAPE)
+    assert "Triton is not installed" in why_no_triton(torch.device("cuda:0"))
 
 
 def test_a_triton_that_cannot_build_its_launcher_is_named(monkeypatch):
@@ -46,4 +43,4 @@ def test_a_triton_that_cannot_build_its_launcher_is_named(monkeypatch):
 
     pretend(monkeypatch, (9, 0))
     monkeypatch.setattr("rowmill.backends.torch.fused.rowwise.activate", no_compiler)
-    assert "Failed to find C compiler" in why_no_triton(torch.device("cpu"), SHAPE)
+    assert "Failed to find C compiler" in why_no_triton(torch.device("cpu"))

@@ -8,6 +8,8 @@ import torch
 from support.torch_backend import (
     CONFIGS,
     DEVICE,
+    WAITING_CALLS,
+    Calls,
     PretendGpu,
     finish,
     loaded,
@@ -18,7 +20,6 @@ from support.torch_backend import (
     pair,
     queued_device,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from rowmill.backends.reference import ReferenceBackend
 from rowmill.backends.step import Draw, Probe
@@ -102,16 +103,6 @@ def test_an_engine_that_plans_ahead_gives_the_reference_answers(triton):
     assert sum(step.carried is not None for step in steps) > 10
 
 
-class Calls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.names.add(function.overloadpacket.__name__)
-        return function(*args, **(kwargs or {}))
-
-
 def test_starting_a_step_never_waits_for_the_device():
     ours = TorchBackend(queued_device(), "int8", 1, triton=None)
     shape = loaded(ours, SHALLOW).shape
@@ -129,4 +120,4 @@ def test_starting_a_step_never_waits_for_the_device():
                 torch.cuda.set_sync_debug_mode("default")
     assert [len(wait()) for wait in waits] == [4, 4, 1, 2]
     assert "topk" in calls.names
-    assert not calls.names & {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal"}
+    assert not calls.names & WAITING_CALLS

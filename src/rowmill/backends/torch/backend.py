@@ -12,13 +12,14 @@ from torch import Tensor
 
 from rowmill.backends.features import check_features
 from rowmill.backends.memory import default_cache_bytes
-from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network, Shape, output_of
+from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network
+from rowmill.backends.split import CacheSplit, most_windowed_pages, split_cache
 from rowmill.backends.step import Answer, Step
-from rowmill.backends.torch.cache import KVCache
+from rowmill.backends.torch.cache import KVCache, StateStore
 from rowmill.backends.torch.devices import Device, activation_type, is_out_of_memory, open_device
 from rowmill.backends.torch.fused import why_no_triton
 from rowmill.backends.torch.graphs import Graphs, carry
-from rowmill.backends.torch.layout import lay_out, only_decodes
+from rowmill.backends.torch.layout import AttentionKind, lay_out, only_decodes
 from rowmill.backends.torch.ops import TorchOps
 from rowmill.backends.torch.parameters import DeviceWeights
 from rowmill.backends.torch.plain import PlainKernels
@@ -26,6 +27,7 @@ from rowmill.backends.torch.pooling import Pooler
 from rowmill.backends.torch.queries import answer_queries
 from rowmill.backends.torch.staging import Tensors
 from rowmill.backends.torch.warmup import worst_steps
+from rowmill.backends.trace import Trace
 from rowmill.backends.weights import WeightSource
 from rowmill.errors import DeviceMemoryError, RefusedError
 
@@ -63,71 +65,99 @@ class TorchBackend:
         self, network: Network, source: WeightSource, adapters: Sequence[Adapter] = ({},)
     ) -> None:
         check_features(network, "torch")
-        self._final_norm, self._head = output_of(network)
+        trace = Trace()
+        network.forward(trace)
+        self._kinds = list(dict.fromkeys(map(AttentionKind.of, trace.attentions)))
         place, int8 = self._device.place, self.precision == "int8"
         self._network, self._adapters = network, len(adapters)
         try:
             with self._on_device():
-                self._kernels = self._choose_kernels(network.shape)
+                self._kernels = self._choose_kernels()
                 self._parameters = DeviceWeights(
                     network, source, adapters, place, self._dtype, int8=int8
                 )
                 self._cache = KVCache(network.shape, self.page_size, place, self._dtype)
+                self._states = StateStore(network.shape, place)
         except DeviceMemoryError as error:
             raise self._too_large("The model's weights do not fit") from error
-        graphs = "CUDA graphs" if self._device.queued else "no graphs"
-        self.description = f"torch ({self._kernels.name}, {graphs}, {self.precision})"
+        self._graphed = self._device.queued and network.shape.causal  # an encoder never decodes
+        if self._graphed and trace.mixtures and not self._kernels.captures_experts:
+            log.warning("Without Triton, experts run without CUDA graphs. Decoding will be slower.")
+            self._graphed = False
+        kernels, graphs = self._kernels.name, "CUDA graphs" if self._graphed else "no graphs"
+        if lacking := self._kernels.lacks(trace):
+            kernels += f" with plain {' and '.join(lacking)}"
+        self.description = f"torch ({kernels}, {graphs}, {self.precision})"
 
     @property
     def page_bytes(self) -> int:
         return self._cache.page_bytes
 
-    def open_cache(self, limit_bytes: int | None, step_tokens: int, sequences: int) -> int:
+    def open_states(self, limit_bytes: int | None, most: int) -> int:
+        size = self._network.shape.state_bytes
         if not self._device.queued:
-            return (limit_bytes or default_cache_bytes()) // self.page_bytes
-        scratch = self._warm_up(step_tokens, sequences)
+            limit = default_cache_bytes() // 2 if limit_bytes is None else limit_bytes
+            return min(most, limit // size)
         with self._on_device():
-            room = int(CACHE_SHARE * (self._device.free_bytes() - scratch))
-        if limit_bytes and 0 < room < limit_bytes:
-            name = self._device.name
-            log.warning("%s has room for only %s bytes of --cache-memory.", name, f"{room:,}")
-        useful = sequences * -(-self._network.shape.context // self.page_size) * self.page_bytes
-        pages = min(room, limit_bytes or useful) // self.page_bytes
-        if limit_bytes and limit_bytes < self.page_bytes:
+            room = int(CACHE_SHARE * self._device.free_bytes()) // 2
+        count = min(most, (room if limit_bytes is None else min(room, limit_bytes)) // size)
+        if limit_bytes is not None and limit_bytes < size:
             return 0
-        while pages > 0:
+        while count > 0:
             try:
                 with self._on_device():
-                    self._cache.resize(pages)
-                return pages
+                    self._states.grow(count)
+                return count
             except DeviceMemoryError:  # another process took the memory first
-                pages //= 2
-        raise self._too_large("The model leaves no room for a cache")
+                count //= 2
+        raise self._too_large("The model leaves no room for a recurrent state")
+
+    def open_cache(self, limit_bytes: int | None, step_tokens: int, sequences: int) -> int:
+        def alike(size: int) -> CacheSplit:
+            return CacheSplit(size // self.page_bytes, size // self.page_bytes)
+
+        return self._open(alike, limit_bytes, step_tokens, sequences).pages
+
+    def open_split_cache(
+        self, limit_bytes: int | None, step_tokens: int, sequences: int
+    ) -> CacheSplit:
+        window = self._network.shape.window or 0
+        most = most_windowed_pages(window, self.page_size, step_tokens, sequences)
+
+        def split(size: int) -> CacheSplit:
+            return split_cache(size, self.page_bytes, self._cache.windowed_bytes, most)
+
+        return self._open(split, limit_bytes, step_tokens, sequences)
 
     def run(self, step: Step) -> Callable[[], list[Answer]]:
-        device, padded = self._device, self._device.queued and only_decodes(step)
+        device, padded = self._device, self._graphed and only_decodes(step)
         chosen = None if step.carried is None else self._chosen
         pooler = Pooler(device, step) if step.spans or step.depth else None
         narrows = not step.pools(self._network.shape.narrow_from)
         kept = (
             step if narrows else replace(step, outputs=np.arange(len(step.tokens), dtype=np.int32))
         )
-        staged = lay_out(kept, self.page_size, self._kernels, padded=padded)
+        staged = lay_out(kept, self._kernels, self._kinds, padded=padded)
         with self._on_device():
             if not device.queued:
-                self._grow_cache(int(step.page_tables.max()))
+                self._grow_memory(step)
             if padded:
                 hidden = self._graphs.run(self._forward, staged, chosen)[: len(step.queries)]
             else:
                 sent = staged.send(device)
                 carry(sent["rows"]["tokens"], chosen)
                 hidden = self._forward(sent, pooler)
+            pooled = pooler.download() if pooler else list
+            if (head := self._network.head) is None:
+                return lambda: [*pooled()]
             if not narrows:
                 hidden = hidden[device.upload(step.outputs)]
-            pooled = pooler.download() if pooler else list
             adapters = step.adapters[step.starts.searchsorted(step.outputs, "right") - 1]
-            head = self._parameters.matrices[self._head]
-            pending = answer_queries(self._kernels, device, head, hidden, step.queries, adapters)
+            matrix = self._parameters.matrices[head]
+            cap = head.limit if head.activation == "soft_cap" else None
+            pending = answer_queries(
+                self._kernels, device, matrix, hidden, step.queries, adapters, cap
+            )
         self._chosen = pending.tokens
         return lambda: [*pending.wait(), *pooled()]
 
@@ -138,25 +168,57 @@ class TorchBackend:
     def write_pages(self, pages: Sequence[int], data: bytes) -> None:
         with self._on_device():
             if not self._device.queued:
-                self._grow_cache(max(pages))
+                self._cache.reach(max(pages), max(pages))
             self._cache.write(pages, data)
 
     def close(self) -> None:
         with self._device.active():
             self._device.release()  # waits for a step that was started ahead
             self._graphs.clear()
-            for name in ("_parameters", "_cache"):
+            for name in ("_parameters", "_cache", "_states"):
                 vars(self).pop(name, None)
             self._device.release()
 
     def _forward(self, step: Mapping[str, Tensors], pooler: Pooler | None = None) -> Tensor:
-        ops = TorchOps(self._kernels, self._parameters, self._cache.memory, step, pooler)
-        return ops.norm(self._network.forward(ops), self._final_norm)
+        ops = TorchOps(self._kernels, self._parameters, self._cache, self._states, step, pooler)
+        x, norm = self._network.forward(ops), self._network.final_norm
+        return ops.norm(x, norm).to(self._dtype) if norm else x
 
-    def _choose_kernels(self, shape: Shape) -> PlainKernels:
-        triton = self._triton
+    def _open(
+        self,
+        divide: Callable[[int], CacheSplit],
+        limit_bytes: int | None,
+        step_tokens: int,
+        sequences: int,
+    ) -> CacheSplit:
+        """`divide` turns bytes into pages."""
+        if not self._device.queued:
+            return divide(limit_bytes or default_cache_bytes())
+        scratch = self._warm_up(step_tokens, sequences)
+        with self._on_device():
+            room = int(CACHE_SHARE * (self._device.free_bytes() - scratch))
+        if limit_bytes and 0 < room < limit_bytes:
+            name = self._device.name
+            log.warning("%s has room for only %s bytes of --cache-memory.", name, f"{room:,}")
+        if limit_bytes and not divide(limit_bytes).windowed_pages:
+            return CacheSplit(0, 0)
+        useful = sequences * -(-self._network.shape.context // self.page_size)
+        size = min(room, limit_bytes or room)
+        while (split := divide(size)).windowed_pages > 0:
+            if not limit_bytes:
+                split = CacheSplit(min(split.pages, useful), min(split.windowed_pages, useful))
+            try:
+                with self._on_device():
+                    self._cache.resize(split.pages, split.windowed_pages)
+                return split
+            except DeviceMemoryError:  # another process took the memory first
+                size //= 2
+        raise self._too_large("The model leaves no room for a cache")
+
+    def _choose_kernels(self) -> PlainKernels:
+        triton, shape = self._triton, self._network.shape
         if triton is None and self._device.place.type == "cuda":
-            if reason := why_no_triton(self._device.place, shape):
+            if reason := why_no_triton(self._device.place):
                 log.warning("Running plain PyTorch operations, which are slower: %s", reason)
             triton = reason is None
         if not triton:
@@ -170,8 +232,9 @@ class TorchBackend:
 
         def run_all(steps: list[Step]) -> None:
             with self._on_device():
-                self._cache.resize(1)
-                self._cache.memory.zero_()
+                self._cache.resize(1, 1)
+                for layer in self._cache.layers:
+                    layer.zero_()
             for step in steps:
                 self.run(step)()
 
@@ -187,9 +250,11 @@ class TorchBackend:
                 self._graphs.clear()
         raise self._too_large("The model leaves no room for a step")
 
-    def _grow_cache(self, page: int) -> None:
-        if page >= self._cache.pages:
-            self._cache.resize(2 * (page + 1))
+    def _grow_memory(self, step: Step) -> None:
+        windowed = step.windowed or step
+        self._cache.reach(int(step.page_tables.max()), int(windowed.page_tables.max()))
+        if step.states:
+            self._states.reach(int(step.states.after.max()))
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:

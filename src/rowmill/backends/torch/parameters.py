@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from rowmill.backends.protocol import Adapter, Network
-from rowmill.backends.weights import Attention, Floats, Linear, Norm, Table, Vector, WeightSource
+from rowmill.backends.trace import Trace
+from rowmill.backends.weights import Experts, Floats, Linear, Norm, Table, Vector, WeightSource
 
 _BLOCK_VALUES = 2**24  # read at a time: 64 MiB of float32
 _RANK_STEP = 16  # the least that a tensor core multiplies
@@ -49,6 +50,26 @@ class DeviceMatrix:
         )
 
 
+@dataclass(frozen=True)
+class StackedMatrices:
+    """A DeviceMatrix with a first axis for a layer's experts."""
+
+    values: Tensor
+    scales: Tensor | None
+    bias: Tensor | None
+
+    def __getitem__(self, expert: int) -> DeviceMatrix:
+        scales, bias = (None if t is None else t[expert] for t in (self.scales, self.bias))
+        return DeviceMatrix(self.values[expert], scales, bias, None)
+
+
+@dataclass(frozen=True)
+class DeviceExperts:
+    router: DeviceMatrix  # in float32, since rounding would change which experts are chosen
+    up: StackedMatrices
+    down: StackedMatrices
+
+
 class DeviceWeights:
     def __init__(
         self,
@@ -60,13 +81,26 @@ class DeviceWeights:
         *,
         int8: bool,
     ) -> None:
-        self._place, self._dtype = place, dtype
+        trace = Trace()
+        network.forward(trace)
+        self._place, self.dtype = place, dtype
+        # Of the residual stream. Gemma's norms after a block, and gpt-oss's experts, add values
+        # to it that pass float16's 65,504.
+        large = network.shape.causal and (trace.mixtures or "normalise" in trace.operations)
+        self.stream_type = torch.float32 if large and dtype == torch.float16 else dtype
         self.tables: dict[Table, Tensor] = {}
         self.vectors: dict[Vector, Tensor] = {}
         self.gains: dict[Norm, DeviceNorm] = {}
         self.matrices: dict[Linear, DeviceMatrix] = {}
-        self._frequencies: Tensor | None = None
+        self.experts = {own: self._experts(source, own, int8=int8) for own in trace.mixtures}
+        ropes = {id(r): r for a in trace.attentions for r in (a.rope, a.long_rope) if r is not None}
+        self.frequencies = {
+            key: self._put(rope) for key, rope in ropes.items()
+        }  # by the array's id
+        routed = {w for own in trace.mixtures for w in own.weights if isinstance(w, Linear)}
         for weight in network.weights:
+            if weight in routed:
+                continue
             if isinstance(weight, Table):
                 self.tables[weight], _ = self._read(source, weight, int8=False)
             elif isinstance(weight, Vector):
@@ -83,11 +117,29 @@ class DeviceWeights:
                 terms = self._lora(weight, adapters[1:])
                 self.matrices[weight] = DeviceMatrix(values, scales, bias, terms)
 
-    def frequencies(self, attention: Attention) -> Tensor | None:
-        """RoPE's, which all layers share. The first step fetches them, before any capture."""
-        if self._frequencies is None and attention.rope is not None:
-            self._frequencies = self._put(attention.rope)
-        return self._frequencies
+    def _experts(self, source: WeightSource, experts: Experts, *, int8: bool) -> DeviceExperts:
+        router = experts.router
+        values = self._put(source.rows(router, 0, router.outputs))
+        bias = self._put(source.bias(router)) if router.bias else None
+        return DeviceExperts(
+            DeviceMatrix(values, None, bias, None),
+            self._stack(source, [expert.up for expert in experts.experts], int8=int8),
+            self._stack(source, [expert.down for expert in experts.experts], int8=int8),
+        )
+
+    def _stack(self, source: WeightSource, alike: list[Linear], *, int8: bool) -> StackedMatrices:
+        def empty(*size: int, dtype: torch.dtype = self.dtype) -> Tensor:
+            return torch.empty(len(alike), alike[0].outputs, *size, dtype=dtype, device=self._place)
+
+        values = empty(alike[0].inputs, dtype=torch.int8 if int8 else self.dtype)
+        scales, bias = empty() if int8 else None, empty() if alike[0].bias else None
+        for index, weight in enumerate(alike):
+            values[index], own = self._read(source, weight, int8=int8)
+            if scales is not None and own is not None:
+                scales[index] = own
+            if bias is not None:
+                bias[index] = self._put(source.bias(weight))
+        return StackedMatrices(values, scales, bias)
 
     def _put(self, values: Floats) -> Tensor:
         return torch.asarray(values, dtype=torch.float32, device=self._place, copy=True)
@@ -100,7 +152,7 @@ class DeviceWeights:
             if isinstance(weight, Table)
             else (weight.outputs, weight.inputs)
         )
-        dtype = self._dtype
+        dtype = self.dtype
         values = torch.empty(rows, width, dtype=torch.int8 if int8 else dtype, device=self._place)
         scales = torch.empty(rows, dtype=dtype, device=self._place) if int8 else None
         stride = max(1, _BLOCK_VALUES // width)
@@ -121,7 +173,7 @@ class DeviceWeights:
         if not any(ranks):
             return None
         rank = -(-max(ranks) // _RANK_STEP) * _RANK_STEP
-        dtype, place = self._dtype, self._place
+        dtype, place = self.dtype, self._place
         down = torch.zeros(len(adapters), rank, weight.inputs, dtype=dtype, device=place)
         up = torch.zeros(weight.outputs, len(adapters), rank, dtype=dtype, device=place)
         for index, adapter in enumerate(adapters):

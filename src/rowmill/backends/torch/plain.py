@@ -1,7 +1,9 @@
-"""The kernels as plain PyTorch operations: they run on any device, with no host sync."""
+"""The kernels as plain PyTorch operations: they run on any device. Only `grouped` waits for it."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count, pairwise
 
 import numpy as np
 import torch
@@ -9,10 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from rowmill.backends.protocol import Shape
-from rowmill.backends.torch.layout import QueryRuns, power_of_two
-from rowmill.backends.torch.parameters import DeviceMatrix, DeviceNorm, LoraWeights
+from rowmill.backends.torch.layout import AttentionKind, QueryRuns, power_of_two
+from rowmill.backends.torch.parameters import DeviceMatrix, DeviceNorm, LoraWeights, StackedMatrices
 from rowmill.backends.torch.staging import Arrays, Tensors
-from rowmill.backends.weights import Activation, Attention
+from rowmill.backends.trace import Trace
+from rowmill.backends.weights import CLAMPED_SWIGLU_ALPHA, Activation, Attention
 
 SCRATCH_VALUES = 2**25  # in any one temporary of attention, or of a widened int8 matrix
 _RUN_TOKENS = 256  # a longer run is cut up, so that few masked scores are computed
@@ -21,11 +24,12 @@ _DRAW_ROWS = 32  # sorted at a time
 
 @dataclass(frozen=True)
 class QKTransform:
-    """The QK norm and the RoPE that each head gets before its key is cached."""
+    """The norms and the RoPE that each head gets before its key and value are cached."""
 
     q_gain: DeviceNorm | None
     k_gain: DeviceNorm | None
-    cos_sin: Tensor | None  # [tokens, head_size] in float32: the cosines, then the sines
+    v_gain: DeviceNorm | None
+    cos_sin: Tensor | None  # [tokens, 2 * pairs] in float32: the cosines, then the sines
 
 
 @dataclass(frozen=True)
@@ -37,23 +41,44 @@ class SampledTokens:
 
 class PlainKernels:
     name = "plain"
-    min_table_width = 8
+    captures_experts = False  # whether `grouped` can be part of a CUDA graph
 
     def __init__(self, shape: Shape, page_size: int) -> None:
         self.shape = shape
         self.page_size = page_size
 
+    def lacks(self, trace: Trace) -> list[str]:
+        """What faster kernels leave to these, of all that a network does."""
+        return []
+
     def norm(self, x: Tensor, gain: DeviceNorm) -> Tensor:
+        """Over the last axis."""
         size, eps = (gain.norm.size,), gain.norm.eps
         if gain.norm.centred:
             return functional.layer_norm(x.float(), size, gain.gain, gain.bias, eps).to(x.dtype)
         return functional.rms_norm(x.float(), size, gain.gain, eps).to(x.dtype)
 
-    def activate(self, y: Tensor, activation: Activation) -> Tensor:
-        if activation == "swiglu":
-            gate, up = y.chunk(2, dim=1)
-            return functional.silu(gate).mul_(up)
-        return functional.gelu(y, approximate="tanh")
+    def activate(self, y: Tensor, activation: Activation, limit: float = 0.0) -> Tensor:
+        match activation:
+            case "none":
+                return y
+            case "gelu_tanh":
+                return functional.gelu(y, approximate="tanh")
+            case "gelu":
+                return functional.gelu(y)
+            case "sigmoid":
+                return y.sigmoid()
+            case "soft_cap":
+                return (y / limit).tanh_().mul_(limit)
+        gate, up = y.chunk(2, dim=1)
+        match activation:
+            case "swiglu":
+                return functional.silu(gate).mul_(up)
+            case "geglu":
+                return functional.gelu(gate, approximate="tanh").mul_(up)
+            case "clamped_swiglu":
+                gate, up = gate.clamp(max=limit), up.clamp(-limit, limit).add_(1)
+                return (CLAMPED_SWIGLU_ALPHA * gate).sigmoid_().mul_(gate).mul_(up)
 
     def product(self, x: Tensor, matrix: DeviceMatrix, dtype: torch.dtype) -> Tensor:
         """x @ matrix.T + bias, as `dtype`: that of x, or float32."""
@@ -67,69 +92,113 @@ class PlainKernels:
             y[:, rows] = _product(x, widened, None, dtype)
         return y if matrix.bias is None else y.add_(matrix.bias)
 
+    def grouped(
+        self, x: Tensor, stack: StackedMatrices, bounds: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        """`product`, where rows bounds[e] to bounds[e + 1] of x take expert e's matrix."""
+        y = x.new_empty(len(x), stack.values.shape[1], dtype=dtype)
+        for expert, (start, stop) in enumerate(pairwise(bounds.tolist())):
+            if start < stop:
+                y[start:stop] = self.product(x[start:stop], stack[expert], dtype)
+        return y
+
     def adapt(self, x: Tensor, terms: LoraWeights, adapters: Tensor, y: Tensor) -> None:
         """Add to each row of y the term of its own adapter."""
         narrow = (x @ terms.down.flatten(0, 1).T).view(len(x), *terms.down.shape[:2])
         others = adapters[:, None] != torch.arange(1, len(terms.down) + 1, device=x.device)
         y += narrow.masked_fill_(others[:, :, None], 0).flatten(1) @ terms.up.flatten(1).T
 
-    def store(self, qkv: Tensor, transform: QKTransform, slots: Tensor, cache: Tensor) -> Tensor:
-        """Cache the keys and values. Returns the queries: [tokens, heads, head_size]."""
-        shape = self.shape
-        by_head = qkv.view(len(qkv), -1, shape.head_size)
-        q, k, v = by_head.tensor_split([shape.heads, shape.heads + shape.kv_heads], dim=1)
-        cache[0][slots] = self._norm_and_rope(k, transform.k_gain, transform.cos_sin)
-        cache[1][slots] = v
+    def store(
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        transform: QKTransform,
+        slots: Tensor,
+        cache: Tensor,
+    ) -> Tensor:
+        """Cache the keys and values, if any. Returns the queries: [tokens, heads, head_size]."""
+        heads, size = attention.heads, attention.head_size
+        q, kv = qkv.tensor_split([heads * size * (1 + attention.gated)], dim=1)
+        if not attention.borrowed:
+            k, v = torch.unflatten(kv, 1, (-1, size)).chunk(2, dim=1)
+            cache[0][slots] = self._norm_and_rope(k, transform.k_gain, transform.cos_sin)
+            cache[1][slots] = self._norm_and_rope(v, transform.v_gain, None)
+        q = torch.unflatten(q, 1, (heads, -1))[:, :, :size]
         return self._norm_and_rope(q, transform.q_gain, transform.cos_sin)
 
-    def plan(self, queries: QueryRuns, *, padded: bool) -> Arrays:
-        """Runs of like size make a block: its tokens [runs, length] and its pages [runs, width]."""
-        first, count, tables = queries.first, queries.count, queries.tables
+    def min_table_width(self, kind: AttentionKind) -> int:
+        return 8
+
+    def plan(self, queries: QueryRuns, kind: AttentionKind, *, padded: bool) -> Arrays:
+        """Runs of like size make a block: its tokens [runs, length] and its pages [runs, width].
+
+        With a window, `skipped` [runs] counts the keys before those pages. In an encoder, `last`
+        [runs] is the position of each sequence's last token.
+        """
+        tables = queries.tables
         alike: defaultdict[tuple[int, int], list[_QueryBlock]] = defaultdict(list)
-        for run, position in enumerate(queries.position.tolist()):
-            total = int(count[run])
-            most = SCRATCH_VALUES // (self.shape.heads * (position + total))
-            stride = max(1, min(_RUN_TOKENS, most))
-            for start in range(0, total, stride):
-                length = min(stride, total - start)
-                width = -(-(position + start + length) // self.page_size)
-                piece = _QueryBlock(
-                    run, first[run] + start, length, tables.shape[1] if padded else width
-                )
-                alike[power_of_two(length), power_of_two(piece.width)].append(piece)
+        for piece in self._pieces(queries, kind, padded=padded):
+            alike[power_of_two(piece.length), power_of_two(piece.width)].append(piece)
         arrays: Arrays = {}
+        blocks = count()
         for pieces in alike.values():
             length, width = max(p.length for p in pieces), max(p.width for p in pieces)
+            runs, firsts, lasts, skipped = np.array(
+                [(p.run, p.first, p.first + p.length - 1, p.skipped) for p in pieces]
+            ).T
+            columns = np.minimum(skipped[:, None] + np.arange(width), tables.shape[1] - 1)
             # A short piece repeats its last token, which is then written twice with one value.
-            firsts, lasts = np.array([(p.first, p.first + p.length - 1) for p in pieces]).T
-            tokens = np.minimum(firsts[:, None] + np.arange(length), lasts[:, None])
-            pages = tables[[p.run for p in pieces], :width]
-            each = max(length * self.shape.heads, self.shape.kv_heads * self.shape.head_size)
+            own = {
+                "tokens": np.minimum(firsts[:, None] + np.arange(length), lasts[:, None]),
+                "pages": tables[runs[:, None], columns],
+            }
+            if kind.window:
+                own["skipped"] = skipped * self.page_size
+            if not kind.causal:
+                own["last"] = queries.position[runs] + queries.count[runs] - 1
+            each = max(length * kind.heads, kind.kv_heads * kind.head_size)
             stride = max(1, SCRATCH_VALUES // (each * width * self.page_size))
-            for start in range(0, len(pieces), stride):
-                block = len(arrays) // 2
-                arrays[f"tokens {block}"] = tokens[start : start + stride]
-                arrays[f"pages {block}"] = pages[start : start + stride]
+            for start, block in zip(range(0, len(pieces), stride), blocks, strict=False):
+                arrays |= {f"{name} {block}": a[start : start + stride] for name, a in own.items()}
         return arrays
 
     def attend(
-        self, q: Tensor, attention: Attention, cache: Tensor, positions: Tensor, plan: Tensors
+        self,
+        q: Tensor,
+        attention: Attention,
+        sinks: Tensor | None,
+        cache: Tensor,
+        positions: Tensor,
+        plan: Tensors,
     ) -> Tensor:
         """[tokens, heads * head_size], of which only the plan's tokens are written."""
         kv_heads, size = attention.kv_heads, attention.head_size
         out = q.new_empty(len(q), attention.heads * size)
         by_page = cache.view(2, -1, self.page_size, kv_heads, size)
-        for block in range(len(plan) // 2):
+        for block in range(sum(name.startswith("tokens") for name in plan)):
             tokens, pages = plan[f"tokens {block}"], plan[f"pages {block}"]
             runs, length = tokens.shape
             # Each is [runs, kv_heads, keys, size].
             keys, values = by_page[:, pages].flatten(2, 3).transpose(2, 3).float()
-            unseen = torch.arange(keys.shape[2], device=q.device) > positions[tokens][:, :, None]
-            values.masked_fill_(unseen[:, None, -1, :, None], 0)
+            seen = torch.arange(keys.shape[2], device=q.device)
+            own = positions[tokens] if attention.causal else plan[f"last {block}"][:, None]
+            if attention.window:
+                behind = (own - plan[f"skipped {block}"][:, None])[:, :, None] - seen
+                unseen = (behind < 0) | (behind >= attention.window)
+                unread = unseen.all(dim=1)
+            else:
+                unseen = seen > own[:, :, None]
+                unread = unseen[:, -1]
+            values.masked_fill_(unread[:, None, :, None], 0)
             queries = q[tokens].float().view(runs, length, kv_heads, -1, size).transpose(1, 2)
             scores = (queries * attention.scale).flatten(2, 3) @ keys.transpose(2, 3)
-            scores.unflatten(2, (length, -1)).masked_fill_(unseen[:, None, :, None], -torch.inf)
+            if attention.cap:
+                scores.div_(attention.cap).tanh_().mul_(attention.cap)
+            by_token = scores.unflatten(2, (length, -1))
+            by_token.masked_fill_(unseen[:, None, :, None], -torch.inf)
             mixed = (scores.softmax(dim=-1) @ values).unflatten(2, (length, -1))
+            if sinks is not None:  # the keys' share of the softmax, beside the sink's
+                mixed *= (by_token.logsumexp(-1) - sinks.view(kv_heads, 1, -1)).sigmoid()[..., None]
             out[tokens] = mixed.transpose(1, 2).flatten(2).to(q.dtype)
         return out
 
@@ -150,14 +219,34 @@ class PlainKernels:
             tokens.masked_fill_(~logprobs.isfinite(), 0).int(), logprobs, log_totals
         )
 
+    def _pieces(
+        self, queries: QueryRuns, kind: AttentionKind, *, padded: bool
+    ) -> Iterator["_QueryBlock"]:
+        widest = queries.tables.shape[1]
+        if kind.window:  # enough for one token, which is all that a padded step's run has
+            widest = min(widest, kind.window // self.page_size + 2)
+        for run, position in enumerate(queries.position.tolist()):
+            total = int(queries.count[run])
+            most = SCRATCH_VALUES // (kind.heads * (position + total))
+            stride = max(1, min(_RUN_TOKENS, most))
+            for start in range(0, total, stride):
+                length = min(stride, total - start)
+                oldest = max(0, position + start - kind.window + 1) if kind.window else 0
+                skipped = oldest // self.page_size
+                stop = position + (start + length if kind.causal else total)
+                width = widest if padded else -(-stop // self.page_size) - skipped
+                yield _QueryBlock(run, queries.first[run] + start, length, skipped, width)
+
     def _norm_and_rope(self, x: Tensor, gain: DeviceNorm | None, cos_sin: Tensor | None) -> Tensor:
         if gain is not None:
-            x = PlainKernels.norm(self, x, gain)
+            runs = x if gain.norm.size == x.shape[2] else x.flatten(1)
+            x = PlainKernels.norm(self, runs, gain).view(x.shape)
         if cos_sin is None:
             return x
         cos, sin = cos_sin[:, None].chunk(2, dim=-1)
-        low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+        low, high, rest = x.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=-1)
+        turned = [low * cos - high * sin, high * cos + low * sin]
+        return torch.cat([*turned, rest.float()] if rest.numel() else turned, dim=-1).to(x.dtype)
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,7 +254,8 @@ class _QueryBlock:
     run: int
     first: int
     length: int
-    width: int  # pages
+    skipped: int  # pages behind the window
+    width: int  # pages after those
 
 
 def _product(x: Tensor, values: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

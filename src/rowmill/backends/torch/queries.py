@@ -33,8 +33,9 @@ def answer_queries(
     hidden: Tensor,
     queries: Sequence[Query],
     adapters: Ints,
+    cap: float | None = None,
 ) -> PendingAnswers:
-    """`hidden` is normalised. It and `adapters` have a row for each query."""
+    """`hidden` is normalised. It and `adapters` have a row for each query. `cap` is the logits'."""
 
     def logits(matrix: DeviceMatrix, rows: list[int]) -> Tensor:
         x = hidden if len(rows) == len(queries) else hidden[device.upload(np.array(rows))]
@@ -42,7 +43,7 @@ def answer_queries(
         y = kernels.product(x.float() if exact else x, matrix, torch.float32)
         if matrix.lora and adapters[rows].any():
             kernels.adapt(x, matrix.lora, device.upload(adapters[rows]), y)
-        return y
+        return kernels.activate(y, "soft_cap", cap) if cap else y
 
     draws = {row: query for row, query in enumerate(queries) if isinstance(query, Draw)}
     probes = {r: q for r, q in enumerate(queries) if isinstance(q, Probe) and not q.normalised}

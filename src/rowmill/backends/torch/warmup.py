@@ -1,9 +1,11 @@
-"""The steps that take the most memory. Their sequences all live in page 0."""
+"""The steps that take the most memory. Their sequences all live in page 0 and state 0."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from rowmill.backends.protocol import Shape
-from rowmill.backends.step import Draw, Edits, Step
+from rowmill.backends.step import Draw, Edits, Span, States, Step
 
 _ALTERNATIVES = 100
 _LONGEST = 32_768  # tokens. Reserving scratch for a longer sequence would leave no KV cache.
@@ -30,13 +32,25 @@ def worst_steps(
             copy_to=token[:0],
             outputs=starts[1:] - 1,
             queries=(draw,) * count,
+            states=States(token.repeat(count), token.repeat(count)) if shape.states else None,
         )
+
+    def encoding(count: int, length: int) -> Step:
+        sums = np.zeros((1, shape.hidden))
+        spans = (Span(i * length, (i + 1) * length, (shape.layers,), sums) for i in range(count))
+        whole = step(count, length, length)
+        return replace(whole, outputs=token[:0], queries=(), spans=tuple(spans))
 
     # Attention works in blocks of a bounded size, which these lengths fill.
     sequences = min(sequences, step_tokens)
     length = min(shape.context, step_tokens // sequences)
-    return [
+    if not shape.causal:
+        return [encoding(sequences, length), encoding(1, min(shape.context, _LONGEST))]
+    steps = [
         step(sequences, 1, min(shape.context, 512)),
         step(sequences, length, min(shape.context, length + 256)),
         step(1, min(shape.context, step_tokens, 64), min(shape.context, _LONGEST)),
     ]
+    if shape.states:  # many short chunks are scanned a few at a time, but a long one all at once
+        steps.append(step(1, min(shape.context, step_tokens), min(shape.context, step_tokens)))
+    return steps

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rowmill.backends.torch.layout import power_of_two
+from rowmill.backends.torch.layout import AttentionKind, power_of_two
 from rowmill.backends.torch.staging import Tensors
 from rowmill.backends.weights import Attention
 
@@ -16,16 +16,27 @@ from rowmill.backends.weights import Attention
 TILE_ROWS = 64
 _KEY_BLOCK_BYTES = 2**14  # two stages of keys and of values, and the queries, stay under 99 KiB
 _MERGE_BLOCK = 16
+# Beyond these, a tile outgrows the 99 KiB of shared memory that every GPU has.
+_MAX_HEAD_SIZE = 256
+_MAX_HEADS_PER_KEY = 64
 # The score of a row that has seen no key yet. Minus infinity would make NaN of exp(top - top).
 _FLOOR = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(1 / math.log(2))
+
+
+@triton.jit
+def _keys_share(log_sum, sink):
+    """Of the softmax, beside a sink. `log_sum` is the keys', to base 2."""
+    return 1 / (1 + tl.exp2(sink * _LOG2_E - log_sum))
 
 
 @triton.jit(do_not_specialize=["table_width"])
 def _attend(
     queries, keys, values, out, partials, log_sums,
-    positions, tables, tiles, entries, table_width, scale,
+    positions, tables, tiles, entries, table_width, scale, cap, sinks,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    WINDOW: tl.constexpr, CAUSAL: tl.constexpr,
 ):  # fmt: skip
     group: tl.constexpr = HEADS // KV_HEADS
     tile = tiles + tl.program_id(0) // KV_HEADS * 5
@@ -58,7 +69,13 @@ def _attend(
         k = tl.load(keys + cached, mask=written, other=0.0)
         v = tl.load(values + cached, mask=written, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        visible = inside[None, :] & (seen[None, :] <= position[:, None])
+        if cap is not None:  # tanh(z) is 2 sigmoid(2 z) - 1
+            scores = cap * (2 * tl.sigmoid(scores * (2 / cap)) - 1)
+        visible = inside[None, :]
+        if CAUSAL:
+            visible = visible & (seen[None, :] <= position[:, None])
+        if WINDOW is not None:
+            visible = visible & (seen[None, :] > position[:, None] - WINDOW)
         scores = tl.where(visible, scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         mass = tl.exp2(scores - higher[:, None])
@@ -70,6 +87,9 @@ def _attend(
     total = tl.where(total == 0, 1.0, total)  # a split may lie wholly ahead of an early row
     mixed = mixed / total[:, None]
     partial = tl.load(entry + 1, mask=live, other=-1).to(tl.int64)
+    if sinks is not None:  # a partial result meets its sink in the merge
+        share = _keys_share(top + tl.log2(total), tl.load(sinks + head))
+        mixed = mixed * tl.where(partial < 0, share, 1.0)[:, None]
     whole = (live & (partial < 0))[:, None] & (columns < SIZE)
     tl.store(out + at, mixed.to(out.dtype.element_ty), mask=whole)
     own = partial * HEADS + head
@@ -80,7 +100,7 @@ def _attend(
 
 @triton.jit
 def _merge(
-    partials, log_sums, out, merges,
+    partials, log_sums, out, merges, sinks,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     merge = merges + tl.program_id(0) * 3
@@ -108,8 +128,16 @@ def _merge(
         top = higher
     share = tl.exp2(top - tl.max(top, 0))
     result = tl.sum(mixed * share[:, None], 0) / tl.sum(total * share, 0)
+    if sinks is not None:
+        result *= _keys_share(
+            tl.max(top, 0) + tl.log2(tl.sum(total * share, 0)), tl.load(sinks + head)
+        )
     at = (tl.load(merge).to(tl.int64) * HEADS + head) * SIZE + columns
     tl.store(out + at, result.to(out.dtype.element_ty), mask=columns < SIZE)
+
+
+def fits(kind: AttentionKind) -> bool:
+    return kind.head_size <= _MAX_HEAD_SIZE and kind.heads <= _MAX_HEADS_PER_KEY * kind.kv_heads
 
 
 def tile_rows(heads_per_key: int, head_size: int) -> int:
@@ -118,7 +146,13 @@ def tile_rows(heads_per_key: int, head_size: int) -> int:
 
 
 def attend(
-    q: Tensor, attention: Attention, cache: Tensor, positions: Tensor, plan: Tensors, page_size: int
+    q: Tensor,
+    attention: Attention,
+    sinks: Tensor | None,
+    cache: Tensor,
+    positions: Tensor,
+    plan: Tensors,
+    page_size: int,
 ) -> Tensor:
     heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_size
     tables, tiles, entries, merges = (plan[n] for n in ("tables", "tiles", "entries", "merges"))
@@ -131,11 +165,12 @@ def attend(
     _attend[(len(tiles) * kv_heads,)](
         q, cache[0], cache[1], out, partials, log_sums,
         positions, tables, tiles, entries, tables.shape[1], attention.scale / math.log(2),
+        attention.cap / math.log(2) if attention.cap else None, sinks,
         heads, kv_heads, size, page_size, tile_rows(heads // kv_heads, size), keys, columns,
-        num_warps=4, num_stages=3 if q.itemsize == 2 else 1,
+        attention.window, attention.causal, num_warps=4, num_stages=3 if q.itemsize == 2 else 1,
     )  # fmt: skip
     if len(merges):
         _merge[len(merges), heads](
-            partials, log_sums, out, merges, heads, size, _MERGE_BLOCK, columns, num_warps=2
+            partials, log_sums, out, merges, sinks, heads, size, _MERGE_BLOCK, columns, num_warps=2
         )
     return out

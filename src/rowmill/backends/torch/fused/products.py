@@ -1,4 +1,4 @@
-"""Matrix products that cuBLAS lacks: with int8 weights, and with each row's own adapter."""
+"""Matrix products that cuBLAS lacks: with int8 weights, and with each row's own expert or adapter."""
 
 import torch
 import triton
@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rowmill.backends.torch.layout import power_of_two
-from rowmill.backends.torch.parameters import DeviceMatrix, LoraWeights
+from rowmill.backends.torch.parameters import DeviceMatrix, LoraWeights, StackedMatrices
 
 _ADAPTER_ROWS = 16  # few, since a tile is multiplied once for each adapter among its rows
 
@@ -57,6 +57,50 @@ def int8_product(x: Tensor, matrix: DeviceMatrix, dtype: torch.dtype) -> Tensor:
     _int8_product[-(-len(x) // rows), -(-outputs // columns)](
         x, matrix.values, matrix.scales, matrix.bias, out, len(x),
         outputs, inputs, rows, columns, depth, num_stages=4,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _grouped_product(
+    x, weights, scales, bias, out, bounds,
+    EXPERTS: tl.constexpr, LANES: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """Tiles are numbered through the experts in turn. Those past the last have no work."""
+    tile, lanes = tl.program_id(0), tl.arange(0, LANES)
+    starts = tl.load(bounds + lanes, mask=lanes < EXPERTS, other=0)
+    stops = tl.load(bounds + lanes + 1, mask=lanes < EXPERTS, other=0)
+    tiles = (stops - starts + ROWS - 1) // ROWS
+    earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(earlier.to(tl.int64), 0)
+    if expert >= EXPERTS:
+        return
+    first = tl.load(bounds + expert) + (tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * ROWS
+    rows = first + tl.arange(0, ROWS)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    live, inside = rows < tl.load(bounds + expert + 1), columns < OUTPUTS
+    own = expert * OUTPUTS + columns
+    x_rows, w_rows = x + rows * INPUTS, weights + own * INPUTS
+    y = _tile_product(x_rows, live, w_rows, inside, INPUTS, ROWS, COLUMNS, DEPTH)
+    if scales is not None:
+        y *= tl.load(scales + own, mask=inside, other=0.0).to(tl.float32)[None, :]
+    if bias is not None:
+        y += tl.load(bias + own, mask=inside, other=0.0).to(tl.float32)[None, :]
+    at = rows[:, None] * OUTPUTS + columns[None, :]
+    tl.store(out + at, y.to(out.dtype.element_ty), mask=live[:, None] & inside[None, :])
+
+
+def grouped(x: Tensor, stack: StackedMatrices, bounds: Tensor, dtype: torch.dtype) -> Tensor:
+    """The grid has room for any routing, so the host never reads `bounds`, which is int64."""
+    experts, outputs, inputs = stack.values.shape
+    out = x.new_empty(len(x), outputs, dtype=dtype)
+    rows, columns = (16, 64) if len(x) <= 16 * experts else (64, 128)
+    # Each expert that has rows may end in a tile that is not full.
+    tiles = len(x) // rows + min(experts, len(x))
+    _grouped_product[tiles, -(-outputs // columns)](
+        x, stack.values, stack.scales, stack.bias, out, bounds,
+        experts, power_of_two(experts), outputs, inputs, rows, columns, 128 // x.itemsize,
     )  # fmt: skip
     return out
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rowmill.backends.torch.layout import QueryRuns
+from rowmill.backends.torch.layout import AttentionKind, QueryRuns
 from rowmill.backends.torch.staging import Arrays
 
 Indices = NDArray[Any]
@@ -23,7 +23,13 @@ LONGEST_SHARING_RUN = 64  # tokens; a longer run fills its own tiles
 
 
 def plan_tiles(
-    queries: QueryRuns, page_size: int, tile_tokens: int, wanted: int, *, padded: bool
+    queries: QueryRuns,
+    kind: AttentionKind,
+    page_size: int,
+    tile_tokens: int,
+    wanted: int,
+    *,
+    padded: bool,
 ) -> Arrays:
     """`wanted` tiles would fill the GPU. The result has:
 
@@ -34,7 +40,7 @@ def plan_tiles(
 
     Padding is zeros, which is no work.
     """
-    members, sizes, rows, starts, stops = _segments(queries, page_size)
+    members, sizes, rows, starts, stops = _segments(queries, kind.window, page_size)
     counts = queries.count[members]
     run, offset = _spread(counts)
     tokens = queries.first[members][run] + offset
@@ -44,8 +50,11 @@ def plan_tiles(
     segment, index = _spread(-(-lengths // tile_tokens))
     first = (lengths.cumsum() - lengths)[segment] + index * tile_tokens
     count = np.minimum(tile_tokens, lengths[segment] - index * tile_tokens)
-    row, start = rows[segment], starts[segment]
-    stop = np.minimum(stops[segment], positions[first + count - 1] + 1)
+    row, start, stop = rows[segment], starts[segment], stops[segment]
+    if kind.causal:
+        stop = np.minimum(stop, positions[first + count - 1] + 1)
+    if kind.window:
+        start = np.maximum(start, positions[first] - kind.window + 1)
 
     split = -(-int((stop - start).sum()) // (wanted * LEAST_SPLIT)) * LEAST_SPLIT
     tile, index = _spread(-(-(stop - start) // split))
@@ -67,7 +76,7 @@ def plan_tiles(
     return {"tables": queries.tables, "tiles": tiles, "entries": entries, "merges": merges}
 
 
-def _segments(queries: QueryRuns, page_size: int) -> list[Indices]:
+def _segments(queries: QueryRuns, window: int | None, page_size: int) -> list[Indices]:
     """Ranges of keys, each read by some runs.
 
     Returns the runs of all segments end to end, then each segment's number of runs, row of the
@@ -75,6 +84,8 @@ def _segments(queries: QueryRuns, page_size: int) -> list[Indices]:
     """
     runs, least = np.arange(len(queries.count)), -(-LEAST_SHARED // page_size)
     past = np.where(queries.count <= LONGEST_SHARING_RUN, queries.position // page_size, 0)
+    if window:  # a run that has outgrown it no longer reads the start of its table
+        past[queries.position + queries.count > window] = 0
     depth = np.zeros_like(runs)  # each run's pages that are in a shared segment
     found = []
     for _ in range(LEVELS):
