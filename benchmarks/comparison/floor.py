@@ -1,6 +1,5 @@
 """The least time that a job could take on this machine, by the cost model of `rowmill plan`."""
 
-import sys
 from collections.abc import Mapping
 
 from peers.job import Job
@@ -21,6 +20,6 @@ def least_seconds(network: Network, job: Job, limits: Mapping[str, float]) -> fl
     sampling = Sampling(job.new_tokens, temperature=job.temperature, n=job.n)
     labels = tuple((token,) for token in job.label_ids)
     requests = [Request(row, tuple(job.prompts[row]), sampling, labels) for row in job.rows()]
-    taken = waves(Workload(spans_of(requests)), replica.budget, network.shape.context, sys.maxsize)
+    taken = waves(Workload(spans_of(requests)), network.shape, replica.budget)
     cost = CostModel(replica, at_peak(Rates(**limits)), floor=True).of(taken)
     return cost.whole.seconds * len(job.prompts) / len(requests)

@@ -3,6 +3,7 @@ from contextlib import closing
 import pytest
 from support.checkpoints import TINY_LLAMA
 
+from rowmill.engine.allotment import Allotment
 from rowmill.engine.request import Request, Sampling
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
@@ -24,7 +25,7 @@ MATRICES = 7.07e9  # Qwen2-7B's parameters without its embedding
 
 def phases(*spans, pages=10**9, floor=True):
     model = CostModel(QWEN, A40.rates, floor=floor)
-    return model.of(waves(Workload(spans), QWEN.budget, 131_072, pages))
+    return model.of(waves(Workload(spans), QWEN.network.shape, QWEN.budget, Allotment(pages)))
 
 
 def test_one_sample_costs_a_read_of_the_weights_for_each_token():
@@ -78,8 +79,8 @@ def test_tokens_and_pages_are_those_of_a_real_engine(n, tiny_model):
             held = max(held, engine.stats().held_pages)
         computed, page_bytes = engine.stats().computed_prompt_tokens, engine.backend.page_bytes
     replica = Replica(build_network(TINY_LLAMA), settings)
-    (wave,) = waves(Workload(spans_of(requests)), replica.budget, 2048, 10**6)
-    assert (wave.computed, replica.page_bytes) == (computed, page_bytes)
+    (wave,) = waves(Workload(spans_of(requests)), replica.network.shape, replica.budget)
+    assert (wave.computed, replica.cache.page_bytes) == (computed, page_bytes)
     assert wave.pages == held
 
 

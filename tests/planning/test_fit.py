@@ -109,10 +109,20 @@ def test_unmerged_adapters_count(tiny_model, tmp_path, free):
 
 
 def test_a_model_for_the_transformers_backend_is_checked_by_its_widths(tmp_path):
-    wide = {"model_type": "mixtral", "hidden_size": 4096, "intermediate_size": 14_336}
+    wide = {"model_type": "olmoe", "hidden_size": 4096, "intermediate_size": 14_336}
     config = TINY_LLAMA | wide | {"num_hidden_layers": 32, "num_local_experts": 8}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert re.search(r"18\d GB of weights", refusal(EngineSettings(str(tmp_path))))
+
+
+def test_four_bit_weights_are_checked_at_the_size_that_they_grow_to(tmp_path):
+    wide = {"model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880}
+    experts = {"num_hidden_layers": 24, "num_local_experts": 32}
+    config = TINY_LLAMA | wide | experts | {"quantization_config": {"quant_method": "mxfp4"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "model.safetensors").write_bytes(bytes(16))
+    settings = EngineSettings(str(tmp_path), backend="reference")
+    assert re.search(r"7\d\.\d GB of weights", refusal(settings))
 
 
 def test_a_model_that_plainly_fits_is_checked_without_numpy(tiny_model):

@@ -17,7 +17,7 @@ from rowmill.planning.measuring import free_bytes
 from rowmill.planning.sizing import COMMAND_BYTES, WIDTHS, Replica
 from rowmill.planning.subject import find_network, parameters, settled
 from rowmill.planning.wording import spell_bytes
-from rowmill.planning.workload import pages_for
+from rowmill.planning.workload import Wave, Workload, waves
 
 log = logging.getLogger(__name__)
 
@@ -51,39 +51,50 @@ class Site:
     def at(self, precision: str) -> "Site":
         return replace(self, replica=self.replica.at(precision))
 
-    def footprint(self, pages: int, step_tokens: int, sequences: int) -> Footprint:
-        """With that many pages, and steps of that size, on each worker."""
+    def footprint(self, cache_bytes: int, step_tokens: int, sequences: int) -> Footprint:
+        """With that much cache, and steps of that size, on each worker."""
         replica, workers = self.replica, self.workers
         weights = replica.weights_bytes * (1 if replica.mapped else workers)
         return Footprint(
             weights + workers * self.adapter_bytes,
-            workers * pages * replica.page_bytes,
+            workers * cache_bytes,
             workers * replica.scratch_bytes(step_tokens, sequences),
             workers * replica.runtime_bytes + (0 if replica.on_gpu else COMMAND_BYTES),
         )
 
     def least(self, tokens: int) -> Footprint:
         """An engine that is short of pages admits fewer rows, down to one of `tokens` tokens."""
-        budget = self.replica.budget
-        return self.footprint(pages_for(tokens), budget.step_tokens, budget.sequences)
+        budget, cache_bytes = self.replica.budget, self.replica.cache.least_bytes(tokens)
+        return self.footprint(cache_bytes, budget.step_tokens, budget.sequences)
 
     @property
-    def room_pages(self) -> int:
-        """The pages that each worker could have."""
+    def room_bytes(self) -> int:
+        """The cache that each worker could have."""
         left = self.free_bytes - self.least(0).peak_bytes
         left = int(left * _GPU_CACHE_SHARE) if self.replica.on_gpu else left
-        return max(0, left // (self.workers * self.replica.page_bytes))
+        return max(0, left // self.workers)
 
     @property
-    def cache_pages(self) -> int:
-        """The pages that each worker may have. On a CPU, by default, half of what weights leave."""
+    def cache_bytes(self) -> int:
+        """The cache that each worker may have. On a CPU, by default, half of what weights leave."""
         limit = self.replica.settings.cache_memory
         if limit is None and not self.replica.on_gpu:
             limit = max(1, (self.free_bytes - self.replica.weights_bytes) // 2)
-        return min(self.room_pages, (limit or self.free_bytes) // self.replica.page_bytes)
+        return min(self.room_bytes, limit or self.free_bytes)
+
+    @property
+    def longest(self) -> int:
+        """The most tokens of one sequence that fit."""
+        return self.replica.cache.longest(self.cache_bytes)
 
     def fits(self, tokens: int) -> bool:
-        return self.cache_pages >= pages_for(max(1, tokens))
+        return self.longest >= max(1, tokens)
+
+    def waves(self, workload: Workload, *, limited: bool = True) -> list[Wave]:
+        """Unless `limited`, as if the cache had all the room that it could use."""
+        replica = self.replica
+        room = replica.cache.allotment(self.cache_bytes) if limited else None
+        return list(waves(workload, replica.network.shape, replica.budget, room))
 
     def shortfall(self, tokens: int) -> str:
         """Why it does not fit, in figures."""
@@ -91,7 +102,7 @@ class Site:
         subject = f"{replica.settings.model} in {replica.precision}"
         if self._has_room(tokens):
             return (
-                f"{subject} needs {spell_bytes(pages_for(max(1, tokens)) * replica.page_bytes)} "
+                f"{subject} needs {spell_bytes(replica.cache.least_bytes(max(1, tokens)))} "
                 f"of cache for {max(tokens, PAGE_SIZE):,} tokens, and the cache is limited to "
                 f"{spell_bytes(replica.settings.cache_memory or self.free_bytes // 2)}."
             )
@@ -114,11 +125,11 @@ class Site:
         return found + self._larger_gpu(tokens)
 
     def _has_room(self, tokens: int) -> bool:
-        return self.room_pages >= pages_for(max(1, tokens))
+        return self.replica.cache.longest(self.room_bytes) >= max(1, tokens)
 
     def _cache_flag(self, tokens: int) -> str:
-        needed = pages_for(max(1, tokens)) * self.replica.page_bytes
-        return f"--cache-memory {-(-needed // 10**6)}MB"
+        needed = self.replica.cache.least_bytes(max(1, tokens), 10**6)
+        return f"--cache-memory {needed // 10**6}MB"
 
     def _remedy(self, change: str, tokens: int) -> str:
         cache = "" if self.fits(tokens) else f" with {self._cache_flag(tokens)}"
@@ -145,13 +156,15 @@ class Site:
         if site := next((site for site in sites[1:] if site._has_room(tokens)), None):
             yield site._remedy(f"Use --precision {site.replica.precision}{alone}", tokens)
         for site in (sites[0], sites[-1]):
-            if _USEFUL_TOKENS <= (most := site.cache_pages * PAGE_SIZE) < tokens:
+            if _USEFUL_TOKENS <= (most := site.longest) < tokens:
                 change = "" if site is sites[0] else f" with --precision {site.replica.precision}"
                 yield f"Keep a prompt and its output within {most:,} tokens{change}{alone}."
                 break
 
     def _smaller_model(self, tokens: int) -> list[str]:
         networks = {name: build_network(config) for name, config in KNOWN_CONFIGS.items()}
+        if not self.replica.network.shape.causal:  # none of those can stand in for an encoder
+            networks = {}
         for name in sorted(networks, key=lambda name: -parameters(networks[name])):
             if networks[name].shape.context < tokens or name.startswith("gpt2"):
                 continue
@@ -213,7 +226,7 @@ def refuse_unless_fits(settings: EngineSettings, devices: Sequence[str], tokens:
         site = replace(site, adapter_bytes=unmerged)
         if not site.fits(tokens):
             raise RefusedError("\n  ".join([site.shortfall(tokens), *site.remedies(tokens)]))
-        room = site.room_pages * site.replica.page_bytes
+        room = site.room_bytes
         if (settings.cache_memory or 0) > room and not site.replica.on_gpu:  # a GPU warns at load
             excess = (
                 f"--cache-memory is {spell_bytes(settings.cache_memory or 0)}, and beside the "

@@ -6,6 +6,7 @@ from rowmill.backends.memory import available_bytes
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.devices import choose_devices
+from rowmill.models.config import read_config
 from rowmill.models.files import weight_files
 from rowmill.models.hub import on_disk
 
@@ -35,6 +36,8 @@ def _plainly_fits(settings: EngineSettings, devices: Sequence[str]) -> bool:
     if folder is None or set(devices) != {"cpu"} or settings.adapters:
         return False
     try:
+        if "quantization_config" in read_config(folder):  # 4-bit weights grow further
+            return False
         stored = sum(path.stat().st_size for path in weight_files(folder))
     except (RefusedError, OSError):
         return False

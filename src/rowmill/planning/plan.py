@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from rowmill.backends.cpu.limits import Rates
-from rowmill.backends.protocol import PAGE_SIZE, Network
+from rowmill.backends.protocol import Network
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.placement import replicas
@@ -13,8 +13,8 @@ from rowmill.planning.capacity import Footprint, Site, local_sites, named_site
 from rowmill.planning.cost import CostModel, Phases
 from rowmill.planning.hardware import Hardware
 from rowmill.planning.measuring import measure_rates
-from rowmill.planning.subject import parameters
-from rowmill.planning.workload import Wave, Workload, pages_for, waves
+from rowmill.planning.subject import active_parameters, parameters
+from rowmill.planning.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class Estimate:
         return {
             "model": replica.settings.model,
             "parameters": parameters(replica.network),
+            "active_parameters": active_parameters(replica.network),
             "hardware": self.site.name,
             "available_bytes": self.site.free_bytes,
             "backend": replica.settings.backend,
@@ -103,9 +104,9 @@ def make_plan(
         placed = replicas(settings, devices)
         threads = min((r.threads for r in placed if r.threads), default=None)
         sites = local_sites(network, replace(settings, threads=threads), [r.device for r in placed])
-    context = network.shape.context
+    context, workload = network.shape.context, workload.on(network.shape)
     tokens = max([workload.longest, *(span.held(context) for span in workload.spans)])
-    site = min(sites, key=lambda site: site.cache_pages)
+    site = min(sites, key=lambda site: site.cache_bytes // site.replica.cache.page_bytes)
     sixteen = "float16" if hardware and hardware.precision == "float16" else "bfloat16"
     names = dict.fromkeys(["float32", sixteen, "int8"])
     if site.replica.precision not in names:
@@ -121,23 +122,19 @@ def make_plan(
         return replace(plan, notes=[f"The time cannot be told. {error}"])
 
 
-def _waves(site: Site, workload: Workload, tokens: int) -> list[Wave]:
-    """Where even one sequence does not fit, as if the cache had all the room it could use."""
-    replica = site.replica
-    pages = site.cache_pages if site.fits(tokens) else 2**62
-    return list(waves(workload, replica.budget, replica.network.shape.context, pages))
-
-
 def _memory(site: Site, workload: Workload, tokens: int) -> MemoryEstimate:
     if not site.fits(tokens):
         return MemoryEstimate(site.least(tokens), False)
-    taken = _waves(site, workload, tokens)
-    pages = max(pages_for(tokens), *(wave.pages for wave in taken))
+    taken, cache, budget = site.waves(workload), site.replica.cache, site.replica.budget
+    held = max(
+        cache.sequence_bytes(tokens),
+        *(cache.held_bytes(wave.pages, wave.windowed_pages, wave.sequences) for wave in taken),
+    )
     if site.replica.on_gpu:  # where the scratch of the largest step is set aside at the start
-        return MemoryEstimate(site.least(pages * PAGE_SIZE), True)
+        return MemoryEstimate(site.footprint(held, budget.step_tokens, budget.sequences), True)
     footprint = site.footprint(
-        pages,
-        step_tokens=min(site.replica.budget.step_tokens, max(wave.computed for wave in taken)),
+        held,
+        step_tokens=min(budget.step_tokens, max(wave.computed for wave in taken)),
         sequences=max(wave.drawn for wave in taken) or 1,
     )
     return MemoryEstimate(footprint, True)
@@ -151,7 +148,7 @@ def _timing(
     for site in sites:
         rates = hardware.rates if hardware else measure_rates(site.replica.settings)
         model = CostModel(site.replica, rates, floor=hardware is not None)
-        phases = model.of(_waves(site, workload, tokens))
+        phases = model.of(site.waves(workload, limited=site.fits(tokens)))
         alone += [(phases, rates)] * site.workers
     alone.sort(key=lambda entry: entry[0].whole.seconds)
     phases, rates = alone[0]

@@ -3,22 +3,26 @@
 from dataclasses import astuple
 
 from rowmill.planning.plan import Estimate
-from rowmill.planning.subject import parameters
+from rowmill.planning.subject import active_parameters, parameters
 from rowmill.planning.wording import spell_bytes, spell_rates, spell_seconds, table
 
 
 def describe(plan: Estimate) -> str:
     site, replica = plan.site, plan.site.replica
-    size = parameters(replica.network)
-    count = f"{size / 1e9:,.1f} billion" if size >= 1e9 else f"{size / 1e6:,.1f} million"
+    size, active = parameters(replica.network), active_parameters(replica.network)
+    count = f"{_count(size)} parameters" + (f", {_count(active)} active" if active < size else "")
     heading = (
-        f"{replica.settings.model} ({count} parameters) on {site.name}, "
+        f"{replica.settings.model} ({count}) on {site.name}, "
         f"with {spell_bytes(site.free_bytes)} free"
     )
     if plan.workers > site.workers:
         heading += "\nEach device holds a whole replica, so the memory below is for one of them."
     blocks = [heading, _memory(plan), f"{_tokens(plan)}\n{_time(plan)}".strip(), _verdict(plan)]
     return "\n\n".join([*blocks, *(["\n".join(plan.notes)] if plan.notes else [])])
+
+
+def _count(size: int) -> str:
+    return f"{size / 1e9:,.1f} billion" if size >= 1e9 else f"{size / 1e6:,.1f} million"
 
 
 def _memory(plan: Estimate) -> str:
@@ -36,6 +40,8 @@ def _tokens(plan: Estimate) -> str:
     text = f"Tokens: {tokens:,} in {prompts:,} prompt{'s' * (prompts != 1)}"
     if (computed := counts["computed_prompt_tokens"]) < tokens:
         text += f", of which {computed:,} are computed once prefixes are shared"
+    if not plan.site.replica.network.shape.causal:
+        return f"{text}."
     written = counts["output_tokens"]
     return text + (f"; up to {written:,} new." if written else "; labels are scored.")
 

@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rowmill.backends.cpu import footprint
-from rowmill.backends.protocol import PAGE_SIZE, Network
-from rowmill.backends.weights import Table
+from rowmill.backends.protocol import PAGE_SIZE, LayerCache, Network
+from rowmill.backends.weights import Linear, Norm, Table, Vector, Weight
 from rowmill.engine.budget import step_budget
 from rowmill.engine.scheduler import Budget
 from rowmill.engine.settings import EngineSettings
-from rowmill.planning.subject import layer_linears, parameters
+from rowmill.planning.caching import CacheSizes
+from rowmill.planning.subject import trace_of
 
 WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}  # bytes a weight, widest first
 
@@ -19,6 +20,7 @@ _WORKER_BYTES = 45 * 10**6  # Python, NumPy and the engine
 _VOCABULARY_ENTRY_BYTES = 600  # in the tokenizer, with its merge
 _TORCH_BYTES = 300 * 10**6
 _CUDA_BYTES = 500 * 10**6  # a context, with its kernels
+_SCAN_BLOCK = 64  # tokens, as in the torch backend
 
 
 @dataclass(frozen=True)
@@ -59,31 +61,63 @@ class Replica:
     def weights_bytes(self) -> int:
         if self.mapped:
             return footprint.weights_bytes(self.network, self.precision)
-        values, head = parameters(self.network), self.network.head
-        if head and head.tied and self.settings.backend == "reference":
-            values += head.outputs * head.inputs
-        if self.precision == "int8":  # PyTorch keeps embeddings as wide as activations
-            tables = (w for w in self.network.weights if isinstance(w, Table))
-            values += sum(table.rows * table.width for table in tables) * (self._value_bytes - 1)
-        return values * WIDTHS[self.precision]
+        routers = {experts.router for experts in trace_of(self.network).mixtures}
+        return sum(self._bytes_of(w, router=w in routers) for w in self.network.weights)
 
     @cached_property
-    def page_bytes(self) -> int:
+    def cache(self) -> CacheSizes:
         shape = self.network.shape
-        if self.mapped:
-            return footprint.page_bytes(shape, self.precision)
-        return PAGE_SIZE * shape.layers * 2 * shape.kv_heads * shape.head_size * self._value_bytes
+        windowed = (own for own in shape.caches if own.window and not shape.states)
+        sizes = (sum(map(self.layer_page_bytes, caches)) for caches in (shape.caches, windowed))
+        return CacheSizes(shape, self.budget, *sizes)
+
+    def layer_page_bytes(self, cache: LayerCache) -> int:
+        if not self.mapped:
+            return PAGE_SIZE * cache.values * self._value_bytes
+        alone = replace(self.network.shape, layers=1, caches=(cache,))
+        alone = replace(alone, kv_heads=cache.kv_heads, head_size=cache.head_size)
+        return footprint.page_bytes(alone, self.precision)
 
     def scratch_bytes(self, step_tokens: int, sequences: int) -> int:
         """For a step of that many tokens, of which `sequences` need logits."""
         if self.mapped:
             return footprint.scratch_bytes(self.network, step_tokens, sequences)
-        shape = self.network.shape
-        widest = max(linear.outputs for linear in layer_linears(self.network))
-        # The widest product and its activation, beside the residual stream and its normed copies;
-        # then logits in float32, with the sampler's working copies.
-        activations = step_tokens * (2 * widest + 4 * shape.hidden) * self._value_bytes
-        return activations + sequences * shape.vocabulary * 4 * 4
+        # Logits are in float32, beside the sampler's working copies.
+        logits = self.network.head.outputs * 4 * 4 if self.network.head else 0
+        return step_tokens * self._token_scratch_bytes + sequences * logits
+
+    @cached_property
+    def _token_scratch_bytes(self) -> int:
+        """Of the widest operation, beside the residual stream and its normed copies."""
+        trace, hidden = trace_of(self.network), self.network.shape.hidden
+        # A product and its activation. A token has those for each of its experts, and three copies.
+        widths = [2 * w.outputs for w in trace.weights if isinstance(w, Linear)]
+        widths += [m.active * (2 * m.experts[0].up.outputs + 3 * hidden) for m in trace.mixtures]
+        # In float32: a convolution's inputs and results, then a head's copies of its queries, keys
+        # and values, and of its row in a block's matrices.
+        scans = [
+            4 * own.convolution.history[1] + 4 * own.memory[0] * (sum(own.memory[1:]) + _SCAN_BLOCK)
+            for own in trace.recurrences
+        ]
+        widest = max(max(widths) * self._value_bytes, 4 * max(scans, default=0))
+        return widest + 4 * hidden * self._value_bytes
+
+    def _bytes_of(self, weight: Weight, *, router: bool) -> int:
+        """On the backends other than `cpu`. Embeddings and biases are as wide as activations."""
+        if isinstance(weight, Vector):
+            return 4 * weight.size
+        if isinstance(weight, Norm):
+            return 4 * weight.size * (1 + weight.centred)
+        if isinstance(weight, Table):
+            return weight.rows * weight.width * self._value_bytes
+        if router:
+            return 4 * weight.outputs * (weight.inputs + weight.bias)
+        if weight.tied and self.settings.backend != "reference":
+            return 0
+        beside = weight.bias + (self.precision == "int8")  # a row's bias and its scale
+        return weight.outputs * (
+            weight.inputs * WIDTHS[self.precision] + beside * self._value_bytes
+        )
 
     @property
     def runtime_bytes(self) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 
 from rowmill.backends.cpu import kernels
 from rowmill.backends.protocol import Network
-from rowmill.backends.weights import Linear, Norm, Table, Vector, Weight
+from rowmill.backends.trace import Trace
+from rowmill.backends.weights import Norm, Table, Vector, Weight
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.loader import resolve
@@ -74,16 +75,24 @@ def parameters(network: Network) -> int:
     return sum(_values(weight) for weight in network.weights)
 
 
+def active_parameters(network: Network) -> int:
+    """Without the experts that a token is not sent to."""
+    idle = (e for own in trace_of(network).mixtures for e in own.experts[own.active :])
+    return parameters(network) - sum(_values(e.up) + _values(e.down) for e in idle)
+
+
+def trace_of(network: Network) -> Trace:
+    trace = Trace()
+    network.forward(trace)
+    return trace
+
+
 def _values(weight: Weight) -> int:
     if isinstance(weight, Table):
         return weight.rows * weight.width
     if isinstance(weight, Vector):
         return weight.size
     if isinstance(weight, Norm):
-        return weight.size * (1 + weight.centred)
-    return 0 if weight.tied else weight.outputs * (weight.inputs + weight.bias)
-
-
-def layer_linears(network: Network) -> list[Linear]:
-    """Every matrix but the output head, in the order of use."""
-    return [w for w in network.weights if isinstance(w, Linear) and w is not network.head]
+        return weight.size * (1 + weight.centred) if weight.tensor else 0
+    outputs = sum(part.outputs for part in set(weight.parts))  # keys may serve as values too
+    return 0 if weight.tied else outputs * (weight.inputs + weight.bias)

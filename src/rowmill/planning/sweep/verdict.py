@@ -12,7 +12,6 @@ from rowmill.planning.cost import CostModel, Phases
 from rowmill.planning.hardware import at_peak
 from rowmill.planning.sweep.trial import Point, Trial
 from rowmill.planning.wording import spell_rates, spell_seconds
-from rowmill.planning.workload import waves
 
 NEARLY_FREE = 1.25  # times the time of one sample
 
@@ -38,14 +37,8 @@ class Roofline:
         return bisect_right(counts, most, key=lambda n: self.expected(n).whole.seconds)
 
     def _cost(self, n: int, rates: Rates, *, floor: bool) -> Phases:
-        replica = self.site.replica
-        taken = waves(
-            self.trial.workload(n),
-            replica.budget,
-            replica.network.shape.context,
-            self.site.cache_pages,
-        )
-        return CostModel(replica, rates, floor=floor).of(taken)
+        taken = self.site.waves(self.trial.workload(n))
+        return CostModel(self.site.replica, rates, floor=floor).of(taken)
 
 
 def limits_of(roofline: Roofline, counts: Sequence[int]) -> list[str]:

@@ -8,7 +8,6 @@ import yaml
 
 from rowmill.errors import RefusedError
 from rowmill.tasks.questions.spec import Place, Question, SpecError, parse_task
-from rowmill.text.tokenizer import mend
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 80

@@ -1,4 +1,4 @@
-"""Matrix products that cuBLAS lacks: with int8 weights, and with each row's own expert or adapter."""
+"""Matrix products that cuBLAS lacks: with int8 weights, or each row's own expert or adapter."""
 
 import torch
 import triton
