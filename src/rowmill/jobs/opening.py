@@ -49,11 +49,11 @@ def open_job(input: str | os.PathLike[str] | None, given: Options) -> Iterator[t
         needs = task.needs
         rows = partial(islice, source(), options.limit)
         if source().openai_batch and not given.given(*_ASKING):
-            from rowmill.openai.batch import BatchTask, write_line
+            from rowmill.openai.batch import BatchTask, LineWriter
 
             log.info("%s is an OpenAI Batch file. --model answers every line.", source().name)
             batch, identity = BatchTask(given, source().name), partial(_input_identity, source())
-            yield Job(batch, given, rows, source(), identity, write_line), source()
+            yield Job(batch, given, rows, source(), identity, LineWriter()), source()
         else:
             warn_of_idle_options(options, task)
             examples = read_examples(options.examples, task, options)
