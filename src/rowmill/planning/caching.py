@@ -18,12 +18,13 @@ class CacheSizes:
     budget: Budget
     page_bytes: int  # over all layers
     windowed_bytes: int  # the part of those that is freed behind a window
+    state_bytes: int  # of one sequence, with any padding that the backend adds
 
     def allotment(self, limit_bytes: int) -> Allotment:
         """As `engine.allotment.allot` divides them."""
         shape, budget = self.shape, self.budget
         if shape.states:
-            states = min(budget.sequences + MAX_SNAPSHOTS, limit_bytes // 2 // shape.state_bytes)
+            states = min(budget.sequences + MAX_SNAPSHOTS, limit_bytes // 2 // self.state_bytes)
             left = limit_bytes - states * shape.state_bytes
             return Allotment(left // self.page_bytes if states else 0, states=states)
         if shape.window:
@@ -48,7 +49,7 @@ class CacheSizes:
 
     def held_bytes(self, pages: int, windowed_pages: int, sequences: int) -> int:
         plain = pages * (self.page_bytes - self.windowed_bytes)
-        return plain + windowed_pages * self.windowed_bytes + sequences * self.shape.state_bytes
+        return plain + windowed_pages * self.windowed_bytes + sequences * self.state_bytes
 
     def sequence_bytes(self, tokens: int) -> int:
         """The most that one sequence holds."""

@@ -67,9 +67,9 @@ class Replica:
     @cached_property
     def cache(self) -> CacheSizes:
         shape = self.network.shape
-        windowed = (own for own in shape.caches if own.window and not shape.states)
-        sizes = (sum(map(self.layer_page_bytes, caches)) for caches in (shape.caches, windowed))
-        return CacheSizes(shape, self.budget, *sizes)
+        sizes = [self.layer_page_bytes(own) for own in shape.caches]
+        freed = [self.layer_page_bytes(c) for c in shape.caches if c.window and not shape.states]
+        return CacheSizes(shape, self.budget, sum(sizes), sum(freed), shape.state_bytes)
 
     def layer_page_bytes(self, cache: LayerCache) -> int:
         if not self.mapped:
