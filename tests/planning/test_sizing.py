@@ -9,7 +9,6 @@ from support.families import FAMILIES
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rowmill.backends.cpu.backend import CpuBackend
-from rowmill.backends.features import FEATURES, needed_features
 from rowmill.backends.reference import ReferenceBackend
 from rowmill.backends.torch.backend import TorchBackend
 from rowmill.engine.allotment import allot
@@ -56,8 +55,6 @@ MINILM = sized("bert", 6, 384, 1536, 12, 12, 30_522, max_position_embeddings=512
 
 def load(name, backend, precision="float32"):
     network = build_network(FAMILIES[name])
-    if needed_features(network) - FEATURES[backend]:
-        pytest.skip(f"the {backend} backend does not run {name}")
     if backend == "cpu":
         loaded = CpuBackend(precision, 1, on_disk=False)
     else:

@@ -69,14 +69,13 @@ class Replica:
         shape = self.network.shape
         sizes = [self.layer_page_bytes(own) for own in shape.caches]
         freed = [self.layer_page_bytes(c) for c in shape.caches if c.window and not shape.states]
-        return CacheSizes(shape, self.budget, sum(sizes), sum(freed), shape.state_bytes)
+        state_bytes = footprint.state_bytes(shape) if self.mapped else shape.state_bytes
+        return CacheSizes(shape, self.budget, sum(sizes), sum(freed), state_bytes)
 
     def layer_page_bytes(self, cache: LayerCache) -> int:
         if not self.mapped:
             return PAGE_SIZE * cache.values * self._value_bytes
-        alone = replace(self.network.shape, layers=1, caches=(cache,))
-        alone = replace(alone, kv_heads=cache.kv_heads, head_size=cache.head_size)
-        return footprint.page_bytes(alone, self.precision)
+        return footprint.page_bytes(replace(self.network.shape, caches=(cache,)), self.precision)
 
     def scratch_bytes(self, step_tokens: int, sequences: int) -> int:
         """For a step of that many tokens, of which `sequences` need logits."""
