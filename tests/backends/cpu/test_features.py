@@ -47,6 +47,7 @@ CONFIGS = {
         "vocab_size_per_layer_input": 45,
         "enable_moe_block": True,
         "top_k_experts": 3,
+        "tie_word_embeddings": False,  # so that its table rounds exactly
     },
     "olmo3": WINDOW | {"layer_types": [SLIDING, FULL]},
     "phi3": WINDOW
