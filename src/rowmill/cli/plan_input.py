@@ -3,9 +3,8 @@
 import datetime
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from rowmill.documents.ask import make_prompts, open_questions
@@ -18,7 +17,8 @@ from rowmill.errors import PromptError, RefusedError
 from rowmill.executors.answering import WINDOW_CHARACTERS, WINDOW_ITEMS
 from rowmill.executors.supervisor import CHUNK_CHARACTERS
 from rowmill.jobs.job import Job
-from rowmill.jobs.run import open_job
+from rowmill.jobs.opening import open_job
+from rowmill.jobs.preparing import items_of
 from rowmill.jobs.survey import check_input
 from rowmill.models.hub import locate
 from rowmill.options import Options
@@ -31,26 +31,19 @@ CHARACTERS_A_TOKEN = 4  # of English, where the model's tokenizer cannot be had
 _RUN_ROWS = 128  # neighbours often share a prefix, so they are sampled together
 
 
-@dataclass(frozen=True)
-class Found:
-    workload: Workload
-    notes: list[str]
-
-
-def of_rows(path: str | None, options: Options, context: int) -> Found:
+def of_rows(path: str | None, options: Options, context: int, notes: list[str]) -> Workload:
     """A job shares prefixes within a window of rows, so a sample of that size stands for it."""
-    notes: list[str] = []
     with open_job(path, options) as (job, source):
         check_input(job, source)
         encode, size = _encoder(job, context, notes), job.task.size
         rows = characters = 0
         longest: Any = ()
-        for item in _items(job):
+        for item in items_of(job):
             rows, characters = rows + 1, characters + size(item)
             longest = max(longest, item, key=size)
         stride = math.ceil(max(1, rows / WINDOW_ITEMS, characters / WINDOW_CHARACTERS))
         run = max(1, min(_RUN_ROWS, CHUNK_CHARACTERS * rows // max(1, characters)))
-        items = enumerate(_items(job))
+        items = enumerate(items_of(job))
         sample = [encode(item) for index, item in items if index // run % stride == 0]
     spans = spans_of(itertools.chain.from_iterable(sample))
     if not spans:
@@ -67,11 +60,10 @@ def of_rows(path: str | None, options: Options, context: int) -> Found:
             "tokens or as empty. --max-input-tokens shortens them."
         )
     held = max((span.held(context) for span in spans_of(encode(longest))), default=0)
-    return Found(Workload(spans, scale, held), notes)
+    return Workload(spans, scale, held)
 
 
-def of_documents(inquiry: Inquiry, context: int) -> Found:
-    notes: list[str] = []
+def of_documents(inquiry: Inquiry, context: int, notes: list[str]) -> Workload:
     options = inquiry.options
     documents = [read_document(path, options.encoding) for path in inquiry.documents]
     with ExitStack() as stack:
@@ -94,13 +86,7 @@ def of_documents(inquiry: Inquiry, context: int) -> Found:
         prompts = [each.prompts[-1].ids for each in asked]
     if passages:
         notes.append("The text is too long to read whole, so each question would see its passages.")
-    return Found(Workload(spans_of(Request(0, ids, inquiry.sampling) for ids in prompts)), notes)
-
-
-def _items(job: Job) -> Iterator[Any]:
-    for row in job.rows():
-        with suppress(PromptError):  # the check of the input has listed it
-            yield job.item(row)
+    return Workload(spans_of(Request(0, ids, inquiry.sampling) for ids in prompts))
 
 
 def _encoder(job: Job, context: int, notes: list[str]) -> Callable[[Any], Sequence[Request]]:

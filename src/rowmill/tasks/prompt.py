@@ -4,20 +4,41 @@ import datetime
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rowmill.engine.request import Request, Result, new_id
 from rowmill.errors import PromptError, RefusedError
 from rowmill.options import NEW_TOKENS, Options
 from rowmill.tasks.answers import Answers
-from rowmill.tasks.task import Fields, ModelView, Task, Work
+from rowmill.tasks.shots import Item, PromptStyle, RowEncoder, Shot
+from rowmill.tasks.task import Fields, ModelView, Task, Unfinished, Work
+from rowmill.tasks.thinking import with_room_to_think, without_thoughts
 from rowmill.text.template import RowTemplate, field_text
 
+if TYPE_CHECKING:
+    from rowmill.text.prompts import Encoded
+
 LABEL_TOKENS = 8  # that --label-mode generate may write
+THINKING_TOKENS = 2048
+
+
+class _State(NamedTuple):
+    truncated: bool
+    prompt: tuple[int, ...] | None = None  # if the samples may still hold thoughts
+    thoughts: tuple[str, ...] = ()  # of each sample
+
+
+_WHOLE, _CUT = _State(False), _State(True)
 
 
 def usual_new_tokens(options: Options) -> int:
+    if options.thinking == "on":
+        return THINKING_TOKENS
     return LABEL_TOKENS if options.labels else NEW_TOKENS
+
+
+def style_of(options: Options) -> PromptStyle:
+    return PromptStyle(options.raw, options.system, options.max_input_tokens)
 
 
 def row_texts(fields: Mapping[str, Any], keys: Sequence[str]) -> tuple[str, ...]:
@@ -45,6 +66,8 @@ class PromptTask(Task):
             n=sampling.n,
             pick=options.pick,
             truncates=options.max_input_tokens is not None,
+            thinks=options.thinking == "on",
+            checks=not options.mock,
             keeps_samples=keeps_samples,
         )
         if sampling.n > 1 and sampling.temperature == 0:
@@ -56,41 +79,59 @@ class PromptTask(Task):
             raise RefusedError(
                 "-n draws samples, and labels are scored. Add --label-mode generate."
             )
-        self._layout: dict[str, Any] = {
-            "raw": options.raw,
-            "system": options.system,
-            "max_tokens": options.max_input_tokens,
-        }
+        self.style = style_of(options)
+        self._picks_here = True
+        # A thought would come where the label or the JSON must.
+        must_answer = options.labels or options.schema or options.question
+        self._thinking = {"on": True, "off": False, None: False if must_answer else None}[
+            options.thinking
+        ]
         super().__init__(
             fields=self.answers.fields,
             labels=options.labels,
-            finishes_in_worker=isinstance(options.pick, str),
+            verdicts=self.answers.verdicts,
         )
 
     def __getstate__(self) -> dict[str, Any]:
         """A lambda, or a function of the user's script, cannot be sent to a worker."""
-        if self.finishes_in_worker:
+        if isinstance(self.answers.pick, str):
             return vars(self)
-        return vars(self) | {"answers": replace(self.answers, pick="first")}
+        return vars(self) | {"answers": replace(self.answers, pick="first"), "_picks_here": False}
 
     def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> Any:
         return row_texts(fields, keys)
 
     def open(self, model: ModelView, date: datetime.date) -> None:
-        self.encoder = model.encoder(date, False if self.labels else None)
+        self.encoder = model.encoder(date, self._thinking)
         self._label_ids: tuple[tuple[int, ...], ...] = ()
         if self.answers.scored:
-            self._label_ids = self.encoder.label_ids(self.labels, raw=self._layout["raw"])
+            self._label_ids = self.encoder.label_ids(self.labels, raw=self.style.raw)
 
     def encode(self, item: Any, row: int) -> Work:
-        encoded = self.encoder.encode(item, **self._layout)
-        return Work([self.request(encoded.ids, row)], encoded.truncated)
+        style = self.style
+        encoded = self.encoder.encode(
+            item, raw=style.raw, system=style.system, max_tokens=style.max_tokens
+        )
+        return self._work(encoded, row)
 
     def request(self, prompt: tuple[int, ...], row: int, adapter: str | None = None) -> Request:
         return Request(new_id(), prompt, self.sampling, self._label_ids, row, adapter)
 
-    def finish(self, state: bool, results: Sequence[Result]) -> Fields:
-        return self.answers.of(results[0], truncated=state)
+    def finish(self, state: "_State", results: Sequence[Result]) -> Fields | Unfinished:
+        [result] = results
+        if state.prompt is not None:
+            result, thoughts = without_thoughts(result, state.prompt, self.encoder.tokenizer)
+            state = _State(state.truncated, None, thoughts)
+        if not self._picks_here:
+            return Unfinished(state, [result])
+        return self.answers.of(result, state.truncated, state.thoughts)
+
+    def _work(self, encoded: "Encoded", row: int) -> Work:
+        request = self.request(encoded.ids, row)
+        if "thoughts" not in self.fields:
+            return Work([request], _CUT if encoded.truncated else _WHOLE)
+        request = with_room_to_think(request, self.encoder.tokenizer)
+        return Work([request], _State(encoded.truncated, encoded.ids))
 
     def size(self, item: Any) -> int:
         return len(self.sort_key(item))
@@ -109,8 +150,12 @@ class TemplateTask(PromptTask):
         super().__init__(options)
         self.template = template
         self.needs = template.fields
+        self.shots: Sequence[Shot] = ()
 
-    def encode(self, item: tuple[str, ...], row: int) -> Work:
-        values = dict(zip(self.needs, item, strict=True))
-        encoded = self.encoder.encode_row(self.template, values, **self._layout)
-        return Work([self.request(encoded.ids, row)], encoded.truncated)
+    def open(self, model: ModelView, date: datetime.date) -> None:
+        super().open(model, date)
+        self._rows = RowEncoder(self.encoder, self.template, self.style, self.shots)
+
+    def encode(self, item: Item, row: int) -> Work:
+        encoded = self._rows(item)
+        return self._work(encoded, row)
