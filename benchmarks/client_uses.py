@@ -141,14 +141,18 @@ def response_tool_streamed_and_its_result(url: str, model: str) -> None:
         items += output
         for call in (item for item in output if item.type != "reasoning"):
             check_call(call.name, call.arguments)
-            items.append({"type": "function_call_output", "call_id": call.call_id, "output": "Sun."})
+            items.append(
+                {"type": "function_call_output", "call_id": call.call_id, "output": "Sun."}
+            )
         assert client.responses.create(**body).usage.output_tokens
 
 
 @use("embeddings")
 def embeddings(url: str, model: str) -> None:
     with openai_client(url) as client:
-        cat, kitten, tax = client.embeddings.create(model=model, input=["cat", "kitten", "tax"]).data
+        cat, kitten, tax = client.embeddings.create(
+            model=model, input=["cat", "kitten", "tax"]
+        ).data
     assert math.dist(cat.embedding, kitten.embedding) < math.dist(cat.embedding, tax.embedding)
 
 
@@ -209,7 +213,9 @@ def chat_whole_and_streamed(url: str, model: str) -> None:
     from llama_index.core.llms import ChatMessage
 
     llm, messages = llamaindex_model(url, model, is_chat_model=True), [ChatMessage(QUESTION)]
-    assert llm.chat(messages).message.content and list(llm.stream_chat(messages))[-1].message.content
+    assert (
+        llm.chat(messages).message.content and list(llm.stream_chat(messages))[-1].message.content
+    )
 
 
 @use("llamaindex")
@@ -220,7 +226,9 @@ def structured_predict_and_tools(url: str, model: str) -> None:
     llm = llamaindex_model(url, model, is_chat_model=True, is_function_calling_model=True)
     assert isinstance(llm.structured_predict(Capital, PromptTemplate(QUESTION)), Capital)
     tools = [FunctionTool.from_defaults(get_weather)]
-    (call,) = llm.get_tool_calls_from_response(llm.chat_with_tools(tools, WEATHER, tool_required=True))
+    (call,) = llm.get_tool_calls_from_response(
+        llm.chat_with_tools(tools, WEATHER, tool_required=True)
+    )
     check_call(call.tool_name, call.tool_kwargs)
 
 

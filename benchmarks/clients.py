@@ -39,6 +39,7 @@ QUIET = {
     "HF_HUB_OFFLINE": "1",
     "HF_DATASETS_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TQDM_DISABLE": "1",
     "DO_NOT_TRACK": "1",
     "OTEL_SDK_DISABLED": "true",
     "LANGSMITH_TRACING": "false",
@@ -77,7 +78,9 @@ def run_isolated(args: argparse.Namespace) -> int:
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         caches = {"DSPY_CACHEDIR": scratch, "HF_DATASETS_CACHE": scratch}
-        server = stack.enter_context(live_server(args.model, *flags, "--max-new-tokens", JAVA_TOKENS))
+        server = stack.enter_context(
+            live_server(args.model, *flags, "--max-new-tokens", JAVA_TOKENS)
+        )
         for client in args.clients:
             model, port = args.model, server.port
             if client == "embeddings":
@@ -88,7 +91,9 @@ def run_isolated(args: argparse.Namespace) -> int:
             if client == "java":
                 command = ["java", HERE.parent / "examples" / "java" / "Client.java", HOST]
                 command += [str(number) for number in (port, server.tcp_port, JAVA_TOKENS)]
-            if subprocess.run(command, cwd=scratch, env=os.environ | caches, timeout=PATIENCE).returncode:
+            if subprocess.run(
+                command, cwd=scratch, env=os.environ | caches, timeout=PATIENCE
+            ).returncode:
                 failed.append(client)
     print(f"Failed: {', '.join(failed)}." if failed else f"All {len(args.clients)} passed.")
     return 1 if failed else 0

@@ -89,6 +89,8 @@ def parse(response: bytes) -> tuple[int, list[Any]]:
     parsed = http.client.HTTPResponse(source)
     parsed.begin()
     body = parsed.read()
+    if body.startswith(b"event: "):
+        return parsed.status, [json.loads(data) for data in re.findall(rb"\ndata: (.*)", body)]
     if not body.startswith(b"data: "):
         return parsed.status, [json.loads(body)]
     *events, last, _ = body.split(b"\n\n")

@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import json
 import random
+import re
 import sys
 import time
 from collections import Counter
@@ -20,6 +21,7 @@ import psutil
 from live_server import HOST, LiveServer, exchange, live_server, parse, post, reviews
 
 CHAT, TEXT, LABEL = "/v1/chat/completions", "/v1/completions", "/v1/classify"
+RESPONSE = "/v1/responses"
 PROMPT_CHARACTERS = 60
 NEW_TOKENS = 6
 PATIENCE = 300  # seconds after which a request counts as stalled
@@ -31,7 +33,14 @@ SCHEMA = {
     "required": ["good"],
     "additionalProperties": False,
 }
+FUNCTION = {"name": "judge", "parameters": SCHEMA}
+CALL_TOKENS = 24  # enough for a whole call
 MALFORMED = [
+    post(RESPONSE, {"input": "a", "previous_response_id": "resp_1"}),
+    post(RESPONSE, {"input": "a", "tools": [{"type": "web_search"}]}),
+    post(CHAT, {"messages": [{"role": "user", "content": "a"}], "tool_choice": "required"}),
+    post(TEXT, {"prompt": "a", "guided_regex": "(a"}),
+    post("/detokenize", {"tokens": [2**30]}),
     post(CHAT, b'{"messages": [{"role": '),
     post(CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
     post(CHAT, {"messages": [], "stream": True}),
@@ -69,7 +78,21 @@ def well_formed(draw: random.Random, text: str) -> Visit:
         "stream": draw.random() < 0.5,
     }
     schema = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": SCHEMA}}
+    tools = {"tools": [{"type": "function", "function": FUNCTION}]}
+    response = {"input": text} | common
+    response["max_output_tokens"] = response.pop("max_tokens")
+    called = {"tools": [{"type": "function", **FUNCTION}], "tool_choice": "required"}
+    scored = {"echo": True, "logprobs": 1, "max_tokens": draw.randint(0, 1)}
     choices = [
+        post(CHAT, chat | common | tools),
+        post(CHAT, chat | common | tools | {"tool_choice": "required", "max_tokens": CALL_TOKENS}),
+        post(CHAT, chat | common | {"guided_choice": ["good", "bad"], "min_p": 0.1}),
+        # A new grammar nearly every time, so that the compiled ones must be let go.
+        post(TEXT, {"prompt": text, "guided_regex": f"[a-z ]+{draw.getrandbits(16)}"} | common),
+        post(TEXT, {"prompt": text} | common | scored),
+        post(RESPONSE, response),
+        post(RESPONSE, response | called),
+        post("/tokenize", draw.choice([chat, {"prompt": text}])),
         post(CHAT, chat | common),
         post(CHAT, chat | common | {"logprobs": True, "top_logprobs": 3, "stop": ["the", "."]}),
         post(CHAT, chat | common | {"response_format": schema}),
@@ -85,7 +108,8 @@ def well_formed(draw: random.Random, text: str) -> Visit:
 def leaving(draw: random.Random, text: str) -> Visit:
     body = {"prompt": text, "n": draw.choice([1, 3]), "max_tokens": 2000, "ignore_eos": True}
     whole, streamed = post(TEXT, body), post(TEXT, body | {"stream": True})
-    request = draw.choice([whole, whole, streamed, streamed, whole[:-9], None])
+    endless = {"input": text, "max_output_tokens": 2000, "logit_bias": {"100": 100}, "stream": True}
+    request = draw.choice([whole, whole, streamed, post(RESPONSE, endless), whole[:-9], None])
     return Visit("leaving", request or text.encode(), request is None, draw.uniform(0, 1))
 
 
@@ -122,10 +146,14 @@ async def make(server: LiveServer, visit: Visit) -> tuple[str, object]:
             return "refused", None
         return "answered" if reply.startswith(visit.request.strip()) else "garbled", reply
     status, parts = parse(reply)
-    if any("error" in part for part in parts):
+    if any(part.get("error") for part in parts):
         return "refused" if 400 <= status < 429 else f"error, status {status}", None
-    answer = [row for part in parts for row in part.get("choices", part.get("data"))]
-    return "answered", sorted(answer, key=lambda row: row["index"])
+    last = parts[-1].get("response", parts[-1])
+    answer = last.get("output") or last.get("tokens")
+    if answer is None:
+        rows = [row for part in parts for row in part.get("choices", part.get("data"))]
+        answer = sorted(rows, key=lambda row: row["index"])
+    return "answered", re.sub("_[0-9a-f]{24}", "", json.dumps(answer))
 
 
 def memory(server: LiveServer) -> list[float]:

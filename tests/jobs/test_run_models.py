@@ -99,12 +99,13 @@ def test_a_batch_file_gets_batch_output_with_each_lines_own_settings(job, tmp_pa
     rows = job(write_rows(tmp_path / "in.jsonl", lines))
     names = ["short", "many", "two", "hot", "long", "other", None]
     assert [row["custom_id"] for row in rows] == names
-    assert [row["error"] is None for row in rows] == [True] * 3 + [False] * 4
+    assert [row["error"] is None for row in rows] == [True] * 3 + [False, True, False, False]
     bodies = [row["response"]["body"] for row in rows[:3]]
     assert [body["usage"]["completion_tokens"] for body in bodies] == [2, 15, 2]
     assert bodies[2]["choices"][1]["text"].startswith("The lid")
     assert "temperature" in rows[3]["error"]["message"]
     assert rows[4]["response"]["status_code"] == 400
+    assert rows[4]["response"]["body"]["error"]["code"] == "context_length_exceeded"
     assert rows[6]["input"] == {"raw": "{broken"}
     assert job.report.failed_rows == 4
     alone = job.data

@@ -7,7 +7,7 @@ from rowmill.errors import RefusedError
 from rowmill.openai import ApiError
 from rowmill.text.schema import rules, schema_text
 
-CHOICES = ["no", "not/\n\"yet\"\x7f\U0001f9ed", "<|im_end|>"]
+CHOICES = ["no", 'not/\n"yet"\x7f\U0001f9ed', "<|im_end|>"]
 UNIQUE = {"type": "array", "uniqueItems": True}
 
 
@@ -62,6 +62,8 @@ def test_no_schema_can_pass_for_a_grammar():
 def test_what_a_grammar_cannot_hold_is_checked_afterwards(speaker, url, body):
     for answer in (speaker("plain").whole, speaker("plain").streamed):
         assert answer(url, body, "[1, 2]")
-        assert answer(url, body | {"max_output_tokens" if url == RESPONSE else "max_tokens": 5}, "[1, 1]")
+        assert answer(
+            url, body | {"max_output_tokens" if url == RESPONSE else "max_tokens": 5}, "[1, 1]"
+        )
         with pytest.raises(ApiError, match="does not fit"):
             answer(url, body, "[1, 1]")

@@ -28,13 +28,19 @@ def respond(model, says, **body):
     for index, item in enumerate(whole["output"]):
         text = "".join(e.get("delta", "") for e in raw if e.get("output_index") == index)
         assert text == (item["content"][0]["text"] if "content" in item else item["arguments"])
-    return Response.model_validate(whole), [event.type.removeprefix("response.") for event in events]
+    return Response.model_validate(whole), [
+        event.type.removeprefix("response.") for event in events
+    ]
 
 
 def test_text_comes_as_one_message_with_its_events_in_order(speaker):
     model = speaker("plain")
     response, events = respond(model, "yes", instructions="Be brief.", metadata={"a": "b"})
-    assert (response.output_text, response.status, response.metadata) == ("yes", "completed", {"a": "b"})
+    assert (response.output_text, response.status, response.metadata) == (
+        "yes",
+        "completed",
+        {"a": "b"},
+    )
     assert model.prompt.startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi")
     assert (response.usage.input_tokens, response.usage.output_tokens) == (len(model.prompt_ids), 2)
     assert " ".join(events) == (
@@ -64,7 +70,11 @@ def test_a_format_a_choice_of_tool_an_effort_and_logprobs_reach_the_model(speake
     form = {"type": "json_schema", "name": "x", "schema": {"type": "boolean"}, "strict": True}
     assert respond(model, "No.", text={"format": form})[0].output_text in ("true", "false")
     named = {"type": "function", "name": "add"}
-    for choice in (named, "required", {"type": "allowed_tools", "mode": "required", "tools": [named]}):
+    for choice in (
+        named,
+        "required",
+        {"type": "allowed_tools", "mode": "required", "tools": [named]},
+    ):
         assert respond(model, "No.", tools=TOOLS, tool_choice=choice)[0].output[0].name == "add"
     response, _ = respond(model, "yes", reasoning={"effort": "none"}, top_logprobs=2)
     assert model.prompt.endswith("</think>\n\n")
@@ -81,7 +91,9 @@ def test_the_token_limit_leaves_it_incomplete(speaker):
 def test_a_stream_that_fails_ends_with_an_error_and_a_failed_response(speaker):
     endpoint, tokenizer = ENDPOINTS[RESPONSE], speaker("plain").tokenizer
     call = endpoint.parse({"input": "Hi"}, 0)
-    reply = endpoint.reply(call, call.requests(PromptEncoder(tokenizer), CONTEXT), tokenizer, model="m")
+    reply = endpoint.reply(
+        call, call.requests(PromptEncoder(tokenizer), CONTEXT), tokenizer, model="m"
+    )
     *_, error, failed = map(EVENT.validate_python, reply.failure(ApiError("Lost.", status=503)))
     assert (error.message, failed.response.error.code) == ("Lost.", "server_error")
 
@@ -95,7 +107,10 @@ def test_a_stream_that_fails_ends_with_an_error_and_a_failed_response(speaker):
         ({"truncation": "auto"}, "truncation"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+        (
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            "input[0].content[0].type",
+        ),
         ({"input": [{"type": "reasoning", "summary": []}]}, "input"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format"),

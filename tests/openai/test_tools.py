@@ -73,7 +73,8 @@ def test_a_required_or_named_call_is_made_by_a_model_that_would_rather_not(speak
     tools = [tool("flag", FLAG), tool("ping")]
     choice = speaker(family).chat("No.", tools=tools, tool_choice=named("ping"))
     assert (calls_of(choice), choice.finish_reason) == ([("ping", "{}")], "tool_calls")
-    (call,) = calls_of(speaker(family).chat("No.", tools=tools[:1], tool_choice="required"))
+    body = {"tools": tools[:1], "tool_choice": "required", "parallel_tool_calls": False}
+    (call,) = calls_of(speaker(family).chat("No.", **body))
     assert call[0] == "flag" and json.loads(call[1]) in ({"v": True}, {"v": False})
 
 
@@ -100,12 +101,16 @@ def test_with_the_choice_none_no_tool_is_shown_or_called(speaker):
 
 def test_a_mark_in_ordinary_tokens_is_content(speaker):
     model = speaker("qwen")
-    says = [token for part in ("<tool", "_call> opens it") for token in model.tokenizer.encode(part)]
+    says = [
+        token for part in ("<tool", "_call> opens it") for token in model.tokenizer.encode(part)
+    ]
     assert model.chat(says, tools=TOOLS).message.content == "<tool_call> opens it"
 
 
 @pytest.mark.parametrize(
-    ("family", "call"), [("qwen", SPOKEN["qwen"]), ("llama", f"<|python_tag|>{LLAMA}")], ids=["q", "l"]
+    ("family", "call"),
+    [("qwen", SPOKEN["qwen"]), ("llama", f"<|python_tag|>{LLAMA}")],
+    ids=["q", "l"],
 )
 def test_beside_a_response_format_a_turn_is_a_call_or_fits_it(speaker, family, call):
     body = {"tools": TOOLS, "response_format": FORM}

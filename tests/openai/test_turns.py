@@ -34,7 +34,10 @@ def test_a_schema_and_a_required_call_apply_after_the_thoughts(speaker, family):
     assert message.content in ("true", "false")
     tools = [{"type": "function", "function": {"name": "ping"}}]
     choice = speaker(family).chat(THOUGHT[family] + "Yes.", tools=tools, tool_choice="required")
-    assert (choice.message.reasoning_content, calls_of(choice)) == ("One.\n\nTwo.", [("ping", "{}")])
+    assert (choice.message.reasoning_content, calls_of(choice)) == (
+        "One.\n\nTwo.",
+        [("ping", "{}")],
+    )
 
 
 def test_a_model_that_could_think_and_does_not_is_still_confined(speaker):

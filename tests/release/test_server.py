@@ -131,7 +131,7 @@ def test_the_description_needs_no_key_and_no_other_host(server):
 @pytest.mark.parametrize(
     ("method", "path", "body", "headers", "wanted"),
     [
-        ("POST", "/v1/completions", {"prompt": "Hi", "min_p": 0.5}, KEY, 400),
+        ("POST", "/v1/completions", {"prompt": "Hi", "typical_p": 0.5}, KEY, 400),
         ("POST", "/v1/completions", {"prompt": "Hi"}, {}, 401),
         ("POST", "/v1/completions", {"prompt": "Hi", "model": "other"}, KEY, 404),
         ("GET", "/v1/nothing", None, KEY, 404),

@@ -1,11 +1,13 @@
 """Refusals, access, and the routes beside the model's."""
 
 import argparse
+import http.client
 import json
 import re
 import socket
 import subprocess
 import sys
+from contextlib import closing
 
 import jsonschema
 import openai
@@ -16,14 +18,20 @@ from support.serving import HOST, read_all, running_server
 
 from rowmill.cli import serve
 from rowmill.engine.settings import EngineSettings
+from rowmill.errors import RefusedError
 from rowmill.openai.bodies import ChatBody, CompletionBody
+from rowmill.openai.response_bodies import ResponseBody
 from rowmill.options import Options
-from rowmill.server.options import MAX_BODY_BYTES
+from rowmill.server.options import MAX_BODY_BYTES, ServerOptions
 
 CHAT, TEXT, LABEL = "/v1/chat/completions", "/v1/completions", "/v1/classify"
+RESPONSE = "/v1/responses"
 GOOD = {
     CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2},
     TEXT: {"prompt": "Hi", "max_tokens": 2},
+    RESPONSE: {"input": "Hi", "max_output_tokens": 2},
+    "/tokenize": {"prompt": "Hi"},
+    "/detokenize": {"tokens": [5]},
     LABEL: {"input": "Hi", "labels": ["yes", "no"]},
 }
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
@@ -33,11 +41,11 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "nothing
 @pytest.mark.parametrize(
     ("path", "change", "param"),
     [
-        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        (CHAT, {"reasoning_effort": "low"}, "reasoning_effort"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions"),
+        (CHAT, {"reasoning_effort": "great"}, "reasoning_effort"),
         (CHAT, {"temprature": 0}, "temprature"),
         (CHAT, {"messages": IMAGE}, "messages[0].content[0].type"),
-        (CHAT, {"messages": [{"role": "tool", "content": ""}]}, "messages[0].role"),
+        (CHAT, {"messages": [{"role": "function", "content": ""}]}, "messages[0].role"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"max_completion_tokens": 3}, "max_tokens"),
         (CHAT, {"min_tokens": 3}, "min_tokens"),
@@ -45,7 +53,7 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "nothing
         (CHAT, {"response_format": BAD_SCHEMA}, "response_format"),
         (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
         (TEXT, {"suffix": "end"}, "suffix"),
-        (TEXT, {"min_p": 0.1}, "min_p"),
+        (TEXT, {"min_p": 1.1}, "min_p"),
         (TEXT, {"n": 129}, "n"),
         (TEXT, {"n": 128, "prompt": ["a"] * 9}, "n"),
         (TEXT, {"n": True}, "n"),
@@ -58,6 +66,10 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "nothing
         (TEXT, {"logit_bias": {"3": 101}}, "logit_bias.3"),
         (TEXT, {"stop": ["a", ""]}, "stop[1]"),
         (TEXT, {"stop": ""}, "stop"),
+        (RESPONSE, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        ("/tokenize", {"prompt": None}, "prompt"),
+        ("/tokenize", {"prompt": "moss " * 40_000}, "prompt"),
+        ("/detokenize", {"tokens": [384]}, "tokens"),
         (LABEL, {"labels": []}, "labels"),
         (LABEL, {"labels": ["yes", "yes"]}, "labels"),
         (LABEL, {"input": None}, "input"),
@@ -108,11 +120,23 @@ def test_half_of_a_surrogate_pair_does_no_harm(server):
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
 KEYS = st.sampled_from(["type", "role", "content", "text", "json_schema", "schema", "5"])
 VALUES = st.recursive(SCALARS, lambda v: st.lists(v, max_size=3) | st.dictionaries(KEYS, v))
-FIELDS = {*ChatBody.model_fields, *CompletionBody.model_fields, "labels", "input", "raw", "system"}
+FIELDS = {
+    *ResponseBody.model_fields,
+    *ChatBody.model_fields,
+    *CompletionBody.model_fields,
+    "labels",
+    "input",
+    "raw",
+    "system",
+}
 
 
 @settings(max_examples=200)
-@given(st.sampled_from(list(GOOD)), st.sampled_from(sorted(FIELDS - {"max_tokens"})), VALUES)
+@given(
+    st.sampled_from(list(GOOD)),
+    st.sampled_from(sorted(FIELDS - {"max_tokens", "max_output_tokens"})),
+    VALUES,
+)
 def test_any_value_in_any_field_gets_an_answer_or_a_refusal(server, path, field, value):
     status, body = server.post(path, GOOD[path] | {field: value})
     assert status == 200 or (status in (400, 404) and body["error"]["message"])
@@ -140,6 +164,64 @@ def test_another_sites_page_cannot_use_a_server_without_a_key(server):
     assert server.post(TEXT, GOOD[TEXT], {"Origin": "http://localhost:3000"})[0] == 200
 
 
+def test_a_named_sites_page_may_call_and_the_model_may_have_other_names(tiny_model, server):
+    def preflight(server, origin):
+        asked = {
+            "Access-Control-Request-Method": "POST",
+            "Access-Control-Request-Headers": "api-key",
+        }
+        with closing(http.client.HTTPConnection(HOST, server.port)) as connection:
+            connection.request("OPTIONS", TEXT, headers={"Origin": origin} | asked)
+            return connection.getresponse().getheader("access-control-allow-origin")
+
+    shop, other = "https://shop.example", "https://shop.example.net"
+    assert preflight(server, shop) is None
+    flags = (
+        "--allow-origin",
+        "https://Shop.example:443/",
+        "--served-model-name",
+        "small",
+        "gpt-4o",
+    )
+    with running_server(tiny_model, *flags) as named:
+        assert (preflight(named, shop), preflight(named, other)) == (shop, None)
+        assert [named.post(TEXT, GOOD[TEXT], {"Origin": o})[0] for o in (shop, other)] == [200, 403]
+        names = ["small", "gpt-4o", named.model]
+        assert [card["id"] for card in named.get("/v1/models")[1]["data"]] == names
+        replies = [named.post(TEXT, GOOD[TEXT] | {"model": name})[1] for name in (None, *names)]
+        assert [reply["model"] for reply in replies] == ["small", *names]
+
+
+def test_a_pinned_model_is_named_without_its_revision():
+    options = ServerOptions("owner/model@abc123")
+    assert options.names == ("owner/model",) and options.shown(options.model) == "owner/model"
+
+
+@pytest.mark.parametrize("origin", ["*", "null", "shop.example", "https://shop.example/cart"])
+def test_an_origin_must_name_one_site(origin):
+    with pytest.raises(RefusedError, match="--allow-origin takes"):
+        ServerOptions("model", allow_origin=[origin])
+
+
+def test_an_azure_deployment_names_the_model_unless_the_body_does(server):
+    path = "/openai/deployments/a/completions?api-version=1"
+    replies = [server.post(path, GOOD[TEXT] | {"model": name})[1] for name in (None, "b")]
+    assert [reply["model"] for reply in replies] == ["a", "b"]
+
+
+def test_tokenize_gives_what_the_model_reads_and_detokenize_spells_it(server):
+    chat = {
+        "messages": GOOD[CHAT]["messages"],
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+    }
+    _, found = server.post("/tokenize", chat | {"return_token_strs": True})
+    assert found["count"] == server.post(CHAT, GOOD[CHAT] | chat)[1]["usage"]["prompt_tokens"]
+    assert (found["max_model_len"], found["token_strs"][0]) == (2048, "<|im_start|>")
+    text = server.post("/detokenize", {"tokens": found["tokens"]})[1]["prompt"]
+    assert text.endswith("Hi<|im_end|>\n<|im_start|>assistant\n")
+    assert server.post("/tokenize", {"prompt": text})[1]["tokens"] == found["tokens"]
+
+
 def test_the_key_guards_http_alone(tiny_model):
     flags = ("--api-key", "sesame", "--tcp-port", 0, "--max-new-tokens", 2)
     with running_server(tiny_model, *flags) as server:
@@ -151,6 +233,12 @@ def test_the_key_guards_http_alone(tiny_model):
             assert client.chat.completions.create(model=server.model, **GOOD[CHAT]).choices
             with pytest.raises(openai.AuthenticationError):
                 client.with_options(api_key="wrong").models.list()
+        azure = {"azure_endpoint": server.url, "api_key": "sesame", "api_version": "2025-04-01"}
+        with openai.AzureOpenAI(**azure) as client:
+            assert client.chat.completions.create(model=server.model, **GOOD[CHAT]).choices
+            assert client.responses.create(model=server.model, **GOOD[RESPONSE]).output
+        assert server.post(TEXT, GOOD[TEXT], {"api-key": "sesame"})[0] == 200
+        assert server.post(TEXT, GOOD[TEXT], {"api-key": "wrong"})[0] == 401
         assert server.tcp("Hi").startswith("Hi")
     assert "sesame" not in server.log
 

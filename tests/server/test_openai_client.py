@@ -12,6 +12,7 @@ import openai
 import pydantic
 import pytest
 import tokenizers
+from client_uses import USES
 from support.checkpoints import write_model
 from support.scripted import results_of
 from support.serving import running_server
@@ -87,7 +88,9 @@ def test_a_streamed_chat_equals_the_whole_one_and_ends_with_its_usage(chat):
         assert first.delta.role == "assistant"
         assert "".join(part.delta.content for part in rest) == choice.message.content
         assert [part.finish_reason for part in rest if part.finish_reason] == [choice.finish_reason]
-        streamed = [entry.bytes for part in rest for entry in part.logprobs.content]
+        streamed = [
+            entry.bytes for part in rest if part.logprobs for entry in part.logprobs.content
+        ]
         assert streamed == [entry.bytes for entry in choice.logprobs.content]
     assert last.choices == []
     assert last.usage.total_tokens == whole.usage.total_tokens
@@ -142,6 +145,7 @@ def test_min_tokens_and_ignore_eos_hold_the_end_back(complete):
     [
         {"top_p": 0.1},
         {"top_k": 2},
+        {"min_p": 0.9},
         {"temperature": 0.1},
         {"repetition_penalty": 50},
         {"presence_penalty": -2},
@@ -162,6 +166,37 @@ def test_logprobs_list_the_likeliest_tokens_first(chat, complete):
     table = complete(logprobs=2).choices[0].logprobs
     assert table.token_logprobs == [max(top.values()) for top in table.top_logprobs]
     assert len(table.tokens) == len(table.text_offset) == 16
+
+
+@pytest.mark.parametrize("limit", [0, 2])
+def test_echo_scores_the_prompt_as_generating_it_did(complete, tiny_model, limit):
+    tokenizer = Tokenizer(tiny_model)
+    start, (forced,) = tokenizer.encode("Café"), tokenizer.encode("yes")
+    options = {"logprobs": 2, "logit_bias": {str(forced): 100}}
+    drawn = complete(prompt=start, max_tokens=3 + limit, **options).choices[0].logprobs
+    options |= {"prompt": [start + [forced] * 3, [9]], "max_tokens": limit, "echo": True}
+    answer = complete(**options)
+    choice, single = answer.choices
+    table = choice.logprobs
+    assert (choice.text, answer.usage.completion_tokens) == (
+        "Café" + "yes" * (3 + limit),
+        2 * limit,
+    )
+    assert table.token_logprobs[len(start) :] == pytest.approx(drawn.token_logprobs, abs=1e-4)
+    assert table.text_offset[len(start) :] == list(range(4, len(choice.text), 3))
+    assert (table.token_logprobs[0], table.top_logprobs[0]) == (None, None)
+    assert len(table.top_logprobs[-1]) in (2, 3) and len(single.logprobs.tokens) == 1 + limit
+    assert [chunk.choices[0] for chunk in complete(stream=True, **options)] == answer.choices
+
+
+def test_a_prompt_that_is_only_scored_may_fill_the_context(complete):
+    (choice,) = complete(prompt=[9] * 2048, echo=True, max_tokens=0).choices
+    assert (choice.logprobs, choice.finish_reason) == (None, "length")
+
+
+@pytest.mark.parametrize("use", USES["openai"], ids=lambda use: use.__name__)
+def test_the_clients_basic_uses_work(server, use):
+    use(f"{server.url}/v1", server.model)
 
 
 def test_best_of_keeps_the_likeliest_samples(complete):

@@ -4,13 +4,13 @@ import json
 
 import numpy as np
 import tokenizers
+from support.checkpoints import CHAT_TEMPLATE, write_tokenizer
+from support.scripted import scripted_engine
 
 from rowmill.engine.request import Delta, Result
 from rowmill.openai import ENDPOINTS
 from rowmill.text.prompts import PromptEncoder
 from rowmill.text.tokenizer import Tokenizer
-from support.checkpoints import CHAT_TEMPLATE, write_tokenizer
-from support.scripted import scripted_engine
 
 CHAT, TEXT, RESPONSE = ENDPOINTS
 CONTEXT = 4096
@@ -32,7 +32,10 @@ def _each(text):
     return "{% for c in m.tool_calls %}" + text + " {{ c.id }}{% endfor %}"
 
 
-_QWEN = _each("<tool_call>{{ c.function.name }} {{ c.function.arguments | tojson }}</tool_call>")
+_QWEN = _each(
+    '{# "arguments" #}'
+    + "<tool_call>{{ c.function.name }} {{ c.function.arguments | tojson }}</tool_call>"
+)
 _OFF = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
 TEMPLATES = {
     "plain": CHAT_TEMPLATE,

@@ -146,6 +146,11 @@ def _call(item: Line, seed: int) -> Call:
 
 def _for_the_mock(call: Call) -> Call:
     """The mock follows only a JSON Schema. So it is given one whose placeholder is a call."""
+    if call.scores_prompt:
+        raise ApiError("--mock cannot score a prompt. Use a model.", param="echo")
+    if call.constraint and call.constraint.schema.startswith("["):
+        param = call.constraint.param
+        raise ApiError(f"--mock cannot follow {param}. Use a model.", param=param)
     if call.toolbox is not None and call.toolbox.required:
         tool = call.toolbox.allowed[0]
         made = {"name": tool.name, "arguments": example(json.loads(tool.schema))}

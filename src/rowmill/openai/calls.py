@@ -8,7 +8,7 @@ from typing import Any
 from rowmill.engine.request import Request, Sampling, TokenBias, new_id
 from rowmill.errors import PromptError, RefusedError
 from rowmill.openai.bodies import ChatBody, CompletionBody, GenerationBody
-from rowmill.openai.constraints import Constraint, constraint_of, toolbox_of
+from rowmill.openai.constraints import OutputRule, constraint_of, toolbox_of
 from rowmill.openai.failures import ApiError
 from rowmill.text.prompts import Prompt, PromptEncoder
 from rowmill.text.thoughts import thinking_after
@@ -33,7 +33,7 @@ class Call:
     prompts: tuple[Prompt, ...]  # a chat has one; prompt i becomes a Request with row=i
     sampling: Sampling  # its schema is the constraint's, before tools and thoughts are allowed for
     keep: int  # choices for each prompt: under sampling.n only with best_of
-    constraint: Constraint | None = None
+    constraint: OutputRule | None = None
     toolbox: Toolbox | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # of the chat template
     stream: bool = False
@@ -161,7 +161,7 @@ def completion_call(body: CompletionBody, seed: int | None) -> Call:
 def _sampling(
     body: GenerationBody,
     seed: int | None,
-    constraint: Constraint | None,
+    constraint: OutputRule | None,
     *,
     usual_limit: int,
     n: int,

@@ -14,13 +14,13 @@ _ANY_OBJECT = {"type": "object"}
 
 
 @dataclass(frozen=True, slots=True)
-class Constraint:
+class OutputRule:
     param: str
     schema: str  # for a Sampling
     exact: bool  # else it is a JSON Schema that the finished value must be checked against
 
 
-def constraint_of(body: GenerationBody) -> Constraint | None:
+def constraint_of(body: GenerationBody) -> OutputRule | None:
     given = dict(_constraints(body))
     if not given:
         return None
@@ -41,7 +41,7 @@ def refuse_forced_length(body: GenerationBody, param: str) -> None:
             raise ApiError(message, param=name, code="unsupported_parameter")
 
 
-def _constraints(body: GenerationBody) -> Iterator[tuple[str, Callable[[str], Constraint]]]:
+def _constraints(body: GenerationBody) -> Iterator[tuple[str, Callable[[str], OutputRule]]]:
     if (wanted := body.response_format) is not None:
         if (wanted.type == "json_schema") != (wanted.json_schema is not None):
             raise ApiError(
@@ -52,7 +52,7 @@ def _constraints(body: GenerationBody) -> Iterator[tuple[str, Callable[[str], Co
             schema = wanted.json_schema.content if wanted.json_schema else _ANY_OBJECT
             yield "response_format", partial(json_constraint, schema)
     nested = body.structured_outputs
-    spellings: list[tuple[str, object, Callable[[Any, str], Constraint]]] = [
+    spellings: list[tuple[str, object, Callable[[Any, str], OutputRule]]] = [
         ("structured_outputs.json", nested.content, json_constraint),
         (
             "structured_outputs.json_object",
@@ -70,23 +70,23 @@ def _constraints(body: GenerationBody) -> Iterator[tuple[str, Callable[[str], Co
             yield param, partial(make, value)
 
 
-def json_constraint(schema: object, param: str) -> Constraint:
+def json_constraint(schema: object, param: str) -> OutputRule:
     from rowmill.text.schema import fully_enforced, schema_text
 
     text = schema_text(schema)
-    return Constraint(param, text, fully_enforced(text))
+    return OutputRule(param, text, fully_enforced(text))
 
 
-def _choice(choices: list[str], param: str) -> Constraint:
+def _choice(choices: list[str], param: str) -> OutputRule:
     from rowmill.text.schema.rules import one_of
 
-    return Constraint(param, one_of(choices), exact=True)
+    return OutputRule(param, one_of(choices), exact=True)
 
 
-def _regex(pattern: str, param: str) -> Constraint:
+def _regex(pattern: str, param: str) -> OutputRule:
     from rowmill.text.schema.rules import matching
 
-    return Constraint(param, matching(pattern), exact=True)
+    return OutputRule(param, matching(pattern), exact=True)
 
 
 def toolbox_of(body: ChatBody) -> Toolbox | None:

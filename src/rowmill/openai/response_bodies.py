@@ -40,34 +40,34 @@ def _joined(content: str | list[InputText]) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
-class _Item(Body):
+class _ItemBody(Body):
     IGNORED = frozenset(
         {"id", "status", "phase", "parsed_arguments", "summary", "encrypted_content"}
     )
 
 
-class MessageItem(_Item):
+class MessageItem(_ItemBody):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Parts
 
 
-class FunctionCallItem(_Item):
+class FunctionCallItem(_ItemBody):
     type: Literal["function_call"]
     call_id: str
     name: ToolName
     arguments: str
 
 
-class FunctionOutputItem(_Item):
-    IGNORED = _Item.IGNORED | {"name"}
+class FunctionOutputItem(_ItemBody):
+    IGNORED = _ItemBody.IGNORED | {"name"}
 
     type: Literal["function_call_output"]
     call_id: str
     output: str | Parts
 
 
-class ReasoningItem(_Item):
+class ReasoningItem(_ItemBody):
     type: Literal["reasoning"]
     content: Parts = Field([])
 
@@ -77,7 +77,7 @@ def _item_tag(item: object) -> str:
     return f"[{item.get('type') or 'message'}]" if isinstance(item, dict) else "[message]"
 
 
-Item = Annotated[
+InputItem = Annotated[
     Annotated[MessageItem, Tag("[message]")]
     | Annotated[FunctionCallItem, Tag("[function_call]")]
     | Annotated[FunctionOutputItem, Tag("[function_call_output]")]
@@ -89,7 +89,9 @@ Item = Annotated[
         "or reasoning",
     ),
 ]
-Items = Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+InputItems = Annotated[
+    list[InputItem], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+]
 
 
 class _IsFunction(Body):
@@ -134,7 +136,7 @@ class ResponseBody(SamplingBody):
     IGNORED = SamplingBody.IGNORED - {"metadata"} | {"stream_options"}
     NEUTRAL: ClassVar = {"background": (False,), "truncation": ("disabled",)}
 
-    input: str | Items
+    input: str | InputItems
     instructions: str | None = Field(None, description="A system message before the input.")
     max_output_tokens: int | None = Field(None, ge=1, lt=2**31)
     text: TextOptions = TextOptions()

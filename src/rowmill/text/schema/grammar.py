@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+KEPT_SCHEMAS = 192  # more than the tools of one request, which a client sends again every turn
 MAX_CHOICES = 2_000  # optional fields and alternative objects that may come at one place
 # The parser holds about four items for each choice. Its default limits end at 500 choices.
 _ROW_ITEMS = 10 * MAX_CHOICES
@@ -34,7 +35,7 @@ class Grammar:
     exact: bool  # every value that it allows fits the schema
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=KEPT_SCHEMAS)
 def grammar_for(schema: str) -> Grammar:
     try:
         return _compile(schema, close=True)

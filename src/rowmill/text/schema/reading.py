@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from rowmill.errors import RefusedError
 from rowmill.text.schema.document import REFERENCES, Document
-from rowmill.text.schema.grammar import grammar_for
+from rowmill.text.schema.grammar import KEPT_SCHEMAS, grammar_for
 from rowmill.text.schema.lookalikes import refuse_lookalike
 
 MAX_SCHEMA_CHARACTERS = 200_000
@@ -35,7 +35,7 @@ def schema_text(schema: object) -> str:
     return _checked(schema)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=KEPT_SCHEMAS)
 def _checked(text: str) -> str:
     if len(text) > MAX_SCHEMA_CHARACTERS:
         raise RefusedError(

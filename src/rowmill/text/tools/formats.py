@@ -36,7 +36,7 @@ PLAIN = CallFormat(bare=True)
 _FORMATS = (
     # Qwen2.5, Qwen3 and Granite 4. Qwen3-Coder has the same marks around XML.
     CallFormat(
-        signs=("<tool_call>", "arguments"),
+        signs=("<tool_call>", '"arguments'),
         unless="<function=",
         marks=("<tool_call>", "</tool_call>"),
         before='<tool_call>\n{"name": "',

@@ -1,0 +1,29 @@
+from types import SimpleNamespace
+
+from rowmill.engine.request import Request
+from rowmill.server.metrics import Metrics
+from rowmill.server.orders import Orders
+
+
+def opened(limit=100):
+    sent = []
+    service = SimpleNamespace(
+        submit=lambda requests, _: sent.extend(requests), cancel=lambda _: None, workers=list
+    )
+    return Orders(service, metrics := Metrics(service), limit), sent, metrics
+
+
+def test_the_requests_of_one_client_share_a_number():
+    orders, sent, _ = opened()
+    for client in (("host", ""), ("host", ""), ("host", "ann"), ("other", "")):
+        with orders.place([Request(0, (1,))], 0.0, client):
+            pass
+    first, again, *others = (request.client for request in sent)
+    assert first == again and len({first, *others}) == 3
+
+
+def test_a_label_request_counts_a_sequence_for_each_label_of_several_tokens():
+    orders, _, metrics = opened()
+    for labels, count in ((((1,), (2,)), 1), (((1, 5), (2, 5), (3, 5), (4,)), 3)):
+        with orders.place([Request(0, (1,), labels=labels)], 0.0):
+            assert f"\nrowmill_in_flight_sequences {count}.0".encode() in metrics.text()
