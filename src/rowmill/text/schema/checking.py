@@ -18,7 +18,7 @@ import regex
 from jsonschema import ValidationError
 
 from rowmill.errors import PromptError, RefusedError
-from rowmill.text.schema.document import REFERENCES, Document, Subschema, mapping, spelled
+from rowmill.text.schema.document import REFERENCES, SchemaTree, Subschema, mapping, spelled
 
 MAX_SECONDS = 1.0  # of processor time, for one value
 MAX_REPEATS = 100_000  # of a schema's patterns together: `regex` compiles x{n} as n copies
@@ -33,7 +33,7 @@ Errors = Iterator[ValidationError]
 
 class Checker:
     def __init__(self, schema: str) -> None:
-        document = Document(json.loads(schema))
+        document = SchemaTree(json.loads(schema))
         draft = _draft(document.root)
         _check_references(document)
         self._patterns = _compiled_patterns(document)
@@ -130,7 +130,7 @@ def _draft(root: Subschema) -> Any:
     raise RefusedError(f"The schema is not valid at {where}: {errors[0].message:.300}.")
 
 
-def _check_references(document: Document) -> None:
+def _check_references(document: SchemaTree) -> None:
     resource = referencing.jsonschema.DRAFT202012.create_resource(document.root)
     resolver = referencing.Registry().with_resource("", resource).resolver()
     for reference in {str(node[k]) for node in document.nodes for k in REFERENCES if k in node}:
@@ -142,7 +142,7 @@ def _check_references(document: Document) -> None:
             ) from error
 
 
-def _compiled_patterns(document: Document) -> dict[str, Any]:
+def _compiled_patterns(document: SchemaTree) -> dict[str, Any]:
     of_keys = {key for node in document.nodes for key in mapping(node, "patternProperties")}
     # jsonschema matches keys for unevaluatedProperties with `re`, which has no time limit.
     if of_keys and any("unevaluatedProperties" in node for node in document.nodes):

@@ -11,7 +11,7 @@ from rowmill.text.schema.document import (
     CONDITIONS,
     MEMBERS,
     MEMBERS_OF_LISTS,
-    Document,
+    SchemaTree,
     Subschema,
     children,
     mapping,
@@ -19,7 +19,7 @@ from rowmill.text.schema.document import (
 )
 
 
-def close_objects(document: Document) -> None:
+def close_objects(document: SchemaTree) -> None:
     """Changes the document in place."""
     shared = _shared(document)
     waiting = [document.root]
@@ -41,7 +41,7 @@ def close_objects(document: Document) -> None:
         node["additionalProperties"] = False
 
 
-def _shared(document: Document) -> set[int]:
+def _shared(document: SchemaTree) -> set[int]:
     """The subschemas that give only some of an object's keys, as those of an allOf do.
 
     Closing one would forbid the others' keys, so the node that joins them is closed in its place.
@@ -65,21 +65,21 @@ def _shared(document: Document) -> set[int]:
     return set(map(id, shared))
 
 
-def _item_schemas(document: Document, node: Subschema) -> list[Subschema]:
+def _item_schemas(document: SchemaTree, node: Subschema) -> list[Subschema]:
     """The subschemas with keys that all apply to each item of a list."""
     joined = [node, *document.target(node), *children(node, "allOf")]
     items = [part["items"] for part in joined if isinstance(part.get("items"), dict)]
     return [item for item in items if len(items) > 1 and _lists_keys(document, [item])]
 
 
-def _sources(document: Document, node: Subschema) -> list[list[Subschema]]:
+def _sources(document: SchemaTree, node: Subschema) -> list[list[Subschema]]:
     """The groups of alternatives that give keys to the node's value. Every group applies."""
     groups = [[part] for part in document.target(node) + children(node, "allOf", *CONDITIONS)]
     groups += [children(node, keyword) for keyword in CHOICES if keyword in node]
     return [group for group in groups if _keys(document.parts(group))]
 
 
-def _lists_keys(document: Document, nodes: list[Subschema]) -> bool:
+def _lists_keys(document: SchemaTree, nodes: list[Subschema]) -> bool:
     return bool(_keys(document.below(nodes)))
 
 

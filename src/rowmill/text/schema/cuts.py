@@ -7,9 +7,9 @@ from typing import Any
 
 from rowmill.text.schema.document import (
     CHOICES,
-    Document,
-    Place,
+    SchemaTree,
     Subschema,
+    ValuePath,
     children,
     mapping,
     spelled,
@@ -39,16 +39,16 @@ def cut_strings(value: object, schema: str) -> list[str]:
 
 
 @lru_cache(maxsize=32)
-def _document(schema: str) -> Document:
-    return Document(json.loads(schema))
+def _document(schema: str) -> SchemaTree:
+    return SchemaTree(json.loads(schema))
 
 
 class _Search:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: SchemaTree) -> None:
         self._document = document
-        self._known: dict[tuple[int, Place], list[Place] | None] = {}
+        self._known: dict[tuple[int, ValuePath], list[ValuePath] | None] = {}
 
-    def cuts(self, node: object, value: object, place: Place) -> list[Place] | None:
+    def cuts(self, node: object, value: object, place: ValuePath) -> list[ValuePath] | None:
         """None if the value plainly does not fit the node, which is then another alternative."""
         if not isinstance(node, dict):
             return None if node is False else []
@@ -58,7 +58,7 @@ class _Search:
             self._known[key] = self._find(node, value, place) if _may_fit(node, value) else None
         return self._known[key]
 
-    def _find(self, node: Subschema, value: object, place: Place) -> list[Place] | None:
+    def _find(self, node: Subschema, value: object, place: ValuePath) -> list[ValuePath] | None:
         found = [self.cuts(sub, item, (*place, step)) for step, item, sub in _members(node, value)]
         for part in self._document.target(node) + children(node, "allOf"):
             found.append(self.cuts(part, value, place))

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 from rowmill.errors import RefusedError
 
 Subschema = dict[str, Any]
-Place = tuple[str | int, ...]  # the keys and indices that lead to a part of a value
+ValuePath = tuple[str | int, ...]  # the keys and indices that lead to a part of a value
 
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 CHOICES = ("anyOf", "oneOf")
@@ -52,7 +52,7 @@ def spelled(place: Iterable[str | int]) -> str:
     return "".join(steps).removeprefix(".") or "$"
 
 
-class Document:
+class SchemaTree:
     def __init__(self, root: Subschema) -> None:
         self.root = root
         self._visits = 0

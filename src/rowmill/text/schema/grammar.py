@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from rowmill.errors import RefusedError
 from rowmill.text.schema.closing import close_objects
-from rowmill.text.schema.document import Document, Subschema, mapping, strings
+from rowmill.text.schema.document import SchemaTree, Subschema, mapping, strings
 
 if TYPE_CHECKING:
     import llguidance
@@ -60,7 +60,7 @@ def reason(message: str) -> str:
 
 
 def _compile(schema: str, *, close: bool) -> Grammar:
-    document = Document(json.loads(schema))
+    document = SchemaTree(json.loads(schema))
     _check_choices(document)
     exact = True
     for node in document.nodes:
@@ -125,7 +125,7 @@ def _knows_format(name: str) -> bool:
     return not _problem({"type": "string", "format": name})
 
 
-def _check_choices(document: Document) -> None:
+def _check_choices(document: SchemaTree) -> None:
     def choices(part: Subschema) -> int:
         required = set(strings(part.get("required")))
         runs = itertools.groupby(mapping(part, "properties"), required.__contains__)

@@ -7,7 +7,7 @@ import json
 import re
 
 from rowmill.errors import RefusedError
-from rowmill.text.schema.document import HOLDERS, REFERENCES, Document, Subschema, mapping
+from rowmill.text.schema.document import HOLDERS, REFERENCES, SchemaTree, Subschema, mapping
 
 _RULES = frozenset(
     {*HOLDERS, *REFERENCES, "type", "enum", "const", "required", "dependentRequired", "pattern"}
@@ -24,7 +24,7 @@ _TYPE_NAME = re.compile(
 )
 
 
-def refuse_lookalike(document: Document) -> None:
+def refuse_lookalike(document: SchemaTree) -> None:
     root = document.root
     for wrapper in ("json_schema", "schema", "parameters", "input_schema"):
         inner = mapping(root, wrapper).keys()

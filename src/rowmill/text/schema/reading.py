@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from rowmill.errors import RefusedError
-from rowmill.text.schema.document import REFERENCES, Document
+from rowmill.text.schema.document import REFERENCES, SchemaTree
 from rowmill.text.schema.grammar import KEPT_SCHEMAS, grammar_for
 from rowmill.text.schema.lookalikes import refuse_lookalike
 
@@ -52,7 +52,7 @@ def _checked(text: str) -> str:
     _check_part(schema, 1, "schema")
     schema.pop("x-guidance", None)  # llguidance's own options could lift the bound on whitespace
     text = json.dumps(schema, separators=(",", ":"))
-    refuse_lookalike(Document(schema))
+    refuse_lookalike(SchemaTree(schema))
     if not grammar_for(text).exact:
         from rowmill.text.schema.checking import checker_for
 
