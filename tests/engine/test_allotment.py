@@ -4,7 +4,14 @@ import random
 
 import numpy as np
 import pytest
-from support.scripted import ScriptedBackend, answer, chaotic, prefix_hashes, results_of
+from support.scripted import (
+    ScriptedBackend,
+    answer,
+    chaotic,
+    prefix_hashes,
+    results_of,
+    scripted_engine,
+)
 
 from rowmill.backends.protocol import LayerCache, LayerState, Shape
 from rowmill.backends.split import CacheSplit, split_cache
@@ -146,7 +153,7 @@ def test_any_mix_of_arrivals_aborts_and_preemptions_matches_the_oracle(make_engi
             while made < 12 and rng.random() < 0.5:
                 prompt = tuple(rng.choices([0, 1], [8, 1], k=rng.randint(1, 16)))
                 sampling = Sampling(rng.randint(1, 8), temperature=1.0, n=rng.choice([1, 1, 3]))
-                requests[made] = Request(made, prompt, sampling, row=made)
+                requests[made] = Request(made, prompt, sampling, row=made, client=made % 2)
                 engine.add(requests[made])
                 made += 1
             if requests and rng.random() < 0.03:
@@ -187,6 +194,19 @@ def test_a_server_learns_where_prompts_part_from_those_that_came_before(make_eng
 def test_samples_of_a_recurrent_model_share_their_prompt(make_engine):
     request = Request(0, (0, 1) * 10, Sampling(3, temperature=1.0, n=3))
     assert results_of(make_engine("recurrent"), [request])[0].computed_prompt_tokens == 19 + 3
+
+
+@pytest.mark.parametrize("states", [6, 40])
+def test_later_rounds_on_a_recurrent_model_do_not_compute_the_row_again(make_engine, states):
+    labels = ((0, 1, 0), (0, 1, 1), (1, 2), (2,))
+    prompts = [(i // 3, i % 3, *[2] * 18) for i in range(9)]
+    requests = [Request(i, p, labels=labels, exact_labels=True) for i, p in enumerate(prompts)]
+    requests.append(Request(9, (2, 2, *[0] * 18), Sampling(2), prompt_logprobs=0))
+    results = results_of(make_engine("recurrent", extra=states, step_tokens=200), requests)
+    assert max(result.computed_prompt_tokens for result in results[:9]) == 20
+    assert results[9].computed_prompt_tokens == 21
+    expected = results_of(scripted_engine(MODEL, vocabulary=3), requests)
+    assert [r.label_probs for r in results] == [r.label_probs for r in expected]
 
 
 def test_a_long_sequence_takes_only_a_window_and_a_step_of_windowed_pages(make_engine):

@@ -96,6 +96,23 @@ def test_a_step_that_runs_out_of_memory_is_halved_with_the_same_result(caplog):
     assert "ran out of memory" in caplog.text
 
 
+def test_steps_grow_back_once_memory_is_there_again():
+    engine = make_engine(memory_tokens=2, page_size=16)
+    samples(engine, Sampling(1))
+    engine.backend.memory_tokens = 10**9
+    results_of(engine, [Request(0, (1,) * 2000, Sampling(1))])
+    assert len(engine.backend.steps) < 70
+    assert max(len(step.tokens) for step in engine.backend.steps) >= 128
+
+
+def test_steps_try_to_grow_ever_more_rarely_while_memory_stays_short(caplog):
+    engine = make_engine(memory_tokens=2, page_size=16)
+    with caplog.at_level(logging.WARNING):
+        (result,) = results_of(engine, [Request(0, (1,) * 100, Sampling(1))])
+    assert result.error is None
+    assert caplog.text.count("ran out of memory") < 12
+
+
 def test_a_device_with_no_room_for_one_token_gives_an_error():
     (result,) = results_of(make_engine(memory_tokens=0), [Request(0, PROMPT, SAMPLED)])
     assert "out of memory" in result.error

@@ -1,4 +1,5 @@
 import json
+import threading
 from dataclasses import replace
 
 import jsonschema
@@ -12,7 +13,7 @@ from rowmill.engine.settings import EngineSettings
 from rowmill.errors import PromptError, RefusedError
 from rowmill.executors.loader import load_native
 from rowmill.tasks.picking import pick
-from rowmill.text.schema import Matcher, parse_output, schema_text
+from rowmill.text.schema import Grammars, Matcher, parse_output, schema_text
 from rowmill.text.tokenizer import Tokenizer
 
 END = 2
@@ -183,6 +184,29 @@ def test_min_p_leaves_out_the_tokens_far_below_the_likeliest(tokenizer):
     logits[[70, 80]] = 3, 2
     settings = {"temperature": 1.0, "min_p": 0.3, "max_new_tokens": 30}
     assert set(generate(tokenizer, lambda *_: logits, **settings)[0].token_ids) == {70, 80}
+
+
+def test_a_server_goes_on_streaming_while_a_schema_compiles(tokenizer, monkeypatch):
+    engine = scripted_engine(chaotic(400), vocabulary=400, tokenizer=tokenizer, use="server")
+    may_end, matcher = threading.Event(), Grammars.matcher
+
+    def slow(self, schema):
+        assert may_end.wait(10)
+        return matcher(self, schema)
+
+    monkeypatch.setattr(Grammars, "matcher", slow)
+    confined = Request(1, PROMPT, Sampling(schema=schema_text(TWO_STRINGS)))
+    engine.add(confined)
+    engine.add(replace(confined, id=2))
+    engine.add(Request(3, PROMPT, Sampling(schema='{"type": "nothing"}')))
+    engine.add(Request(0, PROMPT, Sampling(3), stream=True))
+    assert [event.id for _ in range(4) for event in engine.step()] == [0] * 4
+    engine.abort(2)
+    assert (engine.busy, engine.stats().waiting) == (True, 2)
+    may_end.set()
+    good, bad = results_of(engine)
+    jsonschema.validate(json.loads(good.samples[0].text), TWO_STRINGS)
+    assert (bad.id, "nothing" in bad.error) == (3, True)
 
 
 def test_a_grammar_that_fails_midway_costs_only_its_own_request(tokenizer, monkeypatch):

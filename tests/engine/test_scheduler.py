@@ -1,12 +1,14 @@
 """The scheduler against a brute-force oracle. The scripted backend checks every slot it reads."""
 
 import random
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.scripted import answer, chaotic, results_of, scripted_engine
+from support.scripted import answer, chaotic, events_of, results_of, scripted_engine
 
-from rowmill.backends.step import Draw
+from rowmill.backends.step import Choice, Draw, Probe
 from rowmill.engine import budget
 from rowmill.engine.generation import uniform
 from rowmill.engine.request import Request, Result, Sampling
@@ -42,6 +44,15 @@ def oracle(request):
     return samples
 
 
+def prompt_oracle(request):
+    choices = []
+    for length in range(1, 0 if request.prompt_logprobs is None else len(request.prompt)):
+        logits = MODEL(ADAPTERS[request.adapter], request.prompt[:length]).astype(np.float32)
+        token = request.prompt[length]
+        choices.append(Choice(token, *answer(logits, Probe((token,), normalised=True)).logits))
+    return tuple(choices)
+
+
 def random_prompt(rng, longest=12):
     return tuple(rng.choices([0, 1], [4, 1], k=rng.randint(1, longest)))
 
@@ -52,7 +63,9 @@ def random_request(rng, number):
     )
     adapter = rng.choice([None, None, "a"])
     hold = rng.random() < 0.1
-    return Request(number, random_prompt(rng), sampling, row=number, adapter=adapter, hold=hold)
+    fields = {"client": number % 3, "prompt_logprobs": None if number % 7 else 0}
+    prompt = random_prompt(rng)
+    return Request(number, prompt, sampling, row=number, adapter=adapter, hold=hold, **fields)
 
 
 def check_pages(engine):
@@ -117,6 +130,7 @@ def test_any_mix_of_arrivals_aborts_holds_and_preemptions_matches_the_oracle(
         for number, result in results.items():
             if result.error is None:
                 assert [sample.token_ids for sample in result.samples] == oracle(requests[number])
+                assert result.prompt_logprobs == prompt_oracle(requests[number])
                 right += 1
             else:
                 assert "--cache-memory" in result.error
@@ -219,6 +233,90 @@ def test_a_server_lets_a_short_prompt_pass_a_long_one(make_engine):
     engine.step()
     engine.add(Request(1, (1, 1, 1), Sampling(1)))
     assert [event.id for event in engine.step()] == [1]
+
+
+FOREVER = Sampling(3000, temperature=1.0, ignore_eos=True)
+SHORT = Request(999, (1, 0, 1, 1, 0), Sampling(1))
+
+
+def server(**options):
+    """With the budget of a real one, and a model that costs nothing."""
+    options = {"vocabulary": 300, "page_size": 16, "use": "server"} | options
+    return scripted_engine(lambda *_: np.zeros(300), **options)
+
+
+def steps_until_answered(engine, request, most):
+    engine.add(request)
+    for steps in range(1, most + 1):
+        if any(event.id == request.id and event.error is None for event in engine.step()):
+            return steps
+    raise AssertionError(f"request {request.id} had no answer in {most} steps")
+
+
+def slots(engine):
+    return Counter(sequence.client for sequence in engine._scheduler.running)
+
+
+@pytest.mark.parametrize("head_start", [0, 1, 4])
+def test_a_short_request_behind_three_long_prompts_joins_the_next_step(head_start):
+    engine = server()
+    for number in range(3):
+        engine.add(Request(number, (10 + number,) * 2000, FOREVER))
+    for _ in range(head_start):
+        engine.step()
+    assert steps_until_answered(engine, SHORT, 3) == 1
+    assert len(engine.backend.steps[-1].tokens) <= 5 + 128 + 1
+    assert steps_until_answered(engine, replace(SHORT, prompt=(2,) * 300), 9) <= 7
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("pages", [2048, 40])
+def test_short_requests_behind_128_samples_get_a_token_within_three_steps(overlaps, pages):
+    engine = server(overlaps=overlaps, pages=pages)
+    engine.add(Request(0, (7,) * 5, replace(FOREVER, n=128)))
+    for _ in range(3):
+        engine.step()
+    assert engine.stats().running == 128 or engine.stats().held_pages == pages
+    for number in range(1, 9):
+        engine.add(Request(number, (number + 10,) * 5, Sampling(1)))
+    assert {event.id for _ in range(3) for event in engine.step()} == set(range(1, 9))
+
+
+def test_clients_share_the_slots_equally_however_many_requests_each_has():
+    engine = server(batch_size=12)
+    for number in range(30):
+        engine.add(Request(number, (number,), FOREVER, client=1))
+    engine.step()
+    assert slots(engine) == {1: 12}
+    engine.add(Request(30, (40,) * 9, replace(FOREVER, n=20), client=2))
+    for number in range(31, 40):
+        engine.add(Request(number, (number,) * 3, FOREVER, client=3))
+    for _ in range(5):
+        engine.step()
+        assert slots(engine) == {1: 4, 2: 4, 3: 4}
+    assert engine.stats().preemptions == 8
+
+
+@pytest.mark.parametrize("scarce", [{}, {"batch_size": 2}, {"pages": 40}])
+def test_a_long_prompt_is_not_starved_by_a_flood_of_short_ones(make_engine, scarce):
+    engine = make_engine(step_tokens=16, sequences=8, use="server", **scarce)
+    rng, answered = random.Random(0), set()
+    for step in range(150):
+        while engine.stats().waiting < 10:
+            number = rng.getrandbits(60)
+            prompt = tuple(rng.choices(range(3), k=4))
+            engine.add(Request(number, prompt, Sampling(rng.randint(2, 4)), client=number % 5))
+        if step == 5:
+            engine.add(Request(-1, (1,) * 70, Sampling(1), adapter="a"))
+        answered |= {event.id for event in engine.step() if event.error is None}
+        if -1 in answered:
+            break
+    assert -1 in answered and len(answered) > 10
+
+
+def test_a_job_starts_its_rows_in_order_whatever_their_length(make_engine):
+    requests = [Request(i, (i,) * (30 - 14 * i), Sampling(1), client=i) for i in range(3)]
+    assert [event.id for event in events_of(make_engine(), requests)] == [0, 1, 2]
 
 
 def test_the_batch_size_bounds_the_sequences_in_flight(make_engine):

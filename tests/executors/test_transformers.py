@@ -210,6 +210,11 @@ def test_running_out_of_memory_halves_the_batch_and_loses_nothing(tiny_model, mo
     assert outputs(finish(engine, asked)) == expected
     assert engine.stats().last_batch <= 2
 
+    monkeypatch.undo()
+    finish(engine, [Request(n, (5, 6, n), Sampling(1)) for n in range(7, 47)])
+    finish(engine, [Request(n, (5, 6, n), Sampling(1)) for n in range(7, 11)])
+    assert engine.stats().last_batch == 4
+
 
 @pytest.mark.parametrize(
     ("config", "message"),

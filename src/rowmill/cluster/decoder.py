@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 MAX_REMOTE = 64  # requests at Prompt engines, or back and waiting for room in the cache
 MAX_REMOTE_BYTES = 2**30  # of their pages in this process's memory; one request may exceed it
+SHORT_TOKENS = 128  # such a prompt costs little to compute again, so it never waits here
 IDLE_SECONDS = 0.01  # with nothing to decode, a step waits this long for pages
 WARNING_SECONDS = 10.0
 
@@ -148,7 +149,7 @@ class SplitEngine:
                 prefilled = remote.prefilled.result()
                 if prefilled.pages:
                     room -= self._pages(request) + request.sampling.n
-                    if room < 0 and self._engine.busy:
+                    if room < 0 and self._engine.busy and len(request.prompt) > SHORT_TOKENS:
                         continue
                 if not request.generates or not request.sampling.max_new_tokens:
                     results.append(replace(prefilled.computed.result, id=request.id))

@@ -11,17 +11,17 @@ from rowmill.engine.settings import EngineSettings
 CPU = Budget(step_tokens=512, sequences=128, beside_decode=128)
 GPU = Budget(step_tokens=8192, sequences=512, beside_decode=2048)
 LIBRARY_IDLE_BYTES = 256 * 2**20
+PATIENCE = 8  # full steps that must fit before a lowered limit doubles
 
 
 def step_budget(settings: EngineSettings) -> Budget:
     """The limits that do not depend on the model."""
     base = CPU if settings.device == "cpu" else GPU
     sequences = settings.batch_size or base.sequences
-    return Budget(
-        step_tokens=max(base.step_tokens, sequences),
-        sequences=sequences,
-        beside_decode=base.beside_decode if settings.use == "server" else None,
-    )
+    beside_decode = base.beside_decode if settings.use == "server" else None
+    # However many sequences decode, a server has room for a newcomer's prompt.
+    step_tokens = max(base.step_tokens, sequences + (beside_decode or 0))
+    return Budget(step_tokens, sequences, beside_decode=beside_decode)
 
 
 def with_idle_pages(settings: EngineSettings, total_pages: int, page_bytes: int) -> Budget:
@@ -30,7 +30,30 @@ def with_idle_pages(settings: EngineSettings, total_pages: int, page_bytes: int)
     return replace(step_budget(settings), idle_pages=max(idle[settings.use], kept))
 
 
-def halved(budget: Budget, tokens: int) -> Budget:
-    """A budget for half of a step of `tokens` that did not fit."""
-    step_tokens = tokens // 2
-    return replace(budget, step_tokens=step_tokens, sequences=min(budget.sequences, step_tokens))
+def within(budget: Budget, tokens: int) -> Budget:
+    return replace(budget, step_tokens=tokens, sequences=min(budget.sequences, tokens))
+
+
+class Backoff:
+    """A limit on a step's size, which halves when memory runs out and then grows back.
+
+    A step that fails loses work, so each attempt to grow that fails doubles the wait for the next.
+    """
+
+    def __init__(self, most: int) -> None:
+        self.limit = self._most = most
+        self._patience = PATIENCE
+        self._full_steps = 0  # since the limit last changed
+        self._too_large = 0  # the size that last failed
+        self._grew = False  # since then
+
+    def failed(self, size: int) -> None:
+        self._patience *= 2 if self._grew else 1
+        self.limit, self._too_large, self._full_steps, self._grew = size // 2, size, 0, False
+
+    def fitted(self, size: int) -> None:
+        if size >= self._too_large:
+            self._patience, self._grew = PATIENCE, False
+        self._full_steps += 2 * size > self.limit
+        if self._full_steps >= self._patience and self.limit < self._most:
+            self.limit, self._full_steps, self._grew = min(self._most, 2 * self.limit), 0, True

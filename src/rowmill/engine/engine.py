@@ -4,23 +4,26 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rowmill.backends.protocol import Backend, Shape
 from rowmill.backends.step import Answer, Query
 from rowmill.engine import budget
 from rowmill.engine.allotment import allot
 from rowmill.engine.batch import lay_out
-from rowmill.engine.group import Branch, SequenceGroup
+from rowmill.engine.group import Branch
 from rowmill.engine.holds import Holds
 from rowmill.engine.intake import Intake
-from rowmill.engine.request import EngineStats, Event, Request, Result
+from rowmill.engine.request import EngineStats, Event, Request
 from rowmill.engine.scheduler import Plan
 from rowmill.engine.settings import EngineSettings
-from rowmill.errors import DeviceMemoryError, PromptError, RefusedError
+from rowmill.engine.table import RequestTable
+from rowmill.errors import DeviceMemoryError, PromptError
 from rowmill.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+IMMOVABLE = "This engine's pages do not hold a whole prompt, so they cannot move."
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,12 @@ class Engine:
         self._budget = self._allotment.fit(
             budget.with_idle_pages(settings, self._allotment.pages, backend.page_bytes)
         )
+        self._backoff = budget.Backoff(self._budget.step_tokens)
+        self._movable = shape.causal and not (
+            self._allotment.states or self._allotment.windowed_pages
+        )
+        if self._budget.serving:
+            self._intake.warm_up()
         self._counts: Counter[str] = Counter()
         self._prefill_seconds = self._decode_seconds = 0.0
         self.reset()
@@ -73,13 +82,18 @@ class Engine:
             self.shape, self.backend.page_size, self._budget
         )
         self._holds = Holds(self._scheduler, self.backend)
-        self._groups: dict[int, SequenceGroup] = {}
-        self._events: list[Event] = []
+        self._requests = RequestTable(
+            self._intake,
+            self._scheduler,
+            self._counts,
+            serving=self._budget.serving,
+            hold=self._holds.keep,
+        )
         self._ahead: Flight | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self._groups or self._events)
+        return self._requests.busy
 
     @property
     def hungry(self) -> bool:
@@ -87,37 +101,17 @@ class Engine:
         return len(self._scheduler.waiting) <= self._scheduler.budget.sequences
 
     def add(self, request: Request) -> None:
-        if request.id in self._groups or request.id in self._holds:
+        if request.id in self._holds:
             raise ValueError(f"request {request.id} is already in the engine")
-        try:
-            if request.hold:
-                self._check_movable()
-            group = self._intake.group(request)
-        except (PromptError, RefusedError) as error:
-            self._events.append(Result(request.id, len(request.prompt), error=str(error)))
-            return
-        self._groups[request.id] = group
-        self._counts["prompt_tokens"] += len(request.prompt)
-        for branch, choice in zip(group.branches, request.started, strict=False):
-            if request.id in self._groups:
-                self._accept(branch, choice)
-        if request.id in self._groups:
-            for branch in group.branches:
-                if not branch.finished:
-                    self._scheduler.add(branch)
+        self._requests.add(request, IMMOVABLE if request.hold and not self._movable else None)
 
     def abort(self, request_id: int) -> None:
-        if group := self._groups.pop(request_id, None):
-            self._withdraw(group)
+        self._requests.abort(request_id)
         self._holds.release(request_id)
-        self._events = [event for event in self._events if event.id != request_id]
         self._scheduler.tidy()
 
     def step(self) -> list[Event]:
-        if self._groups:
-            self._advance()
-        events, self._events = self._events, []
-        return events
+        return self._requests.step(self._advance)
 
     def export(self, request_id: int) -> bytes:
         """The pages of a prompt that is on hold."""
@@ -127,9 +121,10 @@ class Engine:
         self, request_id: int, prompt: Sequence[int], adapter: str | None, data: bytes
     ) -> None:
         """Hold another engine's pages for `prompt`, until `abort`. Raises PromptError."""
-        if request_id in self._groups or request_id in self._holds:
+        if request_id in self._requests or request_id in self._holds:
             raise ValueError(f"request {request_id} is already in the engine")
-        self._check_movable()
+        if not self._movable:
+            raise PromptError(IMMOVABLE)
         self._intake.check_prompt(prompt)
         self._holds.adopt(request_id, list(prompt), self._intake.adapter_index(adapter), data)
 
@@ -139,7 +134,7 @@ class Engine:
     def stats(self) -> EngineStats:
         scheduler, tree = self._scheduler, self._scheduler.tree
         return EngineStats(
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(self._requests.compiling),
             running=len(scheduler.running),
             held_pages=tree.held_pages,
             idle_pages=tree.idle_pages,
@@ -153,12 +148,6 @@ class Engine:
     def close(self) -> None:
         self.reset()
         self.backend.close()
-
-    def _check_movable(self) -> None:
-        if self._allotment.states or self._allotment.windowed_pages or not self.shape.causal:
-            raise PromptError(
-                "This engine's pages do not hold a whole prompt, so they cannot move."
-            )
 
     def _advance(self) -> None:
         started = time.perf_counter()
@@ -174,13 +163,13 @@ class Engine:
             self._shrink(plan, error)
             return
         self._scheduler.commit(plan)
+        self._backoff.fitted(plan.tokens)
         prompt_tokens = self._count(plan)
         replies = list(zip(flight.askers, answers, strict=True))
         queries = sum(chunk.outputs for chunk in plan.chunks)
         # States go first, since a branch's last logits finish it.
         for branch, answer in replies[queries:] + replies[:queries]:
-            if not branch.done:
-                self._accept(branch, answer)
+            self._requests.accept(branch, answer)
         if ahead is not None:
             self._scheduler.confirm(ahead.plan)
             self._ahead = ahead
@@ -191,10 +180,12 @@ class Engine:
             self._decode_seconds += time.perf_counter() - started
 
     def _plan(self) -> Plan[Branch]:
+        if self._scheduler.budget.step_tokens != self._backoff.limit:
+            self._scheduler.budget = budget.within(self._budget, self._backoff.limit)
         plan = self._scheduler.plan()
         room = self._scheduler.available_pages * self.backend.page_size
         for branch in plan.unfit:
-            self._fail(
+            self._requests.fail(
                 branch.group,
                 f"The request has reached {len(branch.tokens):,} tokens, and the cache has room "
                 f"for {room:,}. Raise --cache-memory.",
@@ -226,12 +217,13 @@ class Engine:
         return self._start(ahead, queries, carried)
 
     def _shrink(self, plan: Plan[Branch], error: DeviceMemoryError) -> None:
-        tokens = sum(chunk.stop - chunk.start for chunk in plan.chunks)
+        tokens = plan.tokens
         self._scheduler.undo(plan)
         if tokens == 1 or (len(plan.chunks) == 1 and not self.shape.causal):
-            self._fail(plan.chunks[0].sequence.group, f"The device is out of memory: {error}")
+            group = plan.chunks[0].sequence.group
+            self._requests.fail(group, f"The device is out of memory: {error}")
             return
-        self._scheduler.budget = self._budget = budget.halved(self._budget, tokens)
+        self._backoff.failed(tokens)
         log.warning("A step of %d tokens ran out of memory. Going on with half as many.", tokens)
 
     def _count(self, plan: Plan[Branch]) -> int:
@@ -251,48 +243,3 @@ class Engine:
         self._counts["steps"] += 1
         self._counts["last_batch"] = len(plan.chunks)
         return total
-
-    def _accept(self, branch: Branch, answer: Answer) -> None:
-        group = branch.group
-        if group.first_answer_at is None:
-            group.first_answer_at = time.perf_counter()
-        try:
-            delta = branch.accept(answer)
-            group.unfinished -= branch.finished
-            next_round = [] if group.unfinished else group.next_round()
-        except PromptError as error:
-            self._fail(group, str(error))
-            return
-        self._counts["output_tokens"] += branch.generates
-        if delta is not None:
-            self._events.append(delta)
-        if branch.finished:
-            for later in next_round:  # first in line, while the prompt is cached
-                self._scheduler.add(later, first=True)
-            if group.request.hold and group.unfinished == 0 and branch.pages:
-                self._holds.keep(group.request.id, branch, len(group.request.prompt))
-            self._scheduler.remove(branch)
-            if group.unfinished == 0:
-                self._report(group, group.result())
-
-    def _fail(self, group: SequenceGroup, message: str) -> None:
-        if self._groups.get(group.request.id) is group:
-            self._report(group, Result(group.request.id, len(group.request.prompt), error=message))
-
-    def _report(self, group: SequenceGroup, result: Result) -> None:
-        del self._groups[result.id]
-        self._withdraw(group)
-        now = time.perf_counter()
-        self._events.append(
-            replace(
-                result,
-                computed_prompt_tokens=group.computed_prompt_tokens,
-                cached_prompt_tokens=group.cached_prompt_tokens or 0,
-                decode_seconds=now - (group.first_answer_at or now),
-            )
-        )
-
-    def _withdraw(self, group: SequenceGroup) -> None:
-        for branch in group.branches:
-            self._scheduler.remove(branch)
-        group.branches.clear()  # breaks the cycle, so that the tokens are freed at once

@@ -76,6 +76,8 @@ class PromptScorer(Branch):
         super().__init__(group, adapter)
         self._choices = group.prompt_logprobs
         self._vocabulary = vocabulary
+        if group.ending.new_tokens:
+            self.forks_at = len(self.tokens) - 1
 
     @property
     def first_output(self) -> int:

@@ -39,6 +39,7 @@ class Branch(Sequence, ABC):
     ) -> None:
         super().__init__([*group.request.prompt, *beyond_prompt], adapter)
         self.group = group
+        self.client, self.request_id = group.request.client, group.request.id
         self.finished = False
         self.sums: StateSums | None = None  # on the one branch that pools the prompt's states
         group.branches.append(self)

@@ -18,8 +18,11 @@ class Holds:
     def __contains__(self, request_id: int) -> bool:
         return request_id in self._held
 
-    def keep(self, request_id: int, finished: Sequence, length: int) -> None:
-        hold = self._held[request_id] = Sequence(finished.tokens[:length], finished.adapter)
+    def keep(self, finished: Branch) -> None:
+        length = len(finished.group.request.prompt)
+        hold = self._held[finished.request_id] = Sequence(
+            finished.tokens[:length], finished.adapter
+        )
         hold.root = finished.root
         self._scheduler.share(hold, finished.pages[: self._scheduler.tree.pages_for(length)])
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -33,8 +34,14 @@ class Intake:
         self._tokenizer = tokenizer
         self._adapters = {None: 0} | {name: index + 1 for index, name in enumerate(adapters)}
 
+    def warm_up(self) -> None:
+        """llguidance holds the GIL while it reads the vocabulary, which would pause every stream."""
+        if self._tokenizer is not None and self._shape.causal:
+            with suppress(PromptError):  # the first request with a schema is told
+                self._grammars.matcher('{"type": "null"}')
+
     def group(self, request: Request) -> SequenceGroup:
-        """Raises PromptError if the model cannot answer the request."""
+        """Raises PromptError if the model cannot answer the request. Safe in any thread."""
         self.check_prompt(request.prompt)
         adapter = self.adapter_index(request.adapter)
         if not self._shape.causal and (request.generates or request.labels):
@@ -102,6 +109,8 @@ class Intake:
         if request.prompt_logprobs is None:
             group.next_round()
         else:
+            if sampling.schema:  # compiled now, and not between two steps
+                self._grammars.matcher(sampling.schema)
             PromptScorer(group, adapter, self._shape.vocabulary)
         return group
 

@@ -2,7 +2,8 @@
 
 Pages can be shared up to any token, but a state only where a copy of it was kept. So a chunk is cut
 where another prompt parts from it, and leaves its state in a snapshot. The sequence's next chunk
-and the other prompts then all start from that snapshot, and nothing is ever copied.
+and the other prompts then all start from that snapshot, and nothing is ever copied. A request
+with a later round, as of labels, leaves a snapshot for it in the same way.
 """
 
 import heapq
@@ -83,6 +84,9 @@ class RecurrentScheduler(Scheduler[S]):
                 cursor.source.users -= 1
 
     def _must_wait(self, candidate: S, prefilling: list[S]) -> bool:
+        in_use = sum(snapshot.users > 0 for snapshot in self.snapshots) if candidate.forks_at else 0
+        if in_use and in_use >= self._most_snapshots:  # it could leave none for its next round
+            return True
         unwritten = any(s.begins(candidate, candidate.reusable) for s in self._writing)
         return unwritten or super()._must_wait(candidate, prefilling)
 
@@ -121,10 +125,10 @@ class RecurrentScheduler(Scheduler[S]):
     def _new_snapshot(self, sequence: S, cursor: Cursor, count: int) -> Snapshot | None:
         """One for the first parting within `count` tokens. Less than a page is computed again."""
         first = max(sequence.computed + 1, cursor.latest + self.tree.page_size)
-        last = min(sequence.computed + count, len(sequence.tokens) - 1)
+        last = min(sequence.computed + count, sequence.forks_at or len(sequence.tokens) - 1)
         if first > last:
             return None
-        partings = (self.waiting.parting(sequence, first, last), sequence.parted)
+        partings = (self.waiting.parting(sequence, first, last), sequence.parted, sequence.forks_at)
         position = min((at for at in partings if at and first <= at <= last), default=None)
         if position is None:
             return None

@@ -1,14 +1,16 @@
 """Decides which tokens each step computes, and in which pages. It touches no tensors."""
 
+import math
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Generic
 
+from rowmill.engine.fairness import displaced_by, fair_order
 from rowmill.engine.prefix_tree import Match, Page, PrefixTree
 from rowmill.engine.sequence import Sequence
 from rowmill.engine.waiting import S, Waiting
 
-LEAST_LOGIT_ROWS = 64  # that a step may hold, however few sequences run
+LEAST_LOGIT_ROWS = 64  # for scored prompts in a step, however few slots are free
 
 
 @dataclass(frozen=True)
@@ -16,8 +18,12 @@ class Budget:
     step_tokens: int
     sequences: int  # at most step_tokens, so that every running sequence can decode in every step
     idle_pages: int = 0  # kept for reuse though no waiting sequence shares them
-    # For a server: the most prompt tokens in a step that also decodes. Prompts then take turns.
+    # For a server: the most prompt tokens in a step that also decodes.
     beside_decode: int | None = None
+
+    @property
+    def serving(self) -> bool:
+        return self.beside_decode is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +44,16 @@ class Plan(Generic[S]):
     states_before: list[int] = field(default_factory=list)  # for each chunk, as in `States`
     states_after: list[int] = field(default_factory=list)
 
+    @property
+    def tokens(self) -> int:
+        return sum(chunk.stop - chunk.start for chunk in self.chunks)
+
 
 class Scheduler(Generic[S]):
-    """Tokens enter the tree when they are planned, so rows admitted in one step share them."""
+    """Tokens enter the tree when they are planned, so rows admitted in one step share them.
+
+    A job's sequences start in the order in which they came, and a server's in `fair_order`.
+    """
 
     def __init__(self, tree: PrefixTree, budget: Budget, long_after: int | None = None) -> None:
         self.tree = tree
@@ -62,6 +75,8 @@ class Scheduler(Generic[S]):
 
     def add(self, sequence: S, *, first: bool = False) -> None:
         sequence.root = self.root_for(sequence)
+        if self.budget.serving:
+            sequence.rank = sequence.pending - self._match(sequence).length(self.tree.page_size)
         self.waiting.add(sequence, first=first)
 
     def remove(self, sequence: S) -> None:
@@ -82,25 +97,32 @@ class Scheduler(Generic[S]):
                 self._start_again(sequence)
         decoding = sum(sequence.pending == 1 for sequence in self.running)
         room = self.budget.step_tokens - decoding  # for prompt tokens
-        share = room
-        if self.budget.beside_decode is not None:
-            share = room = min(room, self.budget.beside_decode) if decoding else room
-            if len(self.running) - decoding > 1 or self._next_admission() is not None:
-                share = (room + 1) // 2
+        shortest, reserved = None, 0
+        if (beside_decode := self.budget.beside_decode) is not None:
+            # Newcomers get up to half, the prompt nearest its end half of the rest, and the oldest
+            # what is left. A step in which somebody waits for a token stays short.
+            room = min(room, beside_decode) if decoding else room
+            prefilling = self._prefilling()
+            shortest = min(prefilling, key=lambda sequence: sequence.pending, default=None)
+            share, longest = (
+                (room // 2, max(room, shortest.pending)) if shortest else (room, math.inf)
+            )
+            room -= self._admit_waiting(plan, share, longest, displacing=True)
+            if any(not chunk.sequence.pending for chunk in plan.chunks):
+                room = min(room, beside_decode)
+            reserved = min(room // 2, shortest.pending) if shortest else 0
 
-        preemptions = self.preemptions
-        for sequence in self.running:  # preemption shortens the list from its end
+        # A newcomer starts only if all the running ones fit beside it, so none is preempted now.
+        preemptions, newcomers = self.preemptions, len(plan.chunks)
+        for sequence in islice(self.running, len(self.running) - newcomers):
             decodes = sequence.pending == 1
-            count = 1 if decodes else min(self._most(sequence, plan), room, share)
-            if count and self._make_room(sequence, count, plan):
+            reserved = 0 if sequence is shortest else reserved
+            count = 1 if decodes else min(self._most(sequence, plan), room - reserved)
+            if count and self._make_room(sequence, count, plan):  # it may shorten the list's end
                 count = self._advance(sequence, count, plan)
                 room -= 0 if decodes else count
-        # An unfit sequence takes its request's others with it, so none of them may start now.
-        while room > 0 and self.preemptions == preemptions and not plan.unfit:
-            newcomer = self._next_admission()
-            if newcomer is None or not self._admit(newcomer, plan):
-                break
-            room -= self._advance(newcomer, min(self._most(newcomer, plan), room), plan)
+        if self.preemptions == preemptions:
+            self._admit_waiting(plan, room)
         return plan
 
     def commit(self, plan: Plan[S]) -> None:
@@ -120,6 +142,10 @@ class Scheduler(Generic[S]):
             return None
         if self.waiting and len(sequences) < self.budget.sequences:
             return None
+        if self.waiting and self.budget.serving:
+            first = fair_order(self.waiting, self.running)[0]
+            if displaced_by(first, self.running):
+                return None
         if self._long_after is not None and any(s.root != self.root_for(s, 1) for s in sequences):
             return None
         if sum(self._pages_short(sequence, 1) for sequence in sequences) > self.available_pages:
@@ -164,15 +190,52 @@ class Scheduler(Generic[S]):
         sequence.computed = 0
         self._untidy = True
 
-    def _next_admission(self) -> S | None:
-        """The first in line, passing over any whose next tokens another is about to compute."""
-        if not self.waiting or len(self.running) >= self.budget.sequences:
-            return None
-        prefilling = [sequence for sequence in self.running if sequence.pending > 1]
-        for candidate in islice(self.waiting, self.budget.sequences):
-            if not self._must_wait(candidate, prefilling):
-                return candidate
-        return None
+    def _prefilling(self) -> list[S]:
+        return [sequence for sequence in self.running if sequence.pending > 1]
+
+    def _admit_waiting(
+        self, plan: Plan[S], room: int, longest: float = math.inf, *, displacing: bool = False
+    ) -> int:
+        """Start sequences of a rank up to `longest`, and return the tokens planned for them."""
+        used = 0
+        if room <= 0 or not self.waiting or not (displacing or self._has_slot()):
+            return used
+        prefilling = self._prefilling()
+        for newcomer in self._line():
+            # An unfit sequence takes its request's others with it, so none of them may start now.
+            if used >= room or plan.unfit:
+                break
+            if newcomer.rank > longest or self._must_wait(newcomer, prefilling):
+                continue
+            oldest = next(iter(self.waiting))
+            while not (self._has_slot() and self._admit(newcomer, plan)):
+                if not (displacing and self._displace(newcomer, plan)):
+                    return used
+            oldest.rank -= newcomer.pending  # so that its turn comes, however long it is
+            used += self._advance(newcomer, min(self._most(newcomer, plan), room - used), plan)
+            prefilling += [newcomer] if newcomer.pending > 1 else []
+            if displacing:  # a long prompt must not lengthen a short one's step
+                longest = min(longest, room)
+        return used
+
+    def _line(self) -> list[S]:
+        if self.budget.serving:
+            return fair_order(self.waiting, self.running)
+        return list(islice(self.waiting, 2 * self.budget.sequences))
+
+    def _has_slot(self) -> bool:
+        return len(self.running) < self.budget.sequences
+
+    def _displace(self, newcomer: S, plan: Plan[S]) -> bool:
+        """Pause a sequence for this one, if that is fair. Only a short prompt takes its pages."""
+        if self._has_slot() and newcomer.pending > self.budget.step_tokens:
+            return False
+        other = displaced_by(newcomer, self.running, {chunk.sequence for chunk in plan.chunks})
+        if other is None:
+            return False
+        self._start_again(other, first=False)
+        self.preemptions += 1
+        return True
 
     def _must_wait(self, candidate: S, prefilling: list[S]) -> bool:
         return any(overlaps(candidate, other) for other in prefilling)
@@ -234,13 +297,14 @@ class Scheduler(Generic[S]):
         """The longest chunk that it may have. A scored prompt's is bounded by its logits."""
         if not sequence.scores_prompt:
             return sequence.pending
-        rows = max(self.budget.sequences, LEAST_LOGIT_ROWS) - sum(c.outputs for c in plan.chunks)
+        rows = max(self.budget.sequences - len(self.running), LEAST_LOGIT_ROWS)
+        rows -= sum(chunk.outputs for chunk in plan.chunks if chunk.sequence.scores_prompt)
         return min(sequence.pending, sequence.first_output - sequence.computed + max(1, rows))
 
-    def _start_again(self, sequence: S) -> None:
+    def _start_again(self, sequence: S, *, first: bool = True) -> None:
         self.running.remove(sequence)
         self.let_go(sequence)
-        self.add(sequence, first=True)
+        self.add(sequence, first=first)
 
     def _preempt(self) -> S:
         sequence = self.running[-1]

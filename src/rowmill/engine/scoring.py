@@ -43,7 +43,10 @@ class Scoring(SequenceGroup):
             # What comes before the first fork, and the softmax's total there, scale every label
             # alike. A label that ends at the fork needs the total, to know what is left for it.
             probes = (Probe(probes[-1].tokens, normalised=root.label is not None),)
-        Opening(self, adapter, root, 0.0, probes).sums = sums
+        first = Opening(self, adapter, root, 0.0, probes)
+        first.sums = sums
+        if any(child.probes for child in root.children):
+            first.forks_at = len(first.tokens)
 
     def opened(self, node: Node, logprob: float, onward: Sequence[float]) -> None:
         """`logprob` is that of the node's path, and `onward` has each child's first token's."""

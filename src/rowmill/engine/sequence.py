@@ -23,8 +23,12 @@ class Sequence:
         self.pages: list[Page] = []
         self.page_ids = array("i")  # of `pages`, ready to copy into a page table
         self.done = False
+        # For a server's scheduler:
+        self.client = self.request_id = 0
+        self.rank = 0  # the tokens that it has to compute, less those that have overtaken it
         # For the schedulers of models with windows or recurrent layers:
         self.parted = 0  # how many of its tokens the tree held when it was admitted
+        self.forks_at: int | None = None  # where its request's next round will start from
         self.passed = 0  # how many of its pages lie behind its window
         self.windowed_ids = array("i")  # as `page_ids`, with 0 for those pages
 

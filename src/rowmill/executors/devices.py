@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -16,6 +16,7 @@ from rowmill.errors import RefusedError
 
 log = logging.getLogger(__name__)
 
+_ROOT = Path("/")
 _BUILDS = "https://pytorch.org/get-started/locally"
 _CUDA_BUILD = (
     "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu130"
@@ -28,12 +29,31 @@ def usable_cores() -> int:
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if sys.platform == "linux":
         limits.append(len(os.sched_getaffinity(0)))
-        try:
-            quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-            limits.append(math.ceil(int(quota) / int(period)))
-        except (OSError, ValueError):  # no such controller, or a quota of "max"
-            pass
+        limits += _quotas()
     return max(1, min(limits))
+
+
+def _quotas() -> Iterator[int]:
+    """The CPU quota, in cores, of this process's cgroup and of each above it, in v1 and v2."""
+    try:
+        memberships = (_ROOT / "proc/self/cgroup").read_bytes().splitlines()
+    except OSError:
+        return
+    for line in memberships:
+        _, controllers, name = os.fsdecode(line).split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        # A container sees its own group at the mount's top, whatever its name on the host.
+        mount, group = _ROOT / "sys/fs/cgroup" / controllers, Path(name.lstrip("/"))
+        for folder in (group, *group.parents):
+            try:
+                words = " ".join((mount / folder / file).read_text() for file in files).split()
+                quota, period = map(int, words)
+            except (OSError, ValueError):  # no such group or controller, or a quota of "max"
+                continue
+            if quota > 0:  # v1 writes -1 for none
+                yield math.ceil(quota / period)
 
 
 def choose_devices(requested: Sequence[str] | None) -> tuple[str, ...]:

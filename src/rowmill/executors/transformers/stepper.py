@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import Counter
+from collections import Counter, OrderedDict
 from dataclasses import replace
 
 import torch
@@ -12,11 +12,12 @@ from rowmill.backends.step import Answer, Draw, Probe, Scores
 from rowmill.backends.torch.devices import Device, is_out_of_memory
 from rowmill.backends.torch.plain import PlainKernels
 from rowmill.backends.torch.queries import choose
-from rowmill.engine.group import Branch, SequenceGroup
+from rowmill.engine.budget import Backoff
+from rowmill.engine.group import Branch
 from rowmill.engine.intake import Intake
-from rowmill.engine.request import EngineStats, Event, Request, Result
+from rowmill.engine.request import EngineStats, Event, Request
 from rowmill.engine.settings import EngineSettings
-from rowmill.errors import PromptError, RefusedError
+from rowmill.engine.table import RequestTable
 from rowmill.executors.transformers.adapters import select
 from rowmill.executors.transformers.batching import (
     Limits,
@@ -36,6 +37,21 @@ _SORTED_BATCHES = 8  # the more rows wait, the nearer in length those of a batch
 _LEAST_TURN = 32  # steps before a batch may be broken up, which costs its rows a new first pass
 
 
+class _Queue:
+    """The branches that are in no batch, in the order of their turn."""
+
+    def __init__(self) -> None:
+        self.branches: OrderedDict[Branch, None] = OrderedDict()
+
+    def add(self, sequence: Branch, *, first: bool = False) -> None:
+        self.branches[sequence] = None
+        self.branches.move_to_end(sequence, last=not first)
+
+    def remove(self, sequence: Branch) -> None:
+        sequence.done = True
+        self.branches.pop(sequence, None)
+
+
 class TransformersStepper:
     layers = 0
 
@@ -47,6 +63,7 @@ class TransformersStepper:
         self.context = shape.context
         self._model = loaded.model
         self._settings = settings
+        self._serving = settings.use == "server"
         self._device, self._kernels = Device(settings.device), PlainKernels(shape, PAGE_SIZE)
         ends = [*loaded.end_tokens, *([] if tokenizer.end_token is None else [tokenizer.end_token])]
         self._intake = Intake(shape, ends, tokenizer, list(settings.adapters))
@@ -59,61 +76,52 @@ class TransformersStepper:
             cached_tokens=settings.cache_memory and settings.cache_memory // token_bytes,
             pads=loaded.pads,
         )
+        self._backoff = Backoff(self._limits.rows)
+        if self._serving:
+            self._intake.warm_up()
         self._counts: Counter[str] = Counter()
         self._seconds = {"prefill_seconds": 0.0, "decode_seconds": 0.0}
         self._decoding: Decoding | None = None
         self.reset()
 
     def reset(self) -> None:
-        self._groups: dict[int, SequenceGroup] = {}
-        self._events: list[Event] = []
-        self._waiting: list[Branch] = []
+        self._queue = _Queue()
+        self._requests = RequestTable(
+            self._intake, self._queue, self._counts, serving=self._serving
+        )
         self._batch: list[Branch] = []  # rows that are done stay in it, as dead weight
         self._end_batch()
 
     @property
     def busy(self) -> bool:
-        return bool(self._groups or self._events)
+        return self._requests.busy
 
     @property
     def hungry(self) -> bool:
-        return len(self._waiting) < _SORTED_BATCHES * self._limits.rows
+        return len(self._queue.branches) < _SORTED_BATCHES * self._limits.rows
 
     def add(self, request: Request) -> None:
-        if request.id in self._groups:
-            raise ValueError(f"request {request.id} is already in the engine")
-        try:
-            if request.hold or request.started:
-                raise PromptError("The transformers backend cannot split prefill from decode.")
-            if request.pooling:
-                raise PromptError(
-                    "The transformers backend gives no hidden states. The cpu and torch backends "
-                    "do, for the architectures that they run."
-                )
-            group = self._intake.group(request)
-        except (PromptError, RefusedError) as error:
-            self._events.append(Result(request.id, len(request.prompt), error=str(error)))
-            return
-        self._groups[request.id] = group
-        self._counts["prompt_tokens"] += len(request.prompt)
-        self._waiting += group.branches
+        refusal = None
+        if request.hold or request.started:
+            refusal = "The transformers backend cannot split prefill from decode."
+        elif request.pooling:
+            refusal = (
+                "The transformers backend gives no hidden states. The cpu and torch backends "
+                "do, for the architectures that they run."
+            )
+        self._requests.add(request, refusal)
 
     def abort(self, request_id: int) -> None:
-        if group := self._groups.get(request_id):
-            self._withdraw(group)
-        self._events = [event for event in self._events if event.id != request_id]
+        self._requests.abort(request_id)
         if not self._running():
             self._end_batch()
 
     def step(self) -> list[Event]:
-        if self._groups:
-            self._advance()
-        events, self._events = self._events, []
-        return events
+        return self._requests.step(self._advance)
 
     def stats(self) -> EngineStats:
         return EngineStats(
-            waiting=len(self._waiting),
+            waiting=len(self._queue.branches) + len(self._requests.compiling),
             running=len(self._running()),
             prefill_seconds=self._seconds["prefill_seconds"],
             decode_seconds=self._seconds["decode_seconds"],
@@ -142,16 +150,18 @@ class TransformersStepper:
                 if first_pass:
                     branch.group.computed_prompt_tokens += len(branch.group.request.prompt)
                     self._counts["computed_prompt_tokens"] += len(branch.group.request.prompt)
-                self._accept(branch, answer)
+                self._requests.accept(branch, answer)
         if self._should_end(decoding):
+            self._backoff.fitted(len(self._batch))
             self._end_batch()
         phase = "prefill_seconds" if first_pass else "decode_seconds"
         self._seconds[phase] += time.perf_counter() - started
 
     def _begin_batch(self) -> Decoding:
-        self._batch = batch = next_batch(self._waiting, self._limits)
-        taken = set(batch)
-        self._waiting = [branch for branch in self._waiting if branch not in taken]
+        limits = replace(self._limits, rows=self._backoff.limit)
+        self._batch = batch = next_batch(list(self._queue.branches), limits)
+        for branch in batch:
+            del self._queue.branches[branch]
         if self._settings.adapters:
             select(self._model, batch[0].adapter)
         # Even a row that is done moves on a position a step, and none may leave the context.
@@ -183,14 +193,14 @@ class TransformersStepper:
             return True
         if decoding.taken < max(_LEAST_TURN, decoding.width // 8):
             return False
-        serving = self._settings.use == "server" and bool(self._waiting)
+        serving = self._serving and bool(self._queue.branches)
         return serving or 4 * running <= len(self._batch)
 
     def _end_batch(self) -> None:
         """Unfinished rows wait again. In a server they go to the back, so that all take turns."""
         running, decoding = self._running(), self._decoding
-        at = len(self._waiting) if self._settings.use == "server" else 0
-        self._waiting[at:at] = running
+        for branch in running if self._serving else reversed(running):
+            self._queue.add(branch, first=not self._serving)
         self._batch, self._decoding = [], None
         if decoding:
             decoding.close()
@@ -198,43 +208,11 @@ class TransformersStepper:
     def _shrink(self, reason: str) -> None:
         batch = self._batch
         if len(batch) == 1:
-            self._fail(batch[0].group, f"The device is out of memory: {reason}")
+            self._requests.fail(batch[0].group, f"The device is out of memory: {reason}")
         else:
-            self._limits = replace(self._limits, rows=len(batch) // 2)
+            self._backoff.failed(len(batch))
             log.warning("A batch of %d ran out of memory. Going on with half as many.", len(batch))
         self._end_batch()
 
     def _running(self) -> list[Branch]:
         return [branch for branch in self._batch if not branch.done]
-
-    def _accept(self, branch: Branch, answer: Answer) -> None:
-        group = branch.group
-        group.first_answer_at = group.first_answer_at or time.perf_counter()
-        try:
-            if delta := branch.accept(answer):
-                self._events.append(delta)
-        except PromptError as error:
-            self._fail(group, str(error))
-            return
-        self._counts["output_tokens"] += branch.generates
-        branch.done = branch.finished
-        group.unfinished -= branch.finished
-        if not group.unfinished:
-            self._waiting[:0] = group.next_round()
-        if not group.unfinished:
-            self._withdraw(group)
-            result = replace(group.result(), computed_prompt_tokens=group.computed_prompt_tokens)
-            seconds = time.perf_counter() - group.first_answer_at
-            self._events.append(replace(result, decode_seconds=seconds))
-
-    def _fail(self, group: SequenceGroup, message: str) -> None:
-        self._withdraw(group)
-        self._events.append(Result(group.request.id, len(group.request.prompt), error=message))
-
-    def _withdraw(self, group: SequenceGroup) -> None:
-        del self._groups[group.request.id]
-        for branch in group.branches:
-            branch.done = True
-        group.branches.clear()  # breaks the cycle, so that the tokens are freed at once
-        if group.unfinished:
-            self._waiting = [branch for branch in self._waiting if not branch.done]
