@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 
 from rowmill.engine.protocol import Stepper
 from rowmill.engine.settings import EngineSettings
 from rowmill.executors import mock
 from rowmill.executors.executor import Executor
-from rowmill.executors.placement import Placement, replicas
+from rowmill.executors.placement import replicas
 from rowmill.executors.pool import Pool
 from rowmill.executors.process import ProcessLink
-from rowmill.executors.protocol import Loader, WorkerSpec
+from rowmill.executors.protocol import Launch, Loader, WorkerSpec
 from rowmill.executors.supervisor import BATCH_POLICY, SERVER_POLICY, Supervisor
+from rowmill.models.hub import on_disk, pin
 from rowmill.options import Options
 
 
@@ -30,24 +32,36 @@ def open_pool(
     caller can check its input meanwhile, and then call `check_pool_fits`.
     """
     devices = options.devices or (["cpu"] if options.mock else None)
+    if not options.mock:
+        settings = _pinned(settings, remote=options.ray is not None)
+    launch: Launch = ProcessLink
     with ExitStack() as stack:
         if options.ray is None:
-            placement = Placement(replicas(settings, devices), ProcessLink)
+            placed = replicas(settings, devices)
         else:
-            from rowmill.executors.ray import open_cluster
+            from rowmill.executors.ray import RayLink, open_cluster
 
             cluster = open_cluster(options.ray, options.workers, settings, devices)
-            placement, load = stack.enter_context(cluster), load_if_it_fits
+            placed, launch, load = stack.enter_context(cluster), RayLink, load_if_it_fits
         if options.mock:
             load = partial(mock.MockEngine, labels=labels)
-        pool = Pool(
-            [WorkerSpec(replica, load) for replica in placement.replicas],
-            launch=placement.launch,
-            timeout=options.timeout,
-            load_in_turn=options.ray is None,
-        )
+        specs = [WorkerSpec(replica, load) for replica in placed]
+        pool = Pool(specs, launch=launch, timeout=options.timeout, load_in_turn=options.ray is None)
         policy = SERVER_POLICY if settings.use == "server" else BATCH_POLICY
-        yield Supervisor(stack.enter_context(pool), policy)
+        yield Supervisor(stack.enter_context(closing(pool)), policy)
+
+
+def _pinned(settings: EngineSettings, *, remote: bool) -> EngineSettings:
+    """So that every worker, and every restart, loads the same commit.
+
+    Here, what is not cached yet needs no pin: the first worker's download fixes it for the others.
+    """
+
+    def pinned(name: str) -> str:
+        return pin(name, remote=remote) if remote or on_disk(name) else name
+
+    adapter = settings.adapter and pinned(settings.adapter)
+    return replace(settings, model=pinned(settings.model), adapter=adapter)
 
 
 def check_pool_fits(options: Options, settings: EngineSettings, executor: Executor) -> None:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rowmill.engine.request import Request, Result
+from rowmill.tasks.verdicts import Verdict
 
 if TYPE_CHECKING:
     from rowmill.text.prompts import PromptEncoder
@@ -15,12 +16,15 @@ if TYPE_CHECKING:
 
 Fields = dict[str, Any]
 
+CUT = "_cut"  # a note for the summary, which no output has: the token limit cut an answer
+
 
 class ModelView:
     """Lives as long as its model, so that a chat template is compiled once for all its tasks."""
 
-    def __init__(self, tokenizer: "Tokenizer", context: int) -> None:
+    def __init__(self, tokenizer: "Tokenizer", context: int, layers: int = 0) -> None:
         self.tokenizer = tokenizer
+        self.layers = layers  # 0 if it gives no hidden states
         self.context = context
         self.encoder = lru_cache(maxsize=8)(self._make_encoder)
 
@@ -37,6 +41,13 @@ class Work(NamedTuple):
     state: Any = None
 
 
+class Unfinished(NamedTuple):
+    """The arguments of another `finish`, in the caller: only it has the user's own functions."""
+
+    state: Any
+    results: Sequence[Result]
+
+
 @dataclass(kw_only=True, eq=False)
 class Task(ABC):
     """It is made by the caller, and pickled to each worker, where it is opened and then used."""
@@ -44,7 +55,7 @@ class Task(ABC):
     fields: tuple[str, ...]  # those that it adds to a row
     needs: tuple[str, ...] = ()  # those that it reads
     labels: tuple[str, ...] = ()  # if `predicted_label` is among its fields
-    finishes_in_worker: bool = True  # not if that takes a function of the user's
+    verdicts: tuple[Verdict, ...] = ()  # each of its choices among labels
     most_at_once: int | None = None  # items in one engine
 
     @abstractmethod
@@ -63,7 +74,7 @@ class Task(ABC):
         """`row` picks the random stream. Raises PromptError."""
 
     @abstractmethod
-    def finish(self, state: Any, results: Sequence[Result]) -> Fields | Work:
+    def finish(self, state: Any, results: Sequence[Result]) -> Fields | Work | Unfinished:
         """The item's fields, or more to compute. The results are in the requests' order."""
 
     def failure(self, message: str) -> Fields:

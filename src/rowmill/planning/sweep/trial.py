@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from rowmill.engine.request import MAX_SAMPLES, check_integer, check_number
-from rowmill.planning.workload import Span, Workload
+from rowmill.planning.workload import PromptSpan, Workload
 
 
 @dataclass(frozen=True)
@@ -22,8 +21,8 @@ class Trial:
 
     def workload(self, n: int) -> Workload:
         if self.distinct:
-            return Workload([Span(self.prompt_tokens, self.new_tokens)] * n)
-        return Workload([Span(self.prompt_tokens, self.new_tokens, n)])
+            return Workload([PromptSpan(self.prompt_tokens, self.new_tokens)] * n)
+        return Workload([PromptSpan(self.prompt_tokens, self.new_tokens, n)])
 
 
 @dataclass(frozen=True)
@@ -38,14 +37,6 @@ class Point:
     computed_prompt_tokens: int | None = None
     output_tokens: int | None = None
     preemptions: int | None = None
-
-
-class SweepTarget(Protocol):
-    description: str
-    notes: list[str]  # what a reader of its points should know
-
-    def time(self, trial: Trial, n: int) -> Point:
-        """With nothing of the prompt cached."""
 
 
 def counts_of(given: Sequence[int]) -> list[int]:
