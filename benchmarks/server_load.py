@@ -2,6 +2,8 @@
 
 The contenders take turns within each round. Each starts afresh, is warmed up on another prompt,
 and so has a cold cache. The clients run on the same cores as the server.
+
+With --fairness, it times short requests that come while three long prompts are being computed.
 """
 
 import argparse
@@ -9,6 +11,7 @@ import asyncio
 import json
 import multiprocessing
 import os
+import random
 import statistics
 import sys
 import time
@@ -29,6 +32,9 @@ ROUTES = ("HTTP", "HTTP, streamed", "TCP")
 ENGINE, PIPELINE = "engine, no server", "Transformers pipeline"
 LEAST_SHARE_OF_ENGINE = 0.9
 LEAST_TIMES_PIPELINE = 30
+LONG_PROMPTS, LONG_TOKENS, SHORT_TOKENS = 3, 2000, 5
+PAUSE_SECONDS = 1.0  # before each short request
+MOST_SHARE_OF_LONG = 0.1
 
 
 @dataclass(frozen=True)
@@ -154,10 +160,50 @@ def report(runs: dict[str, list[Run]]) -> bool:
     return met
 
 
+def fairness(model: str, threads: int) -> bool:
+    """Each request asks for one token, so its time is its wait for the first."""
+    draw = random.Random(0).choices
+
+    async def timed(port: int, length: int) -> float:
+        body = {"prompt": draw(range(1000, 10_000), k=length), "max_tokens": 1}
+        started = time.perf_counter()
+        status, replies = parse(await exchange(port, post("/v1/completions", body)))
+        if status != 200:
+            raise SystemExit(f"A request got the status {status}: {replies}")
+        return time.perf_counter() - started
+
+    async def contend(port: int) -> tuple[float, float, list[float]]:
+        await timed(port, SHORT_TOKENS)  # warms up
+        alone, waits = await timed(port, SHORT_TOKENS), []
+        long = asyncio.gather(*(timed(port, LONG_TOKENS) for _ in range(LONG_PROMPTS)))
+        await asyncio.sleep(PAUSE_SECONDS / 10)
+        while not waits or not long.done():
+            waits.append(await timed(port, SHORT_TOKENS))
+            await asyncio.wait([long], timeout=PAUSE_SECONDS)
+        return alone, max(long.result()), waits
+
+    with live_server(model, "--devices", "cpu", "--threads", threads) as server:
+        alone, long, waits = asyncio.run(contend(server.port))
+        backend = json.loads(server.get("/health"))["workers"][0]["backend"]
+    median, worst = statistics.median(waits), max(waits)
+    met = worst < MOST_SHARE_OF_LONG * long
+    print(
+        f"{model}, {backend}, {threads} threads.\n"
+        f"{LONG_PROMPTS} prompts of {LONG_TOKENS:,} tokens took {long:.2f} s. "
+        f"One of {SHORT_TOKENS} takes {alone:.2f} s alone.\n"
+        f"{len(waits)} of those beside them took {median:.2f} s at the median "
+        f"({median / long:.1%}), and {worst:.2f} s at most ({worst / long:.1%}).\n"
+        f"Target: under {MOST_SHARE_OF_LONG:.0%}.{'' if met else ' MISSED'}"
+    )
+    return met
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--data", type=Path, required=True, help="the folder of reviews-1000.jsonl")
+    case = parser.add_mutually_exclusive_group(required=True)
+    case.add_argument("--data", type=Path, help="the folder of reviews-1000.jsonl")
+    case.add_argument("--fairness", action="store_true", help="short requests beside long ones")
     add("--model", default=WORKLOAD["model"])
     add("--requests", type=int, default=WORKLOAD["requests"])
     add("--new-tokens", type=int, default=WORKLOAD["new_tokens"])
@@ -165,6 +211,8 @@ def main() -> int:
     add("--threads", type=int, default=usable_cores())
     add("--rounds", type=int, default=2)
     args = parser.parse_args()
+    if args.fairness:
+        return 0 if fairness(args.model, args.threads) else 1
     job = Job(args.model, reviews(args.data)[: args.requests], args.new_tokens, args.threads)
     runs = measure(job, args.pipeline_requests, args.rounds)
     print(

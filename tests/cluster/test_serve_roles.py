@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import pytest
 from support.checkpoints import write_adapter
@@ -12,7 +13,7 @@ from support.split import Relay, cut_pages_short, dead_port
 
 from rowmill.cli.main import main
 from rowmill.cluster.decoder import decoder_loader
-from rowmill.engine.request import Pooling, Request
+from rowmill.engine.request import Pooling, Request, Sampling
 from rowmill.engine.settings import EngineSettings
 from rowmill.executors.loader import load_native
 
@@ -78,17 +79,21 @@ def is_empty(prompt):
     return not health["held_prompts"] and not any(w["held_pages"] for w in health["workers"])
 
 
-def test_states_and_label_scores_come_whole_from_a_prompt_engine(tiny_model, flags, prompt):
+def test_states_and_scores_come_whole_from_a_prompt_engine(tiny_model, flags, prompt):
     adapters = dict([flags[1].split("=", 1)])
     settings = EngineSettings(str(tiny_model), threads=1, adapters=adapters)
     labelled = {"labels": ((7,), (8, 9)), "label_bias": (0.0, 4.0), "exact_labels": True}
     requests = [
         Request(0, (3, 4, 5), pooling=Pooling((1,), 1)),
         Request(1, (6, 4, 5), pooling=Pooling((1, 2)), **labelled),
+        Request(2, (7, 4, 5), Sampling(0), prompt_logprobs=2),
+        Request(3, (8, 4, 5), Sampling(1), prompt_logprobs=0),
     ]
     load_split = decoder_loader([f"{HOST}:{prompt.port}"], SECRET[1])
     with closing(load_native(settings)) as whole, closing(load_split(settings)) as split:
-        assert results_of(split, requests) == results_of(whole, requests)
+        found, expected = (results_of(engine, requests) for engine in (split, whole))
+        assert found[:3] == expected[:3]
+        assert replace(found[3], computed_prompt_tokens=4) == expected[3]
         assert split.stats().steps == 0
 
 

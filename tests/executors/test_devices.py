@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from rowmill.errors import RefusedError
-from rowmill.executors.devices import choose_devices
+from rowmill.executors.devices import choose_devices, usable_cores
 
 
 @pytest.fixture
@@ -123,7 +123,7 @@ def test_the_tightest_cgroup_quota_bounds_the_cores(
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n")
         path.with_name("cpu.cfs_period_us").write_text("100000\n")
-    monkeypatch.setattr(devices, "_ROOT", tmp_path)
+    monkeypatch.setattr("rowmill.executors.devices._ROOT", tmp_path)
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 64)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
-    assert devices.usable_cores() == cores
+    assert usable_cores() == cores

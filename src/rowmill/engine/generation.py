@@ -12,7 +12,7 @@ import xxhash
 
 from rowmill.backends.step import Answer, Choice, Draw, Edits, Query
 from rowmill.engine.group import Branch, SequenceGroup
-from rowmill.engine.masks import Constraint, only
+from rowmill.engine.masks import TokenMasks, only
 from rowmill.engine.request import Delta, FinishReason, Request, Result, Sample
 from rowmill.errors import PromptError
 
@@ -112,7 +112,7 @@ class Sampler(Branch):
         group: Generation,
         adapter: int,
         text: "Detokenizer | None",
-        constraint: Constraint | None,
+        masks: TokenMasks | None,
     ) -> None:
         super().__init__(group, adapter)
         self._index = group.samplers
@@ -120,9 +120,9 @@ class Sampler(Branch):
         self._generation = group
         self._sampling = sampling = group.request.sampling
         self._text = text
-        self._constraint = constraint
+        self._masks = masks
         # Worked out before a step is planned: a grammar that fails must not spoil the step.
-        self._allowed = None if constraint is None else constraint.mask()
+        self._allowed = None if masks is None else masks.mask()
         self._pieces: list[str] = []
         self._choices: list[Choice] = []
         self._seen = set(self.tokens) if sampling.repetition_penalty != 1 else None
@@ -136,7 +136,7 @@ class Sampler(Branch):
         return len(self._choices) + 1 >= self._generation.ending.new_tokens
 
     def query_ahead(self) -> Draw | None:
-        if self._seen is None and self._counts is None and self._constraint is None:
+        if self._seen is None and self._counts is None and self._masks is None:
             return self._draw(len(self._choices) + 1)
         return None
 
@@ -157,13 +157,13 @@ class Sampler(Branch):
             self._counts[token] += 1
 
         is_end = token in ending.tokens
-        stopped = is_end and self._constraint is None and not self._sampling.ignore_eos
+        stopped = is_end and self._masks is None and not self._sampling.ignore_eos
         text = ""
         if self._text is not None and not is_end:
             text = self._text.push(token)
             stopped = self._text.stopped
-        if self._constraint is not None and not stopped:
-            stopped = self._constraint.accept(token, is_end=is_end)
+        if self._masks is not None and not stopped:
+            stopped = self._masks.accept(token, is_end=is_end)
 
         reason: FinishReason | None = None
         if stopped or len(self._choices) >= ending.new_tokens:
@@ -174,8 +174,8 @@ class Sampler(Branch):
         self._pieces.append(text)
         if reason is not None:
             self._finish(reason)
-        elif self._constraint is not None:
-            self._allowed = self._constraint.mask()
+        elif self._masks is not None:
+            self._allowed = self._masks.mask()
         request = self.group.request
         return Delta(request.id, self._index, text, answer, reason) if request.stream else None
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rowmill.backends.protocol import Shape
 from rowmill.engine.generation import Ending, Generation, PromptScorer, Sampler
 from rowmill.engine.group import SequenceGroup
-from rowmill.engine.masks import Constraint
+from rowmill.engine.masks import TokenMasks
 from rowmill.engine.pooling import StatesOnly, StateSums
 from rowmill.engine.request import MAX_LABEL_BIAS, MAX_LOGPROBS, Pooling, Request, check_integer
 from rowmill.engine.scoring import Scoring
@@ -35,7 +35,7 @@ class Intake:
         self._adapters = {None: 0} | {name: index + 1 for index, name in enumerate(adapters)}
 
     def warm_up(self) -> None:
-        """llguidance holds the GIL while it reads the vocabulary, which would pause every stream."""
+        """llguidance holds the GIL while it reads the vocabulary, which would pause streams."""
         if self._tokenizer is not None and self._shape.causal:
             with suppress(PromptError):  # the first request with a schema is told
                 self._grammars.matcher('{"type": "null"}')
@@ -116,12 +116,12 @@ class Intake:
 
     def _sampler(self, group: Generation) -> Sampler:
         request, tokenizer = group.request, self._tokenizer
-        sampling, constraint = request.sampling, None
+        sampling, masks = request.sampling, None
         text = Detokenizer(tokenizer, sampling.stop, request.prompt) if tokenizer else None
         if sampling.schema:
             matcher = self._grammars.matcher(sampling.schema)
-            constraint = Constraint(matcher, sampling.thinking_end, self._shape.vocabulary)
-        return Sampler(group, self._adapters[request.adapter], text, constraint)
+            masks = TokenMasks(matcher, sampling.thinking_end, self._shape.vocabulary)
+        return Sampler(group, self._adapters[request.adapter], text, masks)
 
     @cached_property
     def _grammars(self) -> "Grammars":

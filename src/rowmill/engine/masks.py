@@ -18,7 +18,7 @@ def only(token: int, vocabulary: int) -> Ints:
     return words.view(np.int32)
 
 
-class Constraint:
+class TokenMasks:
     """Follows one sample that has a schema."""
 
     def __init__(self, matcher: "Matcher", thinking_end: tuple[int, ...], vocabulary: int) -> None:
