@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from rowmill.backends.protocol import Shape
 from rowmill.engine.generation import Ending, Generation, PromptScorer, Sampler
 from rowmill.engine.group import SequenceGroup
-from rowmill.engine.masks import Constraint
+from rowmill.engine.masks import TokenMasks
 from rowmill.engine.pooling import StatesOnly, StateSums
 from rowmill.engine.request import MAX_LABEL_BIAS, MAX_LOGPROBS, Pooling, Request, check_integer
 from rowmill.engine.scoring import Scoring
@@ -33,8 +34,14 @@ class Intake:
         self._tokenizer = tokenizer
         self._adapters = {None: 0} | {name: index + 1 for index, name in enumerate(adapters)}
 
+    def warm_up(self) -> None:
+        """llguidance holds the GIL while it reads the vocabulary, which would pause streams."""
+        if self._tokenizer is not None and self._shape.causal:
+            with suppress(PromptError):  # the first request with a schema is told
+                self._grammars.matcher('{"type": "null"}')
+
     def group(self, request: Request) -> SequenceGroup:
-        """Raises PromptError if the model cannot answer the request."""
+        """Raises PromptError if the model cannot answer the request. Safe in any thread."""
         self.check_prompt(request.prompt)
         adapter = self.adapter_index(request.adapter)
         if not self._shape.causal and (request.generates or request.labels):
@@ -102,17 +109,19 @@ class Intake:
         if request.prompt_logprobs is None:
             group.next_round()
         else:
+            if sampling.schema:  # compiled now, and not between two steps
+                self._grammars.matcher(sampling.schema)
             PromptScorer(group, adapter, self._shape.vocabulary)
         return group
 
     def _sampler(self, group: Generation) -> Sampler:
         request, tokenizer = group.request, self._tokenizer
-        sampling, constraint = request.sampling, None
+        sampling, masks = request.sampling, None
         text = Detokenizer(tokenizer, sampling.stop, request.prompt) if tokenizer else None
         if sampling.schema:
             matcher = self._grammars.matcher(sampling.schema)
-            constraint = Constraint(matcher, sampling.thinking_end, self._shape.vocabulary)
-        return Sampler(group, self._adapters[request.adapter], text, constraint)
+            masks = TokenMasks(matcher, sampling.thinking_end, self._shape.vocabulary)
+        return Sampler(group, self._adapters[request.adapter], text, masks)
 
     @cached_property
     def _grammars(self) -> "Grammars":
