@@ -59,6 +59,7 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "nothing
         (TEXT, {"n": True}, "n"),
         (TEXT, {"temperature": float("nan")}, "temperature"),
         (TEXT, {"max_tokens": 0}, "max_tokens"),
+        (TEXT, {"prompt": [9] * 1000, "echo": True, "logprobs": 20, "n": 128}, "echo"),
         (TEXT, {"prompt": ["Rain", "", "Snow"]}, "prompt"),
         (TEXT, {"prompt": [1, 384], "stream": True}, "prompt"),
         (TEXT, {"prompt": ["a"] * 1025}, "prompt"),

@@ -17,6 +17,7 @@ from rowmill.text.tools import Toolbox, call_format, conversation_for
 
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat may fill the context
 UNLIMITED = 2**31 - 1
+MAX_PROMPT_SCORES = 2**21  # in one reply, at some 40 bytes each
 
 # Text this much longer than the context is refused unread: tokenising megabytes takes seconds.
 CHARACTERS_A_TOKEN = 32
@@ -71,6 +72,8 @@ class Call:
         wanted = self._confined(encoder.tokenizer, prompts[0]) if self.chat else self.sampling
         scores = (wanted.logprobs or 0) if self.scores_prompt else None
         stream = self.stream and scores is None
+        if scores is not None:
+            _check_scores(sum(map(len, prompts)) * self.keep * (scores + 1))
         requests = []
         for row, ids in enumerate(prompts):
             most = min(wanted.max_new_tokens, context - len(ids))
@@ -93,6 +96,16 @@ class Call:
         thinking = thinking_after(tokenizer, prompt)
         schema, thinking_end = thinking.confine(schema) if thinking else (schema, ())
         return replace(self.sampling, schema=schema, thinking_end=thinking_end)
+
+
+def _check_scores(count: int) -> None:
+    if count > MAX_PROMPT_SCORES:
+        raise ApiError(
+            f"echo would give {count:,} log-probabilities (the prompts' tokens, times n, times one "
+            f"more than logprobs), and the limit is {MAX_PROMPT_SCORES:,}. Split the request up.",
+            param="echo",
+            code="invalid_value",
+        )
 
 
 def chat_call(body: ChatBody, seed: int | None) -> Call:

@@ -1,7 +1,7 @@
 """The answer of /v1/responses: a list of items, or the events that build it up."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from typing import Any
 
 from rowmill.engine.request import Delta, Result
 from rowmill.openai.failures import ApiError
@@ -19,6 +19,11 @@ _EVENTS = {
 
 class ResponseReply(Reply):
     NAMED_EVENTS = True
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._items: list[list[Piece]] = []  # each item of the output, as its pieces
+        self._events_sent = 0
 
     def whole(self, results: Sequence[Result]) -> Json:
         check_result(results[0])
@@ -61,13 +66,6 @@ class ResponseReply(Reply):
                 {"type": "response.failed", "response": response},
             ]
         )
-
-    @cached_property
-    def _items(self) -> list[list[Piece]]:
-        """Each item of the output, as its pieces."""
-        return []
-
-    _events_sent = 0
 
     def _place(self, piece: Piece) -> bool:
         """Says whether the piece opens a new item."""
