@@ -264,6 +264,7 @@ def test_a_short_request_behind_three_long_prompts_joins_the_next_step(head_star
         engine.add(Request(number, (10 + number,) * 2000, FOREVER))
     for _ in range(head_start):
         engine.step()
+    assert all(len(step.tokens) == 256 for step in engine.backend.steps[1:])
     assert steps_until_answered(engine, SHORT, 3) == 1
     assert len(engine.backend.steps[-1].tokens) <= 5 + 128 + 1
     assert steps_until_answered(engine, replace(SHORT, prompt=(2,) * 300), 9) <= 7

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 from typing import Generic
 
 from rowmill.engine.fairness import displaced_by, fair_order
@@ -97,20 +98,20 @@ class Scheduler(Generic[S]):
                 self._start_again(sequence)
         decoding = sum(sequence.pending == 1 for sequence in self.running)
         room = self.budget.step_tokens - decoding  # for prompt tokens
-        shortest, reserved = None, 0
+        shortest = None
         if (beside_decode := self.budget.beside_decode) is not None:
             # Newcomers get up to half, the prompt nearest its end half of the rest, and the oldest
-            # what is left. A step in which somebody waits for a token stays short.
+            # what is left. Nobody can join a step that has begun, so long prompts take short ones.
             room = min(room, beside_decode) if decoding else room
-            prefilling = self._prefilling()
-            shortest = min(prefilling, key=lambda sequence: sequence.pending, default=None)
-            share, longest = (
-                (room // 2, max(room, shortest.pending)) if shortest else (room, math.inf)
-            )
-            room -= self._admit_waiting(plan, share, longest, displacing=True)
-            if any(not chunk.sequence.pending for chunk in plan.chunks):
+            if shortest := min(self._prefilling(), key=attrgetter("pending"), default=None):
+                longest = max(room, shortest.pending)
+                room -= self._admit_waiting(plan, room // 2, longest, displacing=True)
+                room = min(room, self.budget.step_tokens // 2 or 1)
+            else:
+                room -= self._admit_waiting(plan, room, displacing=True)
+            if any(not chunk.sequence.pending for chunk in plan.chunks):  # it waits for a token
                 room = min(room, beside_decode)
-            reserved = min(room // 2, shortest.pending) if shortest else 0
+        reserved = min(room // 2, shortest.pending) if shortest else 0
 
         # A newcomer starts only if all the running ones fit beside it, so none is preempted now.
         preemptions, newcomers = self.preemptions, len(plan.chunks)
