@@ -24,7 +24,7 @@ from rowmill.server.classify import ClassifyBody
 from rowmill.server.metrics import CONTENT_TYPE, Metrics
 from rowmill.server.options import MAX_BODY_BYTES, ServerOptions
 from rowmill.server.orders import Orders, client_left
-from rowmill.server.reading import Reader, too_large
+from rowmill.server.reading import SHORT_BYTES, Reader, too_large
 from rowmill.server.responses import error_response, json_response, stream, watching
 from rowmill.server.service import Service
 from rowmill.server.systemone import Decider, SystemOneBody
@@ -195,9 +195,10 @@ class HttpFront:
         return json_response(await self._reader.read(self._reader.detokenization, data))
 
     async def _body(self, request: Request) -> bytes:
-        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        if (size := int(request.headers.get("content-length", 0))) > MAX_BODY_BYTES:
             raise too_large()
-        self._orders.check_room()
+        # A short body is cheap to read, and may name a user who has room.
+        self._orders.check_room(client=None if 0 < size <= SHORT_BYTES else _client(request))
         data = bytearray()
         try:
             async for part in request.stream():

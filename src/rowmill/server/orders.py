@@ -3,6 +3,7 @@
 import asyncio
 import time
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,6 +22,8 @@ CLIENT_LEFT = 499  # nginx's status for it; it is only counted, since nobody is 
 # second. The first token and the last never wait.
 GATHER_SECONDS_AN_ORDER = 0.002
 MOST_GATHER_SECONDS = 0.1
+
+ClientKey = tuple[str, ...]  # an address, and a user there
 
 
 def client_left() -> ApiError:
@@ -112,7 +115,10 @@ class Order:
 
 
 class Orders:
-    """Lets in up to `limit` sequences at a time, running or waiting."""
+    """Lets in up to `limit` sequences at a time, running or waiting.
+
+    An eighth as many again are kept for clients that have few, so that none shuts out the rest.
+    """
 
     def __init__(self, service: Service, metrics: Metrics, limit: int) -> None:
         self._service = service
@@ -120,10 +126,12 @@ class Orders:
         self._limit = limit
         self._open: set[Order] = set()
         self._sequences = 0
+        self._held: Counter[ClientKey | None] = Counter()  # sequences
         self._refusal: str | None = None
         metrics.in_flight.set_function(lambda: self._sequences)
 
-    def check_room(self, sequences: int = 1) -> None:
+    def check_room(self, sequences: int = 1, client: ClientKey | None = None) -> None:
+        """A client that is not yet known counts as having none."""
         if sequences > (most := min(self._limit, MAX_SEQUENCES)):
             raise ApiError(
                 f"The request needs {sequences:,} sequences (its prompts times n), and the limit "
@@ -133,7 +141,9 @@ class Orders:
             )
         if self._refusal is not None:
             raise unavailable(self._refusal)
-        if self._sequences + sequences > self._limit:
+        reserve = self._limit // 8
+        room = self._limit + (reserve if self._held[client] + sequences <= reserve else 0)
+        if self._sequences + sequences > room:
             raise ApiError(
                 f"The server is full: it has {self._sequences:,} sequences running or waiting, "
                 f"and --max-queue is {self._limit:,}. Try again shortly.",
@@ -143,7 +153,7 @@ class Orders:
 
     @contextmanager
     def place(
-        self, requests: Sequence[Request], arrived: float, client: tuple[str, ...] = ()
+        self, requests: Sequence[Request], arrived: float, client: ClientKey = ()
     ) -> Iterator[Order]:
         """Leaving the block cancels whatever is still in flight.
 
@@ -152,16 +162,20 @@ class Orders:
         number = zlib.crc32(ascii(client).encode())
         requests = [replace(request, client=number) for request in requests]
         sequences = sum(map(_sequences, requests))
-        self.check_room(sequences)
+        self.check_room(sequences, client)
         ids = [request.id for request in requests]
         order = Order(ids, self._metrics, arrived, self._open.__len__)
         self._open.add(order)
         self._sequences += sequences
+        self._held[client] += sequences
         try:
             self._service.submit(requests, order.hear)
             yield order
         finally:
             self._sequences -= sequences
+            self._held[client] -= sequences
+            if not self._held[client]:
+                del self._held[client]
             self._open.remove(order)
             self._service.cancel(ids)
 
