@@ -8,7 +8,7 @@ from typing import Any
 from rowmill.engine.request import Request, Sampling, TokenBias, new_id
 from rowmill.errors import PromptError, RefusedError
 from rowmill.openai.bodies import ChatBody, CompletionBody, GenerationBody
-from rowmill.openai.constraints import Constraint, constraint_of, toolbox_of
+from rowmill.openai.constraints import OutputRule, constraint_of, toolbox_of
 from rowmill.openai.failures import ApiError
 from rowmill.text.prompts import Prompt, PromptEncoder
 from rowmill.text.thoughts import thinking_after
@@ -17,6 +17,7 @@ from rowmill.text.tools import Toolbox, call_format, conversation_for
 
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat may fill the context
 UNLIMITED = 2**31 - 1
+MAX_PROMPT_SCORES = 2**21  # in one reply, at some 40 bytes each
 
 # Text this much longer than the context is refused unread: tokenising megabytes takes seconds.
 CHARACTERS_A_TOKEN = 32
@@ -33,7 +34,7 @@ class Call:
     prompts: tuple[Prompt, ...]  # a chat has one; prompt i becomes a Request with row=i
     sampling: Sampling  # its schema is the constraint's, before tools and thoughts are allowed for
     keep: int  # choices for each prompt: under sampling.n only with best_of
-    constraint: Constraint | None = None
+    constraint: OutputRule | None = None
     toolbox: Toolbox | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # of the chat template
     stream: bool = False
@@ -71,6 +72,8 @@ class Call:
         wanted = self._confined(encoder.tokenizer, prompts[0]) if self.chat else self.sampling
         scores = (wanted.logprobs or 0) if self.scores_prompt else None
         stream = self.stream and scores is None
+        if scores is not None:
+            _check_scores(sum(map(len, prompts)) * self.keep * (scores + 1))
         requests = []
         for row, ids in enumerate(prompts):
             most = min(wanted.max_new_tokens, context - len(ids))
@@ -93,6 +96,16 @@ class Call:
         thinking = thinking_after(tokenizer, prompt)
         schema, thinking_end = thinking.confine(schema) if thinking else (schema, ())
         return replace(self.sampling, schema=schema, thinking_end=thinking_end)
+
+
+def _check_scores(count: int) -> None:
+    if count > MAX_PROMPT_SCORES:
+        raise ApiError(
+            f"echo would give {count:,} log-probabilities (the prompts' tokens, times n, times one "
+            f"more than logprobs), and the limit is {MAX_PROMPT_SCORES:,}. Split the request up.",
+            param="echo",
+            code="invalid_value",
+        )
 
 
 def chat_call(body: ChatBody, seed: int | None) -> Call:
@@ -161,7 +174,7 @@ def completion_call(body: CompletionBody, seed: int | None) -> Call:
 def _sampling(
     body: GenerationBody,
     seed: int | None,
-    constraint: Constraint | None,
+    constraint: OutputRule | None,
     *,
     usual_limit: int,
     n: int,

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from rowmill.errors import RefusedError
 from rowmill.text.schema.closing import close_objects
-from rowmill.text.schema.document import Document, Subschema, mapping, strings
+from rowmill.text.schema.document import SchemaTree, Subschema, mapping, strings
 
 if TYPE_CHECKING:
     import llguidance
 
 log = logging.getLogger(__name__)
 
+KEPT_SCHEMAS = 192  # more than the tools of one request, which a client sends again every turn
 MAX_CHOICES = 2_000  # optional fields and alternative objects that may come at one place
 # The parser holds about four items for each choice. Its default limits end at 500 choices.
 _ROW_ITEMS = 10 * MAX_CHOICES
@@ -34,7 +35,7 @@ class Grammar:
     exact: bool  # every value that it allows fits the schema
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=KEPT_SCHEMAS)
 def grammar_for(schema: str) -> Grammar:
     try:
         return _compile(schema, close=True)
@@ -59,7 +60,7 @@ def reason(message: str) -> str:
 
 
 def _compile(schema: str, *, close: bool) -> Grammar:
-    document = Document(json.loads(schema))
+    document = SchemaTree(json.loads(schema))
     _check_choices(document)
     exact = True
     for node in document.nodes:
@@ -124,7 +125,7 @@ def _knows_format(name: str) -> bool:
     return not _problem({"type": "string", "format": name})
 
 
-def _check_choices(document: Document) -> None:
+def _check_choices(document: SchemaTree) -> None:
     def choices(part: Subschema) -> int:
         required = set(strings(part.get("required")))
         runs = itertools.groupby(mapping(part, "properties"), required.__contains__)
