@@ -1,7 +1,9 @@
 """`rowmill.LLM`: a loaded model that answers lists of prompts."""
 
+import base64
 import inspect
 import os
+import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,8 +20,10 @@ from rowmill.executors.executor import Executor, backends_of
 from rowmill.jobs.examples import read_examples
 from rowmill.jobs.preparing import fit_task, use_fits
 from rowmill.models.digest import text_digest
+from rowmill.models.hub import locate
 from rowmill.options import SAMPLING, Options, group
 from rowmill.planning.launch import open_loaded
+from rowmill.tasks.embedding import EmbeddingTask
 from rowmill.tasks.prompt import PromptTask
 from rowmill.tasks.questions.asking import is_long
 from rowmill.tasks.questions.fit import Fit
@@ -28,6 +32,7 @@ from rowmill.tasks.questions.task import SystemOneTask
 from rowmill.tasks.task import Fields, Task
 from rowmill.text.prompts import Prompt
 from rowmill.text.schema import schema_text
+from rowmill.text.template import RowTemplate
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,6 +42,7 @@ _PROMPTING = ("system", "raw", "max_input_tokens", "thinking")
 _DECIDING = (*_PROMPTING, *group("generation"))
 _GENERATING = (*_PROMPTING, *SAMPLING, "pick", *group("library"), "schema")
 _CLASSIFYING = (*_PROMPTING, "label_mode")
+_EMBEDDING = (*group("embedding"), "max_input_tokens")
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,32 @@ class Classification:
     error: str | None = None
 
 
+@dataclass(frozen=True)
+class Embedding:
+    """`numpy.array` makes a matrix of a list of these."""
+
+    embedding: list[float] | None = None
+    truncated: bool = False
+    error: str | None = None
+
+    def __len__(self) -> int:
+        return len(self._values())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._values()[index]
+
+    def __iter__(self) -> Iterator[float]:
+        return iter(self._values())
+
+    def __bool__(self) -> bool:
+        return self.embedding is not None
+
+    def _values(self) -> list[float]:
+        if self.embedding is None:
+            raise RowmillError(f"This text has no embedding. {self.error}")
+        return self.embedding
+
+
 def _takes(names: Sequence[str]) -> Callable[[F], F]:
     """Lists these options in a method's signature, for `help` and for completion."""
 
@@ -84,6 +116,7 @@ class LLM:
         if model is None:
             raise RefusedError("model must be a Hub id or a folder, not None.")
         options = Options.of(settings | {"model": model}, group("model"), "LLM has no argument")
+        self._model = options.model
         self._resources = ExitStack()
         loaded = open_loaded(options, options.engine_settings("library"))
         self._executor: Executor | None = self._resources.enter_context(loaded)
@@ -146,6 +179,16 @@ class LLM:
             use_fits(task, fits)
             return answer_list(executor, task, items)
 
+    @_takes(_EMBEDDING)
+    def embed(self, texts: Iterable[str], **settings: Any) -> list[Embedding]:
+        """A text that is blank, None or NaN gets an error in place of an embedding."""
+        options = Options.of(settings, _EMBEDDING, "LLM.embed has no argument")
+        items = [(as_text(None if text != text else text),) for text in _listed(texts, "text")]
+        locate(self._model, weights=False, embeds=True)
+        return list(
+            map(_embedding, self._answer(EmbeddingTask(RowTemplate("{text}"), options), items))
+        )
+
     def _answer(self, task: Task, items: Sequence[Any]) -> list[Fields]:
         with self._using() as executor:
             return answer_list(executor, task, items)
@@ -189,6 +232,13 @@ def _completion(fields: Fields) -> Completion:
         truncated=bool(fields.get("truncated")),
         error=fields["error"],
     )
+
+
+def _embedding(fields: Fields) -> Embedding:
+    if fields["error"] is not None:
+        return Embedding(error=fields["error"])
+    data = base64.b64decode(fields["embedding"])
+    return Embedding(list(struct.unpack(f"<{len(data) // 4}f", data)), fields["truncated"])
 
 
 def _classification(fields: Fields) -> Classification:

@@ -25,6 +25,7 @@ _output = partial(option, group="output")
 _task = partial(option, group="task", identity=True)
 _generation = partial(option, group="generation", identity=True)
 _library = partial(option, group="library")  # in `LLM` alone
+_embedding = partial(option, group="embedding", identity=True)
 _model = partial(option, group="model")
 _workers = partial(option, group="workers")
 
@@ -40,6 +41,7 @@ class Options:
 
     named: frozenset[str] = frozenset()  # those that the user gave
     descriptions: tuple[Any, ...] = ()  # of the labels, where Python gives those as a dict
+    embed: bool = False  # the job is that of `rowmill embed`
 
     sample: int | None = _input(
         None, int, "N", "N generated reviews in place of an input (default: 48)", bare=SAMPLE_ROWS
@@ -96,6 +98,10 @@ class Options:
     seed: int = _generation(0, int, "N", "default: 0")
     logprobs: int | None = _library(None, int, "N", "alternatives to report for each token")
     ignore_eos: bool = _library(False, bool, None, "go on past end tokens")
+
+    prompt_name: str | None = _embedding(
+        None, str, "NAME", "one of the model's own prompts, such as query; it goes before each text"
+    )
 
     model: str = _model(DEFAULT_MODEL, path, "ID_OR_DIR", "a Hub id or a folder", identity=True)
     revision: str | None = _model(None, str, "R", "the model's commit, tag or branch on the Hub")

@@ -19,6 +19,7 @@ INTERRUPTED = 130
 COMMANDS = {
     "run": "Run a model over every row of a file, and write the results in order.",
     "eval": "Measure models on rows whose answers are known.",
+    "embed": "Add an embedding to every row of a file.",
     "serve": "Serve a model over the OpenAI API, and as plain text over TCP.",
     "ask": "Ask many questions about the same documents.",
     "plan": "Say whether a model will fit, and how long it will take. Loads no weights.",

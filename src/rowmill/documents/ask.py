@@ -30,7 +30,8 @@ from rowmill.jobs.tally import Tally
 from rowmill.models.architectures import build_network
 from rowmill.models.config import UnsupportedModelError, read_config, stated_context
 from rowmill.models.digest import text_digest
-from rowmill.models.hub import locate
+from rowmill.models.hub import locate, plain_name
+from rowmill.models.kinds import embeds_only, is_encoder
 from rowmill.options import Options
 from rowmill.planning.fit import check_fits
 from rowmill.planning.launch import open_pool
@@ -105,6 +106,8 @@ def make_prompts(
 ) -> dict[str, Asked | PromptError]:
     """By each question's text: its prompts, or why it has none."""
     folder = locate(inquiry.options.model, weights=False)
+    if is_encoder(read_config(folder)):
+        raise embeds_only(plain_name(inquiry.options.model))
     config = read_config(folder)
     try:
         context = build_network(config).shape.context

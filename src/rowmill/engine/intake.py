@@ -127,7 +127,7 @@ class Intake:
             raise PromptError(
                 f"Hidden states need distinct layers from 1 to {deepest}, not {list(layers)}."
             )
-        if not 0 <= pooling.start < length:
+        if not 0 <= pooling.start < min(length, pooling.stop or length):
             raise PromptError(
                 f"Hidden states cannot start at token {pooling.start:,} of a prompt of {length:,}."
             )

@@ -21,9 +21,9 @@ class StateSums:
 
     def __init__(self, pooling: Pooling, length: int, shape: Shape) -> None:
         self.position = pooling.start
-        self.states = b""  # as in a Result, once the whole prompt is summed
+        self.states = b""  # as in a Result, once every token is summed
         self._pooling = pooling
-        self._length = length
+        self._length = min(length, pooling.stop or length)
         self._sums = np.zeros((len(pooling.layers), shape.hidden))
         self._scale = shape.stream_scale
         self._asked = self.position  # where the latest span stops

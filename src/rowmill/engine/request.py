@@ -85,13 +85,14 @@ def check_number(name: str, value: object, low: float, high: float) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Pooling:
-    """Asks for hidden states: each layer's mean over prompt[start:], and its last token's.
+    """Asks for hidden states: each layer's mean over prompt[start:stop], and its last token's.
 
     Only the tokens before `start` can be shared with other prompts.
     """
 
     layers: tuple[int, ...]  # layer k is the residual stream after k layers, before any norm
     start: int = 0
+    stop: int | None = None  # for an encoder, whose states depend on the later tokens too
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,9 @@
 
 import contextlib
 import datetime
+import math
 import re
+import struct
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import IO, Any
@@ -19,7 +21,7 @@ from rowmill.formats.notes import ESCAPED, Notes
 from rowmill.formats.protocol import OpenedFile, ReadOptions
 from rowmill.formats.row import Row
 from rowmill.formats.table import SpooledTable
-from rowmill.formats.values import Number, cell_text, fits_double, utf8
+from rowmill.formats.values import Float32s, Number, cell_text, fits_double, utf8
 
 _GROUP_BYTES = 4 << 20
 _BATCH_ROWS = 512
@@ -160,8 +162,20 @@ def write_parquet(file: IO[bytes], table: SpooledTable, original: Content | None
                 copied = pa.Table.from_batches([*copied.to_batches(), next(batches)])
             arrays, copied = copied.slice(0, len(group)).columns, copied.slice(len(group))
             for shape, cells in zip(shapes, zip(*group, strict=True), strict=True):
-                arrays.append(pa.array([_fit(shape, cell, notes) for cell in cells], _type(shape)))
+                arrays.append(_array(shape, cells, notes))
             writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
+
+
+def _array(shape: Any, cells: tuple[Any, ...], notes: Notes) -> Any:
+    if not isinstance(shape, int):
+        return pa.array([_fit(shape, cell, notes) for cell in cells], _type(shape))
+    # Most releases of pyarrow cannot read a file in which a list of fixed size is null.
+    if None in cells:
+        notes.add("where a row has no vector, each of its values is NaN.")
+    missing = struct.pack("<f", math.nan) * shape
+    data = b"".join(missing if cell is None else cell.data for cell in cells)
+    values = pa.Array.from_buffers(pa.float32(), len(data) // 4, [None, pa.py_buffer(data)])
+    return pa.FixedSizeListArray.from_arrays(values, shape)
 
 
 def _groups(table: SpooledTable, keys: list[str]) -> Iterator[list[list[Any]]]:
@@ -186,10 +200,12 @@ def _widened(shape: Any, value: Any, depth: int = 0) -> Any:
     """A column's shape once it holds `value` too.
 
     A shape is None before any value, then a tuple of the types that hold every value unchanged,
-    or a list of the items' shape, or a dict of each key's.
+    or a list of the items' shape, or a dict of each key's, or the size of a vector.
     """
     if value is None or shape == _MIXED:
         return shape
+    if isinstance(value, Float32s):
+        return value.size if shape in (None, value.size) else _MIXED
     if isinstance(value, list) and depth < _DEEPEST and isinstance(shape, list | None):
         inner = shape[0] if shape else None
         for item in value:
@@ -215,6 +231,8 @@ def _holds(kind: type, value: Any) -> bool:
 
 
 def _type(shape: Any) -> Any:
+    if isinstance(shape, int):
+        return pa.list_(pa.float32(), shape)
     if isinstance(shape, list):
         return pa.list_(_type(shape[0]))
     if isinstance(shape, dict):

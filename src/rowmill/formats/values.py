@@ -4,7 +4,9 @@ import base64
 import datetime
 import json
 import math
+import struct
 from collections.abc import Mapping
+from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Self
 
@@ -24,6 +26,20 @@ class Number(float):
 
     def __repr__(self) -> str:
         return self.text
+
+
+@dataclass(frozen=True, slots=True)
+class Float32s:
+    """A vector of finite floats. As text it is a JSON array, with the digits that give it back."""
+
+    data: bytes  # little-endian
+
+    @property
+    def size(self) -> int:
+        return len(self.data) // 4
+
+    def __str__(self) -> str:
+        return f"[{'%.9g,' * (self.size - 1)}%.9g]" % struct.unpack(f"<{self.size}f", self.data)
 
 
 def read_float(text: str) -> float:
@@ -59,7 +75,9 @@ def json_text(value: object) -> str:
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(json_text, value)) + "]"
     text = cell_text(value)
-    if isinstance(value, int) or (isinstance(value, float | Decimal) and text[-1].isdigit()):
+    if isinstance(value, int | Float32s) or (
+        isinstance(value, float | Decimal) and text[-1].isdigit()
+    ):
         return text
     return _plain(text)
 

@@ -9,11 +9,13 @@ from rowmill.declarations import flag
 from rowmill.errors import RefusedError
 from rowmill.formats.decoding import read_text
 from rowmill.options import SAMPLING, Options
+from rowmill.tasks.embedding import EmbeddingTask
 from rowmill.tasks.prompt import TemplateTask, style_of, usual_new_tokens
 from rowmill.tasks.questions import wording
 from rowmill.tasks.questions.asking import ScoredAsker
 from rowmill.tasks.questions.spec import Question, parse_task
 from rowmill.tasks.questions.task import LabelTask, QuestionsTask, make_asker
+from rowmill.tasks.task import Task
 from rowmill.text.template import RowTemplate
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,13 @@ def choose_task(options: Options, find_text: FindText) -> tuple[RowTask, Options
     if is_scored and (options.question is not None or options.examples is not None):
         task = LabelTask(template, _one_choice(options, template), options)
     return task, options
+
+
+def choose_embedding(options: Options, find_text: FindText) -> tuple[Task, Options]:
+    if (prompt := _with_files_read(options).prompt) is not None:
+        return EmbeddingTask(RowTemplate(prompt), options), replace(options, text_field=None)
+    field = options.text_field or find_text([options.label_field])
+    return EmbeddingTask(RowTemplate.of_field(field), options), replace(options, text_field=field)
 
 
 def _sentiment(options: Options) -> tuple[Options, RowTemplate]:
@@ -142,7 +151,7 @@ def _check_labels(options: Options) -> None:
         raise RefusedError("Give --labels or --schema, not both. A schema can have an enum.")
 
 
-def warn_of_idle_options(options: Options, task: RowTask) -> None:
+def warn_of_idle_options(options: Options, task: Task) -> None:
     """What is allowed, but probably not meant."""
     if "text_field" in options.named and options.text_field is None:
         log.warning("--text-field is ignored: the prompt names its own fields, as {field}.")

@@ -14,12 +14,14 @@ from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
 from rowmill.models.digest import file_digest, text_digest
 from rowmill.models.hub import locate, locate_adapter, plain_name
+from rowmill.models.sentence_config import sentence_files
 from rowmill.options import Options, group
 
 # These are compared by digest, which is not worth showing.
 _CONTENTS = ("input", "documents", "questions", "task", "examples", "model_files", "adapter")
 _NAMES = {"input": "the input", "model_files": "the model's files"}
 _NAMES |= {"documents": "the documents", "questions": "the questions"}
+_NAMES |= {"embed": "the command embed"}
 _MODEL_FILES = (".json", ".jinja", ".safetensors")
 
 
@@ -35,6 +37,9 @@ def identity(job: Job) -> dict[str, Any]:
     settings["model"] = plain_name(options.model)  # even the default, which may change
     if options.ray is None:  # a cluster's files may not be on this machine
         settings["model_files"] = _model_digest(options.model)
+        if options.embed and (folder := Path(options.model).expanduser()).is_dir():
+            files = (folder / name for name in sentence_files(folder))
+            settings["model_files"] += text_digest(*map(file_digest, filter(Path.is_file, files)))
     elif settings["model"] != options.model:
         settings["revision"] = options.model.partition("@")[2]
     if options.adapter is not None:
@@ -105,7 +110,7 @@ def _default(job: Job, executor: Executor, name: str) -> object:
 def _change(name: str, before: object, now: object) -> str:
     if name in _CONTENTS and before is not None and now is not None:
         return f"{_NAMES.get(name) or flag(name)} changed"
-    return f"{flag(name)} was {_shown(name, before)} and is now {_shown(name, now)}"
+    return f"{_NAMES.get(name) or flag(name)} was {_shown(name, before)} and is now {_shown(name, now)}"
 
 
 def _shown(name: str, value: object) -> str:

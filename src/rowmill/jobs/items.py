@@ -34,8 +34,8 @@ def only_text_field(name: str, rows: Iterable[Row], answers: Iterable[str]) -> s
     if len(found) > 1 or (texts and not found):
         listed = ", ".join(map(printable, (found or list(texts))[:30]))
         raise RefusedError(
-            f"{name} has {'several text fields' if found else 'no text field'}. Say which one the "
-            f"question is about, with --text-field: {listed}."
+            f"{name} has {'several text fields' if found else 'no text field'}. Say which one "
+            f"to read, with --text-field: {listed}."
         )
     return found[0] if found else "text"  # with no rows, the job has the words for that
 

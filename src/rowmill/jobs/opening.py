@@ -13,7 +13,7 @@ from typing import Any
 
 from rowmill.errors import RefusedError
 from rowmill.formats.source import Source, open_source
-from rowmill.jobs.choosing import RowTask, choose_task, warn_of_idle_options
+from rowmill.jobs.choosing import choose_embedding, choose_task, warn_of_idle_options
 from rowmill.jobs.examples import Examples, read_examples
 from rowmill.jobs.items import only_text_field
 from rowmill.jobs.job import Job
@@ -22,6 +22,7 @@ from rowmill.jobs.summary import count, printable
 from rowmill.models.digest import text_digest
 from rowmill.options import SAMPLE_ROWS, Options, group
 from rowmill.tasks.questions.task import QuestionsTask
+from rowmill.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def open_job(input: str | os.PathLike[str] | None, given: Options) -> Iterator[t
             log.info('The text is in the field "%s".', printable(field))
             return field
 
-        task, options = choose_task(given, find_text)
+        task, options = (choose_embedding if given.embed else choose_task)(given, find_text)
         needs = task.needs
         rows = partial(islice, source(), options.limit)
         if source().openai_batch and not given.given(*_ASKING):
@@ -75,14 +76,14 @@ def _input_identity(source: Source) -> dict[str, Any]:
     return {"input": source.digest(), **reading}
 
 
-def _identity(
-    source: Source, task: RowTask, options: Options, examples: Examples
-) -> dict[str, Any]:
+def _identity(source: Source, task: Task, options: Options, examples: Examples) -> dict[str, Any]:
     """A task and its examples count by what they say, however their files are laid out."""
     identity = _input_identity(source)
     if isinstance(task, QuestionsTask) and (options.task is not None or options.descriptions):
         questions = [astuple(asker.question) for asker in task.askers]
         identity["task"] = text_digest(ascii((task.state.text, questions)))
+    if options.embed:
+        identity["embed"] = True
     if examples.answers:
         identity["examples"] = text_digest(ascii(examples.answers))
     return identity

@@ -15,6 +15,7 @@ from rowmill.jobs.checks import check_label_mass
 from rowmill.jobs.examples import Examples
 from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
+from rowmill.jobs.model_check import check_model
 from rowmill.tasks.prompt import TemplateTask
 from rowmill.tasks.questions.asking import is_long
 from rowmill.tasks.questions.fit import Fit
@@ -35,6 +36,7 @@ def engine_settings(job: Job) -> EngineSettings:
 
 def prepare(job: Job, executor: Executor, journal: Journal) -> Mapping[str, Fit]:
     """A resumed job takes its first run's fits, whatever machine it is on now."""
+    check_model(job)
     task, fits = job.task, {}
     if isinstance(task, QuestionsTask) or job.examples.answers:
         if journal.get("fits") is None:

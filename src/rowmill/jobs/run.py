@@ -37,6 +37,10 @@ def run(input: PathLike | None = None, output: PathLike | None = None, **setting
     for name, path in (("input", input), ("output", output)):
         if not isinstance(path, str | os.PathLike | None):
             raise RefusedError(f"The {name} must be a file's path, not {type(path).__name__}.")
+    return run_job(input, output, options)
+
+
+def run_job(input: PathLike | None, output: PathLike | None, options: Options) -> Report:
     target = target_of(output)
     with ExitStack() as stack:
         job, source = stack.enter_context(open_job(input, options))

@@ -1,7 +1,10 @@
 """Each input row meets its answer, in order, and is written."""
 
+from base64 import b64decode
+
 from rowmill.errors import RowmillError
 from rowmill.formats.output import Writer
+from rowmill.formats.values import Float32s
 from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
 from rowmill.jobs.tally import Tally
@@ -18,7 +21,7 @@ class Sink:
         self._rows = job.rows()
         self._journal = journal
         self._writer = writer
-        self._tally = Tally(job.task.verdicts)
+        self._tally = Tally(job.task.verdicts, embeds=job.options.embed)
 
     def write_some(self) -> bool:
         """A page at most, so that the workers are not kept waiting. Says whether it wrote any."""
@@ -26,6 +29,8 @@ class Sink:
         prefix, verdicts = job.options.output_prefix, job.task.verdicts
         for fields, row in zip(self._journal.answers(before, PAGE_ROWS), self._rows, strict=False):
             tally.cut += fields.pop(CUT, False)
+            for name in job.task.vectors:
+                fields[name] = fields[name] and Float32s(b64decode(fields[name]))
             if job.write is not None:
                 job.write(self._writer, tally.rows, row, fields)
             else:

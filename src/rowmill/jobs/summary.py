@@ -43,7 +43,12 @@ def summary(report: Report, tally: Tally, destination: str, unit: str) -> str:
             f"has a probability under {DOUBTFUL_BELOW:.0%}. Correct those, and give them back as "
             "--examples."
         )
-    if tally.truncated:
+    if tally.truncated and tally.embeds:
+        lines.append(
+            f"Only the start of {count(tally.truncated, 'long text')} was embedded: see the "
+            "truncated field, and --max-input-tokens."
+        )
+    elif tally.truncated:
         lines.append(f"--max-input-tokens shortened {count(tally.truncated)}.")
     if tally.cut:
         lines.append(

@@ -55,7 +55,8 @@ class LabelCounts:
 
 
 class Tally:
-    def __init__(self, verdicts: Sequence[Verdict]) -> None:
+    def __init__(self, verdicts: Sequence[Verdict], *, embeds: bool = False) -> None:
+        self.embeds = embeds
         self.counts = [LabelCounts(verdict) for verdict in verdicts]
         self.rows = self.failed = self.truncated = self.cut = self.doubtful = 0
         self.errors: dict[int, str] = {}  # the first few, by line

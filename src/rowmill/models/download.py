@@ -48,7 +48,7 @@ class Repository:
         download = partial(huggingface_hub.hf_hub_download, revision=commit, cache_dir=self._cache)
         for name in sorted(names):
             path = self._request(partial(download, self._name, name))
-            if Path(str(path)).parent.name != commit:
+            if Path(str(path)).parents[name.count("/")].name != commit:
                 raise self._other_commit(commit)
 
     def _request(self, send: Callable[[], Reply], *, retry: bool = True) -> Reply:

@@ -16,6 +16,7 @@ from rowmill.models import files
 from rowmill.models.config import read_config, read_json
 from rowmill.models.hub_cache import Snapshot, find_snapshot
 from rowmill.models.kinds import check_kind
+from rowmill.models.sentence_config import MODULES, is_embedding_model, sentence_files
 
 if TYPE_CHECKING:
     from rowmill.models.download import Repository
@@ -88,8 +89,11 @@ def plain_name(model: str) -> str:
     return model.partition("@")[0] if _is_hub_id(model) else model
 
 
-def locate(model: str | Path, *, weights: bool = True) -> Path:
-    """The model's folder. Without `weights`, only its config and tokenizer need be there."""
+def locate(model: str | Path, *, weights: bool = True, embeds: bool = False) -> Path:
+    """The model's folder. Without `weights`, only its config and tokenizer need be there.
+
+    `embeds` says that it matters whether even a decoder has sentence-transformers' files.
+    """
     if folder := _local_folder(model):
         if not (folder / CONFIG).is_file():
             raise files.no_config(str(folder), (path.name for path in folder.iterdir()))
@@ -103,7 +107,7 @@ def locate(model: str | Path, *, weights: bool = True) -> Path:
     if cached and cached.has(CONFIG):
         check_kind(name, read_config(cached.folder))
         if not weights or _has_weights(cached.folder):
-            return _completed(cached)
+            return _completed(cached, embeds or is_embedding_model(cached.folder))
 
     repository = _open(name, revision)
     folder = repository.snapshot.folder
@@ -151,16 +155,19 @@ def _open(name: str, revision: str) -> "Repository":
     return repository
 
 
-def _completed(cached: Snapshot) -> Path:
+def _completed(cached: Snapshot, embeds: bool) -> Path:
     """Another program may have fetched only some small files, with no record of the others."""
     wanted = _companions(["tokenizer.json"] if cached.has("tokenizer.json") else [])
     unknown = [file for file in wanted if not cached.is_settled(file)]
-    if not unknown or cached.folder in _unconfirmed:
+    modules = (
+        [f for f in sentence_files(cached.folder) if not cached.is_settled(f)] if embeds else []
+    )
+    if not modules and (not unknown or cached.folder in _unconfirmed):
         return cached.folder
 
     from rowmill.models.download import Repository
 
-    lacking = _essential(cached, unknown)
+    lacking = modules[0] if modules else _essential(cached, unknown)
     try:
         repository = Repository(cached.name, cached.commit, retry=lacking is not None)
     except RefusedError as error:
@@ -182,6 +189,8 @@ def _essential(cached: Snapshot, unknown: list[str]) -> str | None:
         return "tokenizer"
     if "tokenizer_config.json" in unknown:
         return "tokenizer_config.json"
+    if is_embedding_model(cached.folder):
+        return None
     if "chat_template.jinja" in unknown and not cached.has("chat_template.json"):
         settings = cached.folder / "tokenizer_config.json"
         if not (settings.is_file() and read_json(settings).get("chat_template")):
@@ -194,7 +203,8 @@ def _companions(present: Iterable[str]) -> tuple[str, ...]:
 
 
 def _fetch_companions(repository: "Repository") -> None:
-    wanted = set(_companions(repository.names))
+    repository.fetch({MODULES} & repository.names)  # it names the other files of its kind
+    wanted = {*_companions(repository.names), *sentence_files(repository.snapshot.folder)}
     repository.fetch(wanted & repository.names)
     repository.snapshot.note_absent(wanted - repository.names)
 

@@ -49,7 +49,7 @@ class Snapshot:
         """The cache's own way to record a missing file, so that no later start has to ask."""
         with contextlib.suppress(OSError):
             for file in files:
-                self._absences.mkdir(parents=True, exist_ok=True)
+                (self._absences / file).parent.mkdir(parents=True, exist_ok=True)
                 (self._absences / file).touch()
 
     def add_ref(self, revision: str) -> None:

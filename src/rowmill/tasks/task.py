@@ -4,13 +4,18 @@ import datetime
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rowmill.engine.request import Request, Result
+from rowmill.errors import RefusedError
+from rowmill.models.config import read_config
+from rowmill.models.kinds import embeds_only, is_encoder
+from rowmill.models.sentence_config import is_embedding_model
 from rowmill.tasks.verdicts import Verdict
 
 if TYPE_CHECKING:
+    from rowmill.tasks.embedder import Embedder
     from rowmill.text.prompts import PromptEncoder
     from rowmill.text.tokenizer import Tokenizer
 
@@ -31,7 +36,25 @@ class ModelView:
     def _make_encoder(self, date: datetime.date, thinking: bool | None) -> "PromptEncoder":
         from rowmill.text.prompts import PromptEncoder
 
+        if self.made_to_embed and is_encoder(read_config(self.tokenizer.folder)):
+            raise embeds_only("This model")
         return PromptEncoder(self.tokenizer, date=date, thinking=thinking, context=self.context)
+
+    @cached_property
+    def made_to_embed(self) -> bool:
+        folder = getattr(self.tokenizer, "folder", None)  # the mock's has none
+        return folder is not None and is_embedding_model(folder)
+
+    @cached_property
+    def embedder(self) -> "Embedder":
+        from rowmill.tasks.embedder import Embedder
+
+        if not self.layers:
+            raise RefusedError(
+                "Embeddings need hidden states, which the transformers backend and --mock do not "
+                "give. Use a model that rowmill's own engine runs, on another backend."
+            )
+        return Embedder(self.tokenizer, self.context)
 
 
 class Work(NamedTuple):
@@ -56,6 +79,7 @@ class Task(ABC):
     needs: tuple[str, ...] = ()  # those that it reads
     labels: tuple[str, ...] = ()  # if `predicted_label` is among its fields
     verdicts: tuple[Verdict, ...] = ()  # each of its choices among labels
+    vectors: tuple[str, ...] = ()  # its fields that hold little-endian float32s, in base64
     most_at_once: int | None = None  # items in one engine
 
     @abstractmethod

@@ -2,15 +2,23 @@
 
 from rowmill.engine.protocol import Stepper
 from rowmill.engine.settings import EngineSettings
+from rowmill.errors import RefusedError
 from rowmill.extras import require
+from rowmill.models.config import read_config
+from rowmill.models.hub import locate, plain_name
+from rowmill.models.kinds import is_encoder
 
 
 def load(settings: EngineSettings) -> Stepper:
+    if is_encoder(read_config(locate(settings.model, weights=False))):
+        raise RefusedError(
+            f"{plain_name(settings.model)} is an encoder, and the transformers backend runs none. "
+            "Use --devices cpu, and leave out --backend and --precision."
+        )
     for module in ("torch", "transformers"):
         require(module, extra="torch", purpose="The transformers backend")
     from rowmill.executors.transformers.loading import load_model
     from rowmill.executors.transformers.stepper import TransformersStepper
-    from rowmill.models.hub import locate
     from rowmill.text.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(locate(settings.model, weights=False))

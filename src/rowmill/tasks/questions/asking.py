@@ -1,6 +1,7 @@
 """One question of one row: its requests, and the answer that their results give."""
 
 import datetime
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from rowmill.engine.request import Pooling, Request, Result, Sampling, new_id
 from rowmill.errors import PromptError, RefusedError
+from rowmill.models.kinds import embeds_only
 from rowmill.tasks.answers import Answers
 from rowmill.tasks.questions import extraction
 from rowmill.tasks.questions.fit import Fit
 from rowmill.tasks.questions.spec import Question
 from rowmill.tasks.questions.wording import (
+    EMBEDDED,
     LISTED,
     LISTED_AFTER,
     LONG_STATE,
@@ -25,8 +28,11 @@ from rowmill.tasks.task import ModelView
 from rowmill.tasks.thinking import with_room_to_think, without_thoughts
 
 if TYPE_CHECKING:
+    from rowmill.tasks.embedder import Embedder
     from rowmill.tasks.questions.regression import Array
     from rowmill.text.prompts import PromptEncoder
+
+log = logging.getLogger(__name__)
 
 LEAST_SCORE = -12.0  # below it, one form's log-probability would overrule all else
 
@@ -60,6 +66,35 @@ class Posed:
         state, rest = (unpack_states(result.states, pooling) for result in results)
         places = [pooling.layers.index(layer) for layer in self.layers]
         return np.concatenate([[state[at, 0], *rest[at]] for at in places])
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PosedToEmbed(Posed):
+    embedder: "Embedder"
+
+    def states(self, results: Sequence[Result]) -> "Array":
+        return self.embedder.embedding(self.requests[0], results[0])[None]
+
+
+class StateEmbedder:
+    """A form, for an embedding model. Its one part of hidden states is the embedding."""
+
+    def __init__(self, model: ModelView, form: Form) -> None:
+        self._embedder, self._template = model.embedder, form.template
+        self._limit = self._embedder.limit(form.style.max_tokens)
+        self._reports_cuts = form.style.max_tokens is None  # else the rows' `truncated` does
+
+    def pose(self, item: Item) -> Posed:
+        text = self._template.render(dict(zip(self._template.fields, item, strict=True)))
+        request, cut = self._embedder.request(text, self._embedder.config.prompt(None), self._limit)
+        if cut and self._reports_cuts:
+            self._reports_cuts = False
+            log.warning(
+                "The model reads only the first %d tokens of a text, and some are longer. With "
+                "--max-input-tokens, the field truncated says which.",
+                self._limit,
+            )
+        return _PosedToEmbed((request,), cut, embedder=self._embedder)
 
 
 class _Prompts:
@@ -122,6 +157,11 @@ class ScoredAsker:
                 "This job was fitted on hidden states, which the transformers backend does not "
                 "give. Use the backend that it began on, or --restart."
             )
+        if self.fit.head is not None and self.fit.head.form == EMBEDDED:
+            self._embedder = StateEmbedder(model, self.wording.forms[EMBEDDED])
+            return
+        if model.made_to_embed:
+            raise embeds_only("This model")
         self._encoder = model.encoder(date, thinking)
         self._layers = model.layers
         self._prompts: dict[tuple[str, tuple[Shot, ...]], _Prompts] = {}
@@ -135,6 +175,8 @@ class ScoredAsker:
         eighths: Sequence[int],
     ) -> Posed:
         """An empty `bias` asks for exact scores, and None for no scores."""
+        if name == EMBEDDED:
+            return self._embedder.pose(item)
         key = name, shots if name == SHOTS else ()
         if key not in self._prompts:
             form = self.wording.forms[name]

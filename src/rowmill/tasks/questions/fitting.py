@@ -13,6 +13,7 @@ from rowmill.tasks.questions.measuring import (
     forms_needed,
     probes,
 )
+from rowmill.tasks.questions.wording import EMBEDDED
 from rowmill.tasks.shots import Shot, those_that_fit
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 MOST_WRITTEN_SHOTS = 8
 
 _WAYS = {
+    EMBEDDED: "A head is fitted to their embeddings",
     "none": "They do not beat the model's own answers, so they only calibrate those",
     "prompt": "They work best in the prompt",
     "head": "They work best through a head on the model's hidden states",
@@ -49,11 +51,13 @@ def fit_question(
         return fit_written(examples, room)
     task = MeasuringTask(asker, thinking)
     if examples:
+        from rowmill.tasks.questions.embedded import fit_to_embeddings
         from rowmill.tasks.questions.learning import Learner
 
         index = {label: number for number, label in enumerate(labels)}
         numbered = [(item, index[answer]) for item, answer in examples]
-        return Learner(asker, task, measure, room).learn(numbered, lengths)
+        fit = fit_to_embeddings(asker, numbered, measure)
+        return fit or Learner(asker, task, measure, room).learn(numbered, lengths)
     forms = forms_needed(asker.usual_fit.weights, lengths)
     found = {form: measure(task, probes(asker, form)) for form in forms}
     return replace(asker.usual_fit, biases={form: bias_from(asker, found[form]) for form in forms})
@@ -67,7 +71,8 @@ def describe(name: str, fit: Fit, scored: bool) -> str:
     if fit.accuracy is None:
         return f"{opening} That is too few to test on, so they are not used. Give 30 or more."
     accuracy, low, high = fit.accuracy
+    way = EMBEDDED if fit.head and fit.head.form == EMBEDDED else fit.way
     return (
-        f"{opening} {_WAYS[fit.way]}. Expect a balanced accuracy of about {accuracy:.0%} "
+        f"{opening} {_WAYS[way]}. Expect a balanced accuracy of about {accuracy:.0%} "
         f"(95% interval: {low:.0%} to {high:.0%})."
     )

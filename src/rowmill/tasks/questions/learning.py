@@ -33,7 +33,7 @@ LEAST_APART = 30  # examples outside the prompt, for them to be enough to test i
 
 EIGHTHS = (3, 4, 6, 7, 8)
 _MIDDLE, _UPPER, _TOP = (3, 4), (6, 7), (6, 7, 8)
-_HEAD_WEIGHT = 8.0  # a ridge's scores span about 1, and logits about this
+HEAD_WEIGHT = 8.0  # a ridge's scores span about 1, and logits about this
 _SCORE_WEIGHT = 0.5
 
 Example = tuple[Item, int]  # with its label's index
@@ -160,7 +160,7 @@ class Learner:
             ridge = Ridge(states, np.array([label for _, label in trained]), self._count)
             places = {example: place for place, example in enumerate(trained)}
             sources.append(list(ridge.held_out[[places[example] for example in tested]]))
-            expected.append(_HEAD_WEIGHT)
+            expected.append(HEAD_WEIGHT)
         scores, truths = np.array(sources), [label for _, label in tested]
         weights, loss = blend(scores, np.array(truths), np.array(expected))
         guesses = np.tensordot(weights, scores, 1).argmax(axis=1).tolist()

@@ -12,6 +12,7 @@ BARE = "bare"  # with no list of options; or the user's own prompt
 LISTED = "listed"  # with the options in the system message, where all rows share them
 LISTED_AFTER = "listed after"  # with them after the state, so that all questions share that
 SHOTS = "shots"  # after solved examples
+EMBEDDED = "embedded"  # the state alone, for an embedding model
 
 # A small model that has just read the options copies the first, whatever the state says. So they
 # go before a state, unless that is so long that computing it for each question would cost more.
@@ -77,6 +78,7 @@ def own_wording(state: RowTemplate, question: Question, style: PromptStyle) -> W
             state.between("Text: ", "\nAnswer:"),
             replace(with_system(f"{asked}\nOptions:{options}"), raw=True),
         ),
+        EMBEDDED: Form(state, style),
     }
     # A code such as B or P1 means nothing without its description.
     coded = any(described.values()) and any(map(_is_code, labels)) and question.type != "noul"
@@ -95,4 +97,6 @@ def _is_code(label: str) -> bool:
 
 def users_wording(template: RowTemplate, labels: tuple[str, ...], style: PromptStyle) -> Wording:
     """The user's prompt stays exactly as typed."""
-    return Wording(labels, labels, dict.fromkeys((BARE, SHOTS), Form(template, style)), (BARE,))
+    return Wording(
+        labels, labels, dict.fromkeys((BARE, SHOTS, EMBEDDED), Form(template, style)), (BARE,)
+    )

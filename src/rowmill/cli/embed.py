@@ -1,0 +1,40 @@
+"""`rowmill embed`: a file in, the same rows out with an embedding of each."""
+
+import argparse
+from dataclasses import replace
+
+from rowmill.cli.flags import add_flags, keywords
+from rowmill.cli.main import DONE, ERROR_ROWS
+from rowmill.cli.run import add_input, input_path
+from rowmill.interpreter import tune_for_rows
+from rowmill.jobs.run import run_job
+from rowmill.models.kinds import DEFAULT_EMBEDDING_MODEL
+from rowmill.options import Options, group
+
+_ALL = group("input", "reading", "output", "embedding", "model", "workers")
+_SHARED = [name for name in _ALL if name not in ("show_prompt", "mock", "model")]
+_OWN = ("text_field", "prompt", "max_input_tokens", "model")  # whose help differs from `run`'s
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_input(parser)
+    add = parser.add_argument_group("output").add_argument
+    add("-o", "--output", metavar="OUTPUT", help="its extension gives the format (default: stdout)")
+    add = parser.add_argument_group("embedding").add_argument
+    add("--text-field", metavar="F", help="the text's field (default: the only one)")
+    add("--prompt", metavar="T", help="the text to embed; {field} takes the row's value")
+    add("--max-input-tokens", type=int, metavar="N", help="cut a text here (default: the model's)")
+    parser.add_argument_group("model").add_argument(
+        "--model",
+        metavar="ID_OR_DIR",
+        default=DEFAULT_EMBEDDING_MODEL,
+        help="a Hub id or a folder (default: %(default)s)",
+    )
+    add_flags(parser, _SHARED)
+
+
+def main(args: argparse.Namespace) -> int:
+    tune_for_rows()
+    options = Options.of(keywords(args, names := (*_SHARED, *_OWN)), names)
+    report = run_job(input_path(args), args.output, replace(options, embed=True))
+    return ERROR_ROWS if report.failed_rows else DONE
