@@ -13,6 +13,7 @@ from urllib.parse import unquote
 import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot_download
 from support.checkpoints import write_adapter
+from support.embedders import write_dense, write_encoder, write_modules
 
 from rowmill.errors import RefusedError
 from rowmill.models.hub import locate, locate_adapter, on_disk, pin, plain_name
@@ -53,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
         elif "gated" in name:
             self.reply(401, code="GatedRepo")
         else:
-            self.reply(200, files[file[0]])
+            self.reply(200, files["/".join(file)])
 
     do_HEAD = do_GET
 
@@ -387,3 +388,17 @@ def test_a_model_that_writes_no_text_is_refused_by_its_kind_from_the_config(hub,
     for model in (pin("mill/tiny"), folder):
         with pytest.raises(RefusedError, match=kind):
             locate(model, weights=False)
+
+
+@pytest.mark.parametrize("cached", [[], ["config.json", "tokenizer*"], ["*.json"]])
+def test_an_embedding_model_comes_with_the_files_of_its_modules(hub, tmp_path, cached):
+    folder = write_modules(write_encoder(tmp_path / "model"), after=["Dense", "Normalize"])
+    write_dense(folder / "2_Dense", 64, 8)
+    paths = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
+    hub.repositories["mill/embedder"] = {name: path.read_bytes() for name, path in paths.items()}
+    if cached:  # by another program
+        snapshot_download("mill/embedder", allow_patterns=cached, cache_dir=tmp_path / "hub")
+    found = locate("mill/embedder", weights=False)
+    assert [name for name in paths if not (found / name).is_file()] == ["model.safetensors"]
+    hub.asked.clear()
+    assert locate("mill/embedder", weights=False) == found and not hub.asked

@@ -110,7 +110,8 @@ def _default(job: Job, executor: Executor, name: str) -> object:
 def _change(name: str, before: object, now: object) -> str:
     if name in _CONTENTS and before is not None and now is not None:
         return f"{_NAMES.get(name) or flag(name)} changed"
-    return f"{_NAMES.get(name) or flag(name)} was {_shown(name, before)} and is now {_shown(name, now)}"
+    said = _NAMES.get(name) or flag(name)
+    return f"{said} was {_shown(name, before)} and is now {_shown(name, now)}"
 
 
 def _shown(name: str, value: object) -> str:

@@ -17,7 +17,9 @@ from rowmill.formats.row import Row
 from rowmill.formats.values import json_text
 from rowmill.models.digest import text_digest
 from rowmill.models.hub import plain_name
+from rowmill.models.kinds import embeds_only
 from rowmill.openai import ENDPOINTS, ApiError, Call, Reply
+from rowmill.openai.embeddings import EMBEDDINGS, EmbeddingBody, EmbeddingCall
 from rowmill.openai.endpoints import CHAT, COMPLETION, RESPONSE
 from rowmill.options import Options, group
 from rowmill.tasks.task import Fields, ModelView, Task, Work
@@ -37,7 +39,7 @@ class BatchTask(Task):
 
     def __init__(self, options: Options, name: str) -> None:
         super().__init__(fields=("response", "error"))
-        for setting in options.given(*group("task", "generation"), "output_prefix"):
+        for setting in options.given(*group("task", "generation", "embedding"), "output_prefix"):
             if setting != "seed":
                 raise RefusedError(
                     f"{name} is an OpenAI Batch file, whose lines carry their own settings. "
@@ -57,21 +59,31 @@ class BatchTask(Task):
             raise PromptError('Its "body" is missing, or is not a JSON object.')
         body = dict(fields["body"])
         url = fields.get("url", next((_URLS[key] for key in _URLS if key in body), COMPLETION))
+        if url == EMBEDDINGS:
+            EmbeddingBody.read(body).inputs(MAX_PROMPTS)
+            return url, json_text(body)
         if not isinstance(url, str) or url not in ENDPOINTS:
-            raise PromptError(f"Its url is {url!r:.80}. Use one of: {', '.join(ENDPOINTS)}.")
+            known = ", ".join([*ENDPOINTS, EMBEDDINGS])
+            raise PromptError(f"Its url is {url!r:.80}. Use one of: {known}.")
         first = {key: body.pop(key) for key in ("instructions", *_URLS) if key in body}
         item = (url, json_text(first | body))
         _call(item, seed=0)
         return item
 
     def open(self, model: ModelView, date: datetime.date) -> None:
-        self._encoder = model.encoder(date, None)
+        self._view, self._encoder = model, model.encoder(date, None) if model.writes else None
         self._context = model.context
         self._created = calendar.timegm(date.timetuple())
 
     def encode(self, item: Line, row: int) -> Work:
         key = text_digest(str(row), ascii(item))[:24]
         try:
+            if item[0] == EMBEDDINGS:
+                body = EmbeddingBody.read(json.loads(item[1]))
+                embedding = EmbeddingCall(body, MAX_PROMPTS, self._view, self._model, None)
+                return Work(embedding.requests, (key, embedding))
+            if self._encoder is None:
+                raise ApiError(str(embeds_only(self._model)), param="model")
             call = _call(item, seed=int(text_digest(str(self._seed), str(row))[:15], 16))
             asked = _for_the_mock(call) if self._mock else call
             requests = asked.requests(self._encoder, self._context)
@@ -81,7 +93,9 @@ class BatchTask(Task):
         reply = kind(call, requests, tokenizer, model=self._model, key=key, created=self._created)
         return Work(requests, (key, reply))
 
-    def finish(self, state: tuple[str, Reply | ApiError], results: Sequence[Result]) -> Fields:
+    def finish(
+        self, state: tuple[str, Reply | EmbeddingCall | ApiError], results: Sequence[Result]
+    ) -> Fields:
         (key, reply), status, error = state, 200, None
         try:
             if isinstance(reply, ApiError):

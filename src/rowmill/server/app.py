@@ -19,6 +19,7 @@ from starlette.types import Receive, Scope, Send
 from rowmill.engine import request as engine
 from rowmill.openai import ENDPOINTS, ApiError, Endpoint
 from rowmill.openai.bodies import Body
+from rowmill.openai.embeddings import EMBEDDINGS, EmbeddingBody
 from rowmill.server.access import refusal
 from rowmill.server.classify import ClassifyBody
 from rowmill.server.metrics import CONTENT_TYPE, Metrics
@@ -117,6 +118,7 @@ class HttpFront:
                 (path, partial(self._generate, e), e.body, e.summary)
                 for path, e in ENDPOINTS.items()
             ),
+            (EMBEDDINGS, self._embed, EmbeddingBody, "Embed texts, in OpenAI's format."),
             ("/v1/classify", self._classify, ClassifyBody, "Give each label its probability."),
             ("/v1/systemone", self._decide, SystemOneBody, "Answer typed questions about a state."),
             ("/tokenize", self._tokenize, TokenizeBody, "The tokens of a text or a chat."),
@@ -155,6 +157,19 @@ class HttpFront:
         if reply.slow:
             return await asyncio.to_thread(lambda: json_response(reply.whole(results)))
         return json_response(reply.whole(results))
+
+    async def _embed(self, request: Request, _: Send) -> Response:
+        data = await self._body(request)
+        arrived = time.perf_counter()
+        parse = partial(self._reader.embedding, request.path_params.get("deployment"))
+        call = await self._reader.read(parse, data)
+        with (
+            self._orders.place(call.requests, arrived, _client(request, call.body.user)) as order,
+            watching(order, request.receive),
+        ):
+            await order.end()
+        results = order.results()
+        return await asyncio.to_thread(lambda: json_response(call.whole(results)))
 
     async def _classify(self, request: Request, _: Send) -> Response:
         data = await self._body(request)

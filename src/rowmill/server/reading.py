@@ -14,7 +14,9 @@ from rowmill.engine.request import Request, new_id
 from rowmill.errors import PromptError, RefusedError
 from rowmill.models.config import read_config
 from rowmill.models.hub import locate
+from rowmill.models.kinds import embeds_only
 from rowmill.openai import ApiError, Call, Endpoint, encode_prompts
+from rowmill.openai.embeddings import EmbeddingBody, EmbeddingCall
 from rowmill.options import Options
 from rowmill.server.classify import ClassifyBody
 from rowmill.server.options import MAX_BODY_BYTES, MAX_N, MAX_SEQUENCES, ServerOptions
@@ -103,6 +105,11 @@ class Reader:
         encoded = encode_prompts(prompts, task.encoder, body.raw, self.model.context, param)
         return body, task, [task.request(ids, 0, adapter) for ids in encoded]
 
+    def embedding(self, model: str | None, data: bytes) -> EmbeddingCall:
+        body = EmbeddingBody.read(_decoded(data))
+        adapter = self.adapter(model := body.model or model)
+        return EmbeddingCall(body, MAX_SEQUENCES, self.model, self._options.shown(model), adapter)
+
     def decision(self, data: bytes) -> tuple[SystemOneBody, SystemOneTask]:
         return SystemOneBody.with_task(_decoded(data))
 
@@ -153,10 +160,13 @@ class Reader:
     @cached_property
     def model(self) -> ModelView:
         """Made on first use, since the context is known only once a worker has loaded."""
-        return ModelView(self.tokenizer, self._service.context)
+        # A worker that gives no hidden states says so itself.
+        return ModelView(self.tokenizer, self._service.context, layers=1)
 
     @property
     def _encoder(self) -> PromptEncoder:
+        if not self.model.writes:
+            raise ApiError(str(embeds_only(self._options.names[0])), param="model")
         return self.model.encoder(datetime.date.today(), None)  # templates may print the date
 
 

@@ -36,9 +36,13 @@ class ModelView:
     def _make_encoder(self, date: datetime.date, thinking: bool | None) -> "PromptEncoder":
         from rowmill.text.prompts import PromptEncoder
 
-        if self.made_to_embed and is_encoder(read_config(self.tokenizer.folder)):
+        if not self.writes:
             raise embeds_only("This model")
         return PromptEncoder(self.tokenizer, date=date, thinking=thinking, context=self.context)
+
+    @cached_property
+    def writes(self) -> bool:
+        return not (self.made_to_embed and is_encoder(read_config(self.tokenizer.folder)))
 
     @cached_property
     def made_to_embed(self) -> bool:

@@ -97,6 +97,5 @@ def _is_code(label: str) -> bool:
 
 def users_wording(template: RowTemplate, labels: tuple[str, ...], style: PromptStyle) -> Wording:
     """The user's prompt stays exactly as typed."""
-    return Wording(
-        labels, labels, dict.fromkeys((BARE, SHOTS, EMBEDDED), Form(template, style)), (BARE,)
-    )
+    forms = dict.fromkeys((BARE, SHOTS, EMBEDDED), Form(template, style))
+    return Wording(labels, labels, forms, (BARE,))
