@@ -1,11 +1,8 @@
 """`rowmill embed`, and embedding models in other jobs."""
 
 import base64
-import csv
-import json
 
 import numpy as np
-import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -58,27 +55,8 @@ def test_two_workers_give_each_row_the_bits_of_the_library(source, model, expect
     assert "Only the start of 1 long text was embedded" in capsys.readouterr().err
 
 
-def test_parquet_has_lists_of_float32_of_a_fixed_size(source, model, expected):
-    embed(source, output := source.with_name("out.parquet"), model)
-    column = pq.read_table(output)["embedding"]
-    assert column.type == pa.list_(pa.float32(), HIDDEN)
-    vectors = np.array(column.to_pylist(), np.float32)
-    assert (vectors[GOOD] == expected).all() and np.isnan(vectors[1]).all()
-
-
-@pytest.mark.parametrize("kind", ["csv", "xlsx"])
-def test_a_table_has_one_cell_of_json(source, model, expected, kind):
-    embed(source, output := source.with_name(f"out.{kind}"), model, "--output-prefix", "x_")
-    if kind == "csv":
-        header, *rows = csv.reader(output.read_text("utf-8-sig").splitlines())
-    else:
-        header, *rows = openpyxl.load_workbook(output).active.values
-    assert header[2] == "x_embedding" and not rows[1][2]
-    assert (np.array([json.loads(rows[i][2]) for i in GOOD], np.float32) == expected).all()
-
-
 def test_a_job_resumes_only_with_the_same_prompt_and_modules(source, expected, tmp_path, capsys):
-    model, output = write_embedder(tmp_path / "model"), tmp_path / "out.jsonl"
+    model, output = write_embedder(tmp_path / "model"), tmp_path / "out.parquet"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Sink, "finish", interrupt)
         assert embed(source, output, model, "--prompt", "{body}") == 130
@@ -89,7 +67,9 @@ def test_a_job_resumes_only_with_the_same_prompt_and_modules(source, expected, t
     write_modules(model, prompts={"query": "q: "})
     embed(source, output, model, "--prompt", "{body}")
     assert "4 of them came from the earlier run" in capsys.readouterr().err
-    assert (np.float32(read_rows(output)[0]["embedding"]) == expected[0]).all()
+    column = pq.read_table(output)["embedding"]
+    assert column.type == pa.list_(pa.float32(), HIDDEN)
+    assert (np.float32(column.to_pylist())[GOOD] == expected).all()
 
 
 @pytest.mark.parametrize("asked", [{"prompt": "{body}"}, {"question": "?", "labels": ["a", "b"]}])

@@ -59,7 +59,7 @@ def folder(tmp_path):
 
 
 def embed(folder, texts=TEXTS, backend="reference", **settings):
-    with rowmill.LLM(folder, backend=backend, precision="float32", threads=1) as llm:
+    with rowmill.LLM(folder, devices=["cpu"], backend=backend, precision="float32") as llm:
         return llm.embed(texts, **settings)
 
 
@@ -71,7 +71,6 @@ def unit(vector):
     return vector / np.linalg.norm(vector)
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize(
     ("pooling", "pool"),
     [
@@ -81,9 +80,9 @@ def unit(vector):
         ({"pooling_mode": ["mean_sqrt_len_tokens"]}, lambda x: x.sum(0) / len(x) ** 0.5),
     ],
 )
-def test_an_encoder_is_pooled_as_its_files_say(folder, states, backend, pooling, pool):
+def test_an_encoder_is_pooled_as_its_files_say(folder, states, backend_name, pooling, pool):
     write_modules(folder, pooling, after=())
-    assert_close(embed(folder, backend=backend), [pool(states(text)) for text in TEXTS])
+    assert_close(embed(folder, backend=backend_name), [pool(states(text)) for text in TEXTS])
 
 
 def test_dense_and_normalize_modules_apply_in_their_order(folder, states):

@@ -13,7 +13,7 @@ def load(settings: EngineSettings) -> Stepper:
     if is_encoder(read_config(locate(settings.model, weights=False))):
         raise RefusedError(
             f"{plain_name(settings.model)} is an encoder, and the transformers backend runs none. "
-            "Use --devices cpu, and leave out --backend and --precision."
+            "Use the cpu or the torch backend."
         )
     for module in ("torch", "transformers"):
         require(module, extra="torch", purpose="The transformers backend")
