@@ -25,7 +25,7 @@ from rowmill.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 # It sums by NumPy's own loops, which have one order where BLAS's have not.
-Stage = Callable[[NDArray[np.float64]], NDArray[np.float64]]
+VectorMap = Callable[[NDArray[np.float64]], NDArray[np.float64]]
 
 
 class Embedder:
@@ -38,7 +38,7 @@ class Embedder:
         self.context = context
         network = build_network(read_config(folder))
         self._layers, self.size = (network.shape.layers,), network.shape.hidden
-        self._stages: list[Stage] = []
+        self._stages: list[VectorMap] = []
         if (norm := network.final_norm) is not None:
             # A scale on the final norm is the logits', and its epsilon is for the unscaled stream.
             source, norm = Checkpoint(folder, network), replace(norm, scale=1.0)
@@ -103,7 +103,7 @@ def _unit_length(x: NDArray[np.float64]) -> NDArray[np.float64]:
     return x / max(math.sqrt(np.square(x).sum()), 1e-12)
 
 
-def _dense(dense: Dense, inputs: int) -> Stage:
+def _dense(dense: Dense, inputs: int) -> VectorMap:
     stored = list_tensors(dense.weights)
 
     def read(name: str, *shape: int) -> NDArray[np.float64]:
