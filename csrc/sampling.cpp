@@ -133,9 +133,9 @@ void to_logprobs(const Sampler& sampler, float* logits, int vocabulary, Query& q
   // Refined logits count in the total too, or a probability could pass 1.
   for (size_t at = 0; at < query.probed.size(); ++at) logits[query.probed[at]] = query.logits[at];
   const float top = sampler.largest(logits, count);
-  const double log_total = std::isfinite(top)
-                               ? top + std::log(sampler.exponentiate(logits, count, top, 1, nullptr))
-                               : std::numeric_limits<double>::quiet_NaN();
+  const double log_total =
+      std::isfinite(top) ? top + std::log(sampler.exponentiate(logits, count, top, 1, nullptr))
+                         : std::numeric_limits<double>::quiet_NaN();
   for (float& logit : query.logits) logit = static_cast<float>(logit - log_total);
 }
 

@@ -22,7 +22,17 @@ from rowmill.errors import DeviceMemoryError, RefusedError
 
 MAX_HEAD_SIZE = 512
 MAX_EXACT = 256  # tokens in a Probe; a wider one gets the same logits as a Draw
-OPERATIONS = ("embedding", "rounding", "matmul", "caching", "attention", "routing", "recurrence", "head", "sampling")
+OPERATIONS = (
+    "embedding",
+    "rounding",
+    "matmul",
+    "caching",
+    "attention",
+    "routing",
+    "recurrence",
+    "head",
+    "sampling",
+)
 
 
 @dataclass(frozen=True)

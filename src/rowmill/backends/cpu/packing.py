@@ -97,7 +97,9 @@ class Geometry:
                 continue
             pieces = []
             for start in range(0, self.padded_inputs, self.group):
-                pieces += _quantised(weights[:, :, start : start + self.group], self.precision == "wide")
+                pieces += _quantised(
+                    weights[:, :, start : start + self.group], self.precision == "wide"
+                )
             yield np.concatenate(pieces, axis=1)
 
 
