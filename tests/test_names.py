@@ -4,13 +4,6 @@ from pathlib import Path
 
 import rowmill
 
-# The names that still mean two types, and where.
-EXCEPTIONS = {
-    "Message": {"openai/bodies.py", "text/chat.py"},
-    "Options": {"models/config.py", "options.py"},
-    "Route": {"executors/loader.py", "jobs/route.py"},
-}
-
 
 def type_names(module):
     """Classes and aliases, private or not."""
@@ -29,5 +22,4 @@ def test_one_name_means_one_type():
         for name in type_names(module):
             places[name].add(module.relative_to(root).as_posix())
     assert places["Executor"] == {"executors/executor.py"}
-    clashes = {name: found for name, found in places.items() if len(found) > 1}
-    assert {name: found for name, found in clashes.items() if found != EXCEPTIONS.get(name)} == {}
+    assert {name: found for name, found in places.items() if len(found) > 1} == {}

@@ -12,6 +12,7 @@ from rowmill.engine.prefix_tree import common_length
 from rowmill.engine.request import Sampling
 from rowmill.errors import PromptError, RefusedError
 from rowmill.options import Options
+from rowmill.tasks.shots import Ids
 from rowmill.text.prompts import PromptEncoder
 
 # The question comes last, so that all prompts share the document.
@@ -31,8 +32,6 @@ PASSAGE_CHARACTERS = 600
 ANSWER_ROOM = 64  # a prompt that leaves the answer fewer tokens does not fit
 
 NEW_TOKENS = 1024
-
-Ids = tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -29,14 +29,14 @@ _PRECISIONS = {"cpu": ("int8", "float32"), "reference": ("float32",)}
 
 
 @dataclass(frozen=True)
-class _Route:
+class _Selection:
     backend: str
     remark: str | None = None  # why it is not the fast one
 
 
 def resolve(settings: EngineSettings) -> EngineSettings:
     """Fill in the backend, precision and threads. Needs only the model's config."""
-    backend = _route(settings).backend
+    backend = _select(settings).backend
     if backend in _PRECISIONS and settings.device != "cpu":
         raise RefusedError(f"The {backend} backend cannot run on {settings.device}. Use torch.")
     if backend == "cpu" and not kernels.available():
@@ -65,11 +65,11 @@ def prepare(settings: EngineSettings) -> None:
 
 
 def load_engine(settings: EngineSettings) -> Stepper:
-    route = _route(settings)
-    if route.backend != "transformers":
+    selected = _select(settings)
+    if selected.backend != "transformers":
         return load_native(settings)
-    if route.remark:
-        log.warning("%s", route.remark)
+    if selected.remark:
+        log.warning("%s", selected.remark)
     from rowmill.executors.transformers import load
 
     return load(resolve(settings))
@@ -77,18 +77,18 @@ def load_engine(settings: EngineSettings) -> Stepper:
 
 def load_native(settings: EngineSettings, *, movable: bool = False) -> Engine:
     """Our own engine, whose pages can be shared, and if `movable`, sent to another engine."""
-    route, settings = _route(settings), resolve(settings)
+    selected, settings = _select(settings), resolve(settings)
     folder = locate(settings.model, weights=False)
-    if route.backend == "transformers":
+    if selected.backend == "transformers":
         raise RefusedError(
             f"{settings.model} would run on the transformers backend, which cannot do this. "
             "Use a model that rowmill's own engine runs, on another backend."
         )
-    if route.remark:
-        log.warning("%s", route.remark)
+    if selected.remark:
+        log.warning("%s", selected.remark)
     config = read_config(folder)
     network = build_network(config)
-    check_features(network, route.backend)
+    check_features(network, selected.backend)
     adapters = [load_adapter(path, network) for path in settings.adapters.values()]
     folder = locate(settings.model)
     checkpoint = _checkpoint(settings, folder, network)
@@ -117,30 +117,30 @@ def load_native(settings: EngineSettings, *, movable: bool = False) -> Engine:
     )
 
 
-def _route(settings: EngineSettings) -> _Route:
+def _select(settings: EngineSettings) -> _Selection:
     if settings.backend is not None:
-        return _Route(settings.backend)
+        return _Selection(settings.backend)
     config = read_config(locate(settings.model, weights=False))
-    route = _native_route(settings)
+    selected = _select_native(settings)
     try:
-        check_features(build_network(config), route.backend)
+        check_features(build_network(config), selected.backend)
     except UnsupportedModelError as error:
         if not _installed("transformers"):
             raise UnsupportedModelError(
                 f'{error} For that backend, run in the rowmill folder: pip install ".[torch]"'
             ) from error
         reason = str(error).partition(". Use ")[0]
-        return _Route("transformers", f"{reason}. Running on the slower transformers backend.")
-    return route
+        return _Selection("transformers", f"{reason}. Running on the slower transformers backend.")
+    return selected
 
 
-def _native_route(settings: EngineSettings) -> _Route:
+def _select_native(settings: EngineSettings) -> _Selection:
     if settings.device != "cpu" or settings.precision in ("bfloat16", "float16"):
-        return _Route("torch")
+        return _Selection("torch")
     if kernels.available():
-        return _Route("cpu")
+        return _Selection("cpu")
     backend = "torch" if _installed("torch") else "reference"
-    return _Route(backend, f"Running on the slow {backend} backend. {kernels.why_missing()}")
+    return _Selection(backend, f"Running on the slow {backend} backend. {kernels.why_missing()}")
 
 
 def _installed(module: str) -> bool:

@@ -12,7 +12,7 @@ from rowmill.errors import RefusedError
 from rowmill.models.adapter import LoadedAdapter
 from rowmill.models.digest import file_digest, text_digest
 from rowmill.models.files import weight_files
-from rowmill.models.layout import Tensor, expected_tensors, match_tensors
+from rowmill.models.layout import FileTensor, expected_tensors, match_tensors
 from rowmill.models.tensors import Mxfp4Tensor, list_tensors
 
 _COMPARED_ROWS = 1024
@@ -32,7 +32,7 @@ class Checkpoint:
         self._files = weight_files(self._folder)
         stored = {name: t for file in self._files for name, t in list_tensors(file).items()}
         self._tensors = match_tensors(network, stored, self._folder)
-        self._transposed: tuple[Tensor, Floats] | None = None  # the latest such matrix, whole
+        self._transposed: tuple[FileTensor, Floats] | None = None  # the latest such matrix, whole
         self._check_tie()
         if merge:
             self.check_adapter(merge)

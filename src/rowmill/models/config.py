@@ -52,7 +52,7 @@ def end_tokens(folder: str | Path) -> tuple[int, ...]:
         config = read_json(path) if path.is_file() else {}
         value = config.get("eos_token_id")
         if value is None:
-            value = Options(config).section("text_config").values.get("eos_token_id")
+            value = ConfigReader(config).section("text_config").values.get("eos_token_id")
         listed = [] if value is None else value if isinstance(value, list) else [value]
         if not all(type(token) is int for token in listed):
             raise RefusedError(f"eos_token_id in {path} must be token ids, not {value!r}.")
@@ -61,15 +61,15 @@ def end_tokens(folder: str | Path) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Options:
+class ConfigReader:
     """Reads options by type. One that is absent or null takes its default, if it has one."""
 
     values: Mapping[str, Any]
     source: str = "config.json"
 
-    def with_defaults(self, **defaults: object) -> "Options":
+    def with_defaults(self, **defaults: object) -> "ConfigReader":
         """For the options that are absent. One that is null stays so, which may turn it off."""
-        return Options({**defaults, **self.values}, self.source)
+        return ConfigReader({**defaults, **self.values}, self.source)
 
     def has(self, name: str) -> bool:
         return self.values.get(name) is not None
@@ -90,7 +90,9 @@ class Options:
         return value
 
     def numbers(self, name: str, count: int) -> list[float]:
-        return [Options({name: item}, self.source).number(name) for item in self.items(name, count)]
+        return [
+            ConfigReader({name: item}, self.source).number(name) for item in self.items(name, count)
+        ]
 
     def check_divides(self, name: str, part: int, whole_name: str, whole: int) -> None:
         if whole % part:
@@ -110,11 +112,11 @@ class Options:
             raise self._wrong(name, "true or false")
         return bool(value)
 
-    def section(self, name: str) -> "Options":
+    def section(self, name: str) -> "ConfigReader":
         value = self._get(name, {})
         if not isinstance(value, dict):
             raise self._wrong(name, "an object")
-        return Options(value, f"{name} of {self.source}")
+        return ConfigReader(value, f"{name} of {self.source}")
 
     def expect(self, name: str, *supported: object) -> None:
         """Refuse any value but those supported, of which the first is the default."""

@@ -12,7 +12,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from rowmill.errors import RefusedError
-from rowmill.models.hub_cache import COMMIT, Snapshot, cache_root
+from rowmill.models.hub_cache import COMMIT, CachedCommit, cache_root
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Repository:
         commit = listing.sha or ""
         if not COMMIT.fullmatch(commit) or (COMMIT.fullmatch(revision) and commit != revision):
             raise self._other_commit(revision)
-        self.snapshot = Snapshot(name, commit)
+        self.snapshot = CachedCommit(name, commit)
         self.names = {file.rfilename for file in listing.siblings or ()}
 
     def fetch(self, names: Iterable[str]) -> None:

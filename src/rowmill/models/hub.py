@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from rowmill.errors import RefusedError
 from rowmill.models import files
 from rowmill.models.config import read_config, read_json
-from rowmill.models.hub_cache import Snapshot, find_snapshot
+from rowmill.models.hub_cache import CachedCommit, find_snapshot
 from rowmill.models.kinds import check_kind
 from rowmill.models.sentence_config import MODULES, is_embedding_model, sentence_files
 
@@ -155,7 +155,7 @@ def _open(name: str, revision: str) -> "Repository":
     return repository
 
 
-def _completed(cached: Snapshot, embeds: bool) -> Path:
+def _completed(cached: CachedCommit, embeds: bool) -> Path:
     """Another program may have fetched only some small files, with no record of the others."""
     wanted = _companions(["tokenizer.json"] if cached.has("tokenizer.json") else [])
     unknown = [file for file in wanted if not cached.is_settled(file)]
@@ -183,7 +183,7 @@ def _completed(cached: Snapshot, embeds: bool) -> Path:
     return cached.folder
 
 
-def _essential(cached: Snapshot, unknown: list[str]) -> str | None:
+def _essential(cached: CachedCommit, unknown: list[str]) -> str | None:
     """What the model may have, and would give wrong answers without."""
     if not cached.has("tokenizer.json") and not cached.has("vocab.json", "merges.txt"):
         return "tokenizer"
@@ -264,7 +264,7 @@ def _split(model: str) -> tuple[str, str]:
     return name, revision if at else "main"
 
 
-def _snapshot(model: str | Path) -> Snapshot | None:
+def _snapshot(model: str | Path) -> CachedCommit | None:
     return find_snapshot(*_split(str(model)))
 
 

@@ -26,7 +26,7 @@ def cache_root() -> Path:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class CachedCommit:
     """The cached files of one commit of a repository. There may be none yet."""
 
     name: str
@@ -79,16 +79,16 @@ class Snapshot:
         return frozenset(tree["files"]) if known else None
 
 
-def find_snapshot(name: str, revision: str) -> Snapshot | None:
+def find_snapshot(name: str, revision: str) -> CachedCommit | None:
     """None where only the Hub can say which commit the revision means."""
     if COMMIT.fullmatch(revision):
-        return Snapshot(name, revision)
+        return CachedCommit(name, revision)
     try:
         commit = (_storage(name) / "refs" / revision).read_text("ascii").strip()
     except (OSError, ValueError):
         cached = [path.name for path in (_storage(name) / "snapshots").glob(f"{revision}*")]
         commit = cached[0] if len(cached) == 1 and len(revision) >= 7 else ""  # a short hash
-    return Snapshot(name, commit) if COMMIT.fullmatch(commit) else None
+    return CachedCommit(name, commit) if COMMIT.fullmatch(commit) else None
 
 
 def _storage(name: str) -> Path:

@@ -13,7 +13,7 @@ from rowmill.models.tensors import Mxfp4Tensor, StoredTensor
 
 log = logging.getLogger(__name__)
 
-Tensor = StoredTensor | Mxfp4Tensor
+FileTensor = StoredTensor | Mxfp4Tensor
 _Expected = Iterator[tuple[str, tuple[int, ...]]]
 
 # Applied in order, these bring every known name of a tensor to one spelling.
@@ -83,14 +83,14 @@ def _of_linear(weight: Linear, stored: Container[str]) -> _Expected:
 
 def match_tensors(
     network: Network, listed: Mapping[str, StoredTensor], folder: Path
-) -> dict[str, Tensor]:
+) -> dict[str, FileTensor]:
     """The stored tensor for each expected name, checked against its shape."""
     stored = {spelling(name): tensor for name, tensor in listed.items()}
     twins = {}
     if (head := network.head) and head.tied:
         pair = [spelling(f"{weight.name}.weight") for weight in (head, head.tied)]
         twins = {pair[0]: pair[1], pair[1]: pair[0]}
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, FileTensor] = {}
     unused = set(stored)
     for name, shape in dict(expected_tensors(network, stored)).items():
         own = spelling(name)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rowmill.errors import RefusedError
-from rowmill.models.config import Options, read_json
+from rowmill.models.config import ConfigReader, read_json
 
 _FOLLOWED = frozenset(
     {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
@@ -33,7 +33,7 @@ _ALLOWED: Mapping[str, tuple[object, ...]] = {
 class LoraConfig:
     def __init__(self, path: Path) -> None:
         values = read_json(path)
-        self._options = Options(values, str(path))
+        self._options = ConfigReader(values, str(path))
         # An option that is unknown here may come from a later PEFT: it is safe only when off.
         others = values.keys() - _FOLLOWED - _IDLE - _CONDITIONAL
         for name in sorted(others, key=lambda name: (name != "peft_type", name)):
@@ -98,7 +98,7 @@ class LoraConfig:
             return any(module == name or module.endswith(f".{name}") for name in selector)
         return self._matches(str(selector), module)
 
-    def _pattern_key(self, pattern: Options, module: str) -> str | None:
+    def _pattern_key(self, pattern: ConfigReader, module: str) -> str | None:
         return next(
             (key for key in pattern.values if self._matches(rf"(.*\.)?({key})", module)), None
         )

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rowmill.backends.weights import Floats
 from rowmill.errors import RefusedError
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 
 _TRAINED = "original_max_position_embeddings"
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
@@ -22,19 +22,23 @@ class Rope:
     long_after: int | None = None
 
 
-def rope_section(config: Options) -> Options:
+def rope_section(config: ConfigReader) -> ConfigReader:
     """Transformers 4 writes `rope_theta` beside `rope_scaling`; 5 has both in `rope_parameters`."""
     return config.section(
         "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     )
 
 
-def rope_kind(section: Options) -> object:
+def rope_kind(section: ConfigReader) -> object:
     return section.values.get(_spelling(section))
 
 
 def read_rope(
-    config: Options, head_size: int, section: Options | None = None, *, partial: bool = False
+    config: ConfigReader,
+    head_size: int,
+    section: ConfigReader | None = None,
+    *,
+    partial: bool = False,
 ) -> Rope:
     """`partial` says whether the family can leave the end of each head unturned."""
     rope = section or rope_section(config)
@@ -82,25 +86,29 @@ def read_rope(
 
 
 def rope_of_layers(
-    config: Options, kind: str, head_size: int, *, sliding_theta: float | None = None
+    config: ConfigReader, kind: str, head_size: int, *, sliding_theta: float | None = None
 ) -> Rope:
     """For a family whose kinds of layer differ in RoPE. A flat section is full attention's."""
     section = rope_section(config)
     if section.has("full_attention") or section.has("sliding_attention"):
         section = section.section(kind)
     elif kind == "sliding_attention":
-        section = Options({"rope_theta": sliding_theta or section.values.get("rope_theta")})
+        section = ConfigReader({"rope_theta": sliding_theta or section.values.get("rope_theta")})
     if kind == "sliding_attention":
         section = section.with_defaults(rope_theta=sliding_theta)
     return read_rope(config, head_size, section)
 
 
-def _spelling(section: Options) -> str:
+def _spelling(section: ConfigReader) -> str:
     return "rope_type" if "rope_type" in section.values else "type"
 
 
 def _yarn(
-    rope: Options, frequencies: NDArray[np.float64], theta: float, trained: float, factor: float
+    rope: ConfigReader,
+    frequencies: NDArray[np.float64],
+    theta: float,
+    trained: float,
+    factor: float,
 ) -> Rope:
     """Fast pairs keep their speed, slow ones slow by `factor`, and those between are blended."""
     pairs = len(frequencies)
@@ -125,7 +133,9 @@ def _yarn(
     )
 
 
-def _longrope(rope: Options, frequencies: NDArray[np.float64], trained: int, factor: float) -> Rope:
+def _longrope(
+    rope: ConfigReader, frequencies: NDArray[np.float64], trained: int, factor: float
+) -> Rope:
     short, long = (
         (frequencies / np.array(rope.numbers(name, len(frequencies)))).astype(np.float32)
         for name in ("short_factor", "long_factor")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rowmill.errors import RefusedError
 from rowmill.models import files
-from rowmill.models.config import Options, read_config, read_json
+from rowmill.models.config import ConfigReader, read_config, read_json
 from rowmill.models.kinds import is_encoder
 
 MODULES = "modules.json"
@@ -128,12 +128,12 @@ def _modules(folder: Path) -> list[tuple[str, str]]:
         raise RefusedError(f"{path} is no list of modules ({error}). Download it again.") from error
 
 
-def _options(folder: Path, name: str, *, needed: bool = True) -> Options:
+def _options(folder: Path, name: str, *, needed: bool = True) -> ConfigReader:
     path = folder / name.removeprefix("/")
-    return Options(read_json(path) if needed or path.is_file() else {}, name)
+    return ConfigReader(read_json(path) if needed or path.is_file() else {}, name)
 
 
-def _mode(pooling: Options, known: tuple[str, ...]) -> str:
+def _mode(pooling: ConfigReader, known: tuple[str, ...]) -> str:
     stated = pooling.values.get("pooling_mode")
     if stated is None:
         stated = [mode for name, mode in _OLDER_MODES.items() if pooling.flag(name)] or "mean"
@@ -163,14 +163,14 @@ def _dense(folder: Path, path: str) -> Dense:
     return Dense(weights, config.size("out_features"), config.flag("bias", True), tanh)
 
 
-def _max_tokens(transformer: Options, tokenizer: Options) -> int | None:
+def _max_tokens(transformer: ConfigReader, tokenizer: ConfigReader) -> int | None:
     if transformer.has("max_seq_length"):
         return transformer.size("max_seq_length")
     stated = tokenizer.values.get("model_max_length")  # 1e30 stands for no limit
     return stated if type(stated) is int and stated > 0 else None
 
 
-def _expect(options: Options, name: str, *known: object) -> None:
+def _expect(options: ConfigReader, name: str, *known: object) -> None:
     if options.has(name) and options.values[name] not in known:
         raise _unfollowed(f"sets {name} to {options.values[name]!r:.80} ({options.source})")
 

@@ -127,7 +127,7 @@ def parsed_arguments(text: str, param: str) -> dict[str, Any]:
     return arguments
 
 
-class Message(Body):
+class MessageBody(Body):
     IGNORED = frozenset({"name", "annotations", "parsed", "provider_specific_fields"})
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -163,7 +163,9 @@ class Message(Body):
         return plain
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+Messages = Annotated[
+    list[MessageBody], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+]
 
 
 class StreamOptions(Body):

@@ -13,7 +13,7 @@ from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.loader import resolve
 from rowmill.models.architectures import build_network
-from rowmill.models.config import Options, UnsupportedModelError, read_config
+from rowmill.models.config import ConfigReader, UnsupportedModelError, read_config
 from rowmill.models.hub import locate, on_disk, plain_name
 from rowmill.models.shapes import known_config
 
@@ -49,7 +49,7 @@ def find_network(model: str) -> Network:
 
 def _as_llama(config: Mapping[str, Any]) -> dict[str, Any]:
     """A mixture of experts is taken for one wide MLP."""
-    options = Options(config)
+    options = ConfigReader(config)
     options = options.section("text_config") if "text_config" in config else options
     experts = options.size("num_local_experts", options.size("num_experts", 1))
     inner = options.size("moe_intermediate_size", options.size("intermediate_size"))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rowmill.backends.cpu.balance import condition
 from rowmill.backends.cpu.packing import COLUMNS, Bytes, Geometry, Matrix, padded, round_up
-from rowmill.backends.cpu.program import Embed, Program, Route
+from rowmill.backends.cpu.program import Dispatch, Embed, Program
 from rowmill.backends.protocol import Network
 from rowmill.backends.weights import Floats, Linear, Norm, Table, Vector, Weight, WeightSource
 
@@ -47,7 +47,7 @@ class Contents:
         self._weights = [weight for weight in network.weights if weight is not self._alias]
         operations = Program(network).operations
         self._plain = {op.positions for op in operations if isinstance(op, Embed)}
-        self._routers = {op.experts.router for op in operations if isinstance(op, Route)}
+        self._routers = {op.experts.router for op in operations if isinstance(op, Dispatch)}
         self.size = sum(sum(self._sizes(weight).values()) for weight in self._weights)
 
     def pack(self, source: WeightSource) -> Iterator[NDArray[Any]]:

@@ -2,7 +2,7 @@
 
 from rowmill.backends.cpu.contents import Contents
 from rowmill.backends.cpu.packing import round_up
-from rowmill.backends.cpu.program import Multiply, Program, Recur, Route
+from rowmill.backends.cpu.program import Dispatch, Multiply, Program, Recur
 from rowmill.backends.protocol import PAGE_SIZE, Network, Shape
 from rowmill.backends.weights import Experts, Recurrence, ShortConvolution
 
@@ -41,7 +41,7 @@ def scratch_bytes(network: Network, step_tokens: int, sequences: int) -> int:
     outputs = sequences if network.head else step_tokens
     tensors = sum(home.width * (outputs if home.outputs_only else step_tokens) for home in homes)
     widest = max(op.weight.inputs for op in operations if isinstance(op, Multiply))
-    routed = (_routing(op.experts, step_tokens) for op in operations if isinstance(op, Route))
+    routed = (_routing(op.experts, step_tokens) for op in operations if isinstance(op, Dispatch))
     convolved = (_convolved(op.recurrence) for op in operations if isinstance(op, Recur))
     logits = min(sequences, _LOGIT_ROWS) * network.head.outputs if network.head else 0
     by_token = widest + max(convolved, default=0)

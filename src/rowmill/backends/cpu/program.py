@@ -71,7 +71,7 @@ class Gate:
 
 
 @dataclass(frozen=True)
-class Route:
+class Dispatch:
     """`out` may be `x`."""
 
     x: Tensor
@@ -88,7 +88,7 @@ class Recur:
     out: Tensor
 
 
-Operation = Embed | Multiply | Attend | Select | Tap | Normalise | Gate | Route | Recur
+Operation = Embed | Multiply | Attend | Select | Tap | Normalise | Gate | Dispatch | Recur
 
 
 class Program:
@@ -130,7 +130,7 @@ class Program:
         self, x: Tensor, experts: Experts, *, norm: Norm, add: Tensor | None = None
     ) -> Tensor:
         out = add or Tensor(x.width, x.outputs_only)
-        return self._record(Route(x, experts, norm, add is not None, out))
+        return self._record(Dispatch(x, experts, norm, add is not None, out))
 
     def recur(self, x: Tensor, recurrence: Recurrence) -> Tensor:
         return self._record(Recur(x, recurrence, Tensor(recurrence.width, False)))

@@ -7,13 +7,13 @@ from typing import Any
 from rowmill.backends.cpu.contents import Packed
 from rowmill.backends.cpu.program import (
     Attend,
+    Dispatch,
     Embed,
     Gate,
     Multiply,
     Normalise,
     Program,
     Recur,
-    Route,
     Select,
     Tap,
 )
@@ -50,7 +50,7 @@ def load_program(
                 model.add_normalise(packed[norm], *columns, packed[scale], slot[x], out, add)
             case Gate(gates, first, count):
                 model.add_gate(slot[gates], first, count, out)
-            case Route(x, experts, norm, add):
+            case Dispatch(x, experts, norm, add):
                 model.add_route(experts, norm, packed, slot[x], out, add)
             case Recur(x, recurrence):
                 model.add_recur(recurrence, packed, slot[x], out)

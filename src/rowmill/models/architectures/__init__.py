@@ -20,10 +20,10 @@ from rowmill.models.architectures.qwen import qwen2, qwen3
 from rowmill.models.architectures.qwen3_5 import qwen3_5, qwen3_5_moe
 from rowmill.models.architectures.qwen3_moe import qwen3_moe
 from rowmill.models.architectures.smollm3 import smollm3
-from rowmill.models.config import Options, UnsupportedModelError
+from rowmill.models.config import ConfigReader, UnsupportedModelError
 
 ENCODERS = {"bert": bert, "xlm-roberta": xlm_roberta}
-ARCHITECTURES: Mapping[str, Callable[[Options], Network]] = {
+ARCHITECTURES: Mapping[str, Callable[[ConfigReader], Network]] = {
     "llama": llama,
     "qwen2": qwen2,
     "qwen3": qwen3,
@@ -61,7 +61,7 @@ _ENCODING_CLASSES = ("ForMaskedLM", "ForPreTraining", "Model")
 
 def build_network(config: Mapping[str, Any]) -> Network:
     """Describe the network that a config.json stands for. No weight is read."""
-    options = _text_half(Options(config))
+    options = _text_half(ConfigReader(config))
     kind = options.values.get("model_type")
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
         known = ", ".join([*ARCHITECTURES, *TEXT_HALVES])
@@ -90,7 +90,7 @@ def build_network(config: Mapping[str, Any]) -> Network:
     return ARCHITECTURES[kind](options)
 
 
-def _text_half(config: Options) -> Options:
+def _text_half(config: ConfigReader) -> ConfigReader:
     kind = TEXT_HALVES.get(str(config.values.get("model_type")))
     if kind is None:
         return config
@@ -98,4 +98,4 @@ def _text_half(config: Options) -> Options:
     if not config.has("tie_word_embeddings"):
         return text
     tied = config.flag("tie_word_embeddings")
-    return Options({**text.values, "tie_word_embeddings": tied}, text.source)
+    return ConfigReader({**text.values, "tie_word_embeddings": tied}, text.source)

@@ -6,7 +6,7 @@ from rowmill.backends.protocol import Ops, T
 from rowmill.backends.weights import Activation, Attention, Linear, Norm, Part, Table
 from rowmill.models.architectures.blocks import Mixer, Mlp
 from rowmill.models.architectures.decoder import MAX_LAYERS, Decoder, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -29,16 +29,16 @@ class EncoderLayer(Layer):
         return ops.normalise(self.mlp.forward(ops, x), self.after_mlp)
 
 
-def bert(config: Options) -> Decoder:
+def bert(config: ConfigReader) -> Decoder:
     return _encoder(config, skipped=0)
 
 
-def xlm_roberta(config: Options) -> Decoder:
+def xlm_roberta(config: ConfigReader) -> Decoder:
     """Its positions start after the id of the padding token."""
     return _encoder(config, skipped=config.size("pad_token_id", 1, least=0) + 1)
 
 
-def _encoder(config: Options, skipped: int) -> Decoder:
+def _encoder(config: ConfigReader, skipped: int) -> Decoder:
     config.expect("is_decoder", False)
     config.expect("add_cross_attention", False)
     config.expect("position_embedding_type", "absolute")

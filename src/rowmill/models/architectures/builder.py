@@ -17,7 +17,7 @@ from rowmill.backends.weights import (
 )
 from rowmill.models.architectures.blocks import Mixer, Mlp
 from rowmill.models.architectures.decoder import MAX_LAYERS, Decoder, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 from rowmill.models.rope import Rope
 
 MAX_EXPERTS = 1024  # in a layer
@@ -36,7 +36,7 @@ class Builder:
 
     def __init__(
         self,
-        config: Options,
+        config: ConfigReader,
         *,
         eps: str = "rms_norm_eps",
         activation: str = "hidden_act",

@@ -7,7 +7,7 @@ from rowmill.backends.weights import (
 )
 from rowmill.models.architectures.builder import SLIDING, Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 from rowmill.models.rope import read_rope, rope_of_layers
 
 DEFAULTS = {  # published configs leave out whatever equals these
@@ -24,7 +24,7 @@ DEFAULTS = {  # published configs leave out whatever equals these
 }
 
 
-def gemma2(config: Options) -> Decoder:
+def gemma2(config: ConfigReader) -> Decoder:
     config = config.with_defaults(
         **DEFAULTS,
         vocab_size=256_000,
@@ -42,7 +42,7 @@ def gemma2(config: Options) -> Decoder:
     return build.decoder(layer, logit_cap=cap(config, "final_logit_softcapping"))
 
 
-def gemma3(config: Options) -> Decoder:
+def gemma3(config: ConfigReader) -> Decoder:
     """It has a norm on each head in place of the cap on attention, and a RoPE for its windows."""
     config = config.with_defaults(
         **DEFAULTS, vocab_size=262_208, max_position_embeddings=131_072, rope_theta=1e6
@@ -59,11 +59,11 @@ def gemma3(config: Options) -> Decoder:
     return build.decoder(layer, logit_cap=cap(config, "final_logit_softcapping"))
 
 
-def cap(config: Options, name: str) -> float | None:
+def cap(config: ConfigReader, name: str) -> float | None:
     return config.number(name) if config.has(name) else None
 
 
-def _builder(config: Options) -> Builder:
+def _builder(config: ConfigReader) -> Builder:
     config.expect("use_bidirectional_attention", False)
     scale = config.size("hidden_size") ** 0.5
     return Builder(config, activation="hidden_activation", plus_one=True, embedding_scale=scale)

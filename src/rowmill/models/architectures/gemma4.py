@@ -21,7 +21,7 @@ from rowmill.models.architectures.blocks import Mixture, Mlp
 from rowmill.models.architectures.builder import FULL, SLIDING, Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
 from rowmill.models.architectures.gemma import DEFAULTS, cap
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 from rowmill.models.rope import rope_of_layers
 
 _ROPE = {
@@ -104,7 +104,7 @@ class Gemma4(Decoder):
         return x
 
 
-def gemma4(config: Options) -> Decoder:
+def gemma4(config: ConfigReader) -> Decoder:
     config = config.with_defaults(
         **DEFAULTS | {"num_hidden_layers": 30, "sliding_window": 512},
         vocab_size=262_144,

@@ -3,10 +3,10 @@
 from rowmill.backends.weights import Activation, Attention, Linear, Norm, Part, Table
 from rowmill.models.architectures.blocks import Mixer, Mlp
 from rowmill.models.architectures.decoder import MAX_LAYERS, Decoder, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 
 
-def gpt2(config: Options) -> Decoder:
+def gpt2(config: ConfigReader) -> Decoder:
     config.expect("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
     config.expect("add_cross_attention", False)
     if config.values.get("pruned_heads"):

@@ -11,7 +11,7 @@ from rowmill.backends.weights import (
 from rowmill.models.architectures.blocks import Mixture
 from rowmill.models.architectures.builder import SLIDING, Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 from rowmill.models.rope import read_rope
 
 _ROPE = {
@@ -22,7 +22,7 @@ _ROPE = {
 }
 
 
-def gpt_oss(config: Options) -> Decoder:
+def gpt_oss(config: ConfigReader) -> Decoder:
     config = config.with_defaults(
         max_position_embeddings=131_072,
         num_key_value_heads=8,

@@ -14,11 +14,11 @@ from rowmill.backends.weights import (
 from rowmill.models.architectures.blocks import Mixer, Mixture
 from rowmill.models.architectures.builder import FULL, RECURRENT, Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 from rowmill.models.rope import Rope, read_rope
 
 
-def granite(config: Options) -> Decoder:
+def granite(config: ConfigReader) -> Decoder:
     build = _builder(config)
     rope = read_rope(build.config, build.head_size)
 
@@ -28,7 +28,7 @@ def granite(config: Options) -> Decoder:
     return _decoder(build, layer)
 
 
-def granitemoe(config: Options) -> Decoder:
+def granitemoe(config: ConfigReader) -> Decoder:
     build = _builder(config)
     rope = read_rope(build.config, build.head_size)
     return _decoder(
@@ -36,7 +36,7 @@ def granitemoe(config: Options) -> Decoder:
     )
 
 
-def granitemoehybrid(config: Options) -> Decoder:
+def granitemoehybrid(config: ConfigReader) -> Decoder:
     build = _builder(config.with_defaults(layer_types=config.values.get("layers_block_type")))
     config = build.config
     kinds = build.layer_types(lambda _: RECURRENT, FULL, RECURRENT)
@@ -56,7 +56,7 @@ def granitemoehybrid(config: Options) -> Decoder:
     return _decoder(build, layer)
 
 
-def _builder(config: Options) -> Builder:
+def _builder(config: ConfigReader) -> Builder:
     return Builder(
         config.with_defaults(
             max_position_embeddings=2048, num_local_experts=8, num_experts_per_tok=2

@@ -12,11 +12,11 @@ from rowmill.backends.weights import (
 from rowmill.models.architectures.blocks import Mixer
 from rowmill.models.architectures.builder import FULL, Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 from rowmill.models.rope import read_rope
 
 
-def lfm2(config: Options) -> Decoder:
+def lfm2(config: ConfigReader) -> Decoder:
     config = config.with_defaults(
         max_position_embeddings=128_000,
         num_key_value_heads=8,
@@ -63,7 +63,7 @@ def lfm2(config: Options) -> Decoder:
     return build.decoder(layer, final_norm="model.embedding_norm")
 
 
-def _inner(config: Options) -> int:
+def _inner(config: ConfigReader) -> int:
     inner = config.size("block_ff_dim" if config.has("block_ff_dim") else "intermediate_size")
     if not config.flag("block_auto_adjust_ff_dim", True):
         return inner

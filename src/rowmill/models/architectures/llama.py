@@ -2,11 +2,11 @@
 
 from rowmill.models.architectures.builder import Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 from rowmill.models.rope import read_rope
 
 
-def llama(config: Options) -> Decoder:
+def llama(config: ConfigReader) -> Decoder:
     build = Builder(config.with_defaults(max_position_embeddings=2048))
     rope = read_rope(build.config, build.head_size)
 

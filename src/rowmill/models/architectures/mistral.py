@@ -7,7 +7,7 @@ from rowmill.backends.weights import (
 )
 from rowmill.models.architectures.builder import FULL, SLIDING, Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 from rowmill.models.rope import read_rope, rope_section
 
 _MINISTRAL3_ROPE = {
@@ -21,7 +21,7 @@ _MINISTRAL3_ROPE = {
 }
 
 
-def mistral(config: Options) -> Decoder:
+def mistral(config: ConfigReader) -> Decoder:
     build = Builder(
         config.with_defaults(
             max_position_embeddings=131_072, num_key_value_heads=8, sliding_window=4096
@@ -30,7 +30,7 @@ def mistral(config: Options) -> Decoder:
     return _mistral_like(build, build.layer_types(lambda _: SLIDING, FULL, SLIDING), None)
 
 
-def ministral3(config: Options) -> Decoder:
+def ministral3(config: ConfigReader) -> Decoder:
     config = config.with_defaults(
         max_position_embeddings=262_144,
         num_key_value_heads=8,

@@ -3,11 +3,11 @@
 from rowmill.models.architectures.blocks import Mixture
 from rowmill.models.architectures.builder import Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 from rowmill.models.rope import read_rope
 
 
-def mixtral(config: Options) -> Decoder:
+def mixtral(config: ConfigReader) -> Decoder:
     config = config.with_defaults(
         max_position_embeddings=131_072,
         num_key_value_heads=8,

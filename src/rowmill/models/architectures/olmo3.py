@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from rowmill.models.architectures.builder import SLIDING, Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 from rowmill.models.rope import rope_of_layers
 
 
-def olmo3(config: Options) -> Decoder:
+def olmo3(config: ConfigReader) -> Decoder:
     config = config.with_defaults(
         max_position_embeddings=2048, rms_norm_eps=1e-5, rope_theta=5e5, sliding_window=4096
     )

@@ -8,11 +8,11 @@ from rowmill.backends.weights import (
 )
 from rowmill.models.architectures.builder import Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 from rowmill.models.rope import read_rope, rope_kind, rope_section
 
 
-def phi3(config: Options) -> Decoder:
+def phi3(config: ConfigReader) -> Decoder:
     config = config.with_defaults(
         max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5
     )

@@ -2,11 +2,11 @@
 
 from rowmill.models.architectures.builder import Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 from rowmill.models.rope import read_rope
 
 
-def qwen2(config: Options) -> Decoder:
+def qwen2(config: ConfigReader) -> Decoder:
     _refuse_sliding_window(config)
     build = Builder(config.with_defaults(max_position_embeddings=32_768))
     rope = read_rope(build.config, build.head_size)
@@ -18,7 +18,7 @@ def qwen2(config: Options) -> Decoder:
     return build.decoder(layer)
 
 
-def qwen3(config: Options) -> Decoder:
+def qwen3(config: ConfigReader) -> Decoder:
     _refuse_sliding_window(config)
     build = Builder(config.with_defaults(max_position_embeddings=32_768, head_dim=128))
     rope, bias = read_rope(build.config, build.head_size), config.flag("attention_bias")
@@ -30,7 +30,7 @@ def qwen3(config: Options) -> Decoder:
     return build.decoder(layer)
 
 
-def _refuse_sliding_window(config: Options) -> None:
+def _refuse_sliding_window(config: ConfigReader) -> None:
     """Published configs give a `sliding_window` and turn it off, which is fine."""
     if config.flag("use_sliding_window"):
         raise config.unsupported("use_sliding_window", "has no window for this model type")

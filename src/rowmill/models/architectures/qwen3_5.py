@@ -14,16 +14,16 @@ from rowmill.backends.weights import (
 from rowmill.models.architectures.blocks import Mixer, Mixture
 from rowmill.models.architectures.builder import RECURRENT, Builder
 from rowmill.models.architectures.decoder import Decoder, FeedForward, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 from rowmill.models.rope import read_rope
 
 
-def qwen3_5(config: Options) -> Decoder:
+def qwen3_5(config: ConfigReader) -> Decoder:
     build = _builder(config.with_defaults(num_key_value_heads=4))
     return _decoder(build, build.mlp)
 
 
-def qwen3_5_moe(config: Options) -> Decoder:
+def qwen3_5_moe(config: ConfigReader) -> Decoder:
     build = _builder(config.with_defaults(num_key_value_heads=2, num_experts_per_tok=8))
 
     def mixture(base: str) -> Mixture:
@@ -40,7 +40,7 @@ def qwen3_5_moe(config: Options) -> Decoder:
     return _decoder(build, mixture)
 
 
-def _builder(config: Options) -> Builder:
+def _builder(config: ConfigReader) -> Builder:
     config.expect("hidden_act", "silu", "swish")
     config.expect("attn_output_gate", True)
     config = config.with_defaults(

@@ -5,11 +5,11 @@ from dataclasses import replace
 from rowmill.models.architectures.blocks import Mixture
 from rowmill.models.architectures.builder import Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 from rowmill.models.rope import read_rope
 
 
-def qwen3_moe(config: Options) -> Decoder:
+def qwen3_moe(config: ConfigReader) -> Decoder:
     config = config.with_defaults(
         max_position_embeddings=32_768,
         num_key_value_heads=4,

@@ -2,11 +2,11 @@
 
 from rowmill.models.architectures.builder import FULL, SLIDING, Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
-from rowmill.models.config import Options
+from rowmill.models.config import ConfigReader
 from rowmill.models.rope import read_rope
 
 
-def smollm3(config: Options) -> Decoder:
+def smollm3(config: ConfigReader) -> Decoder:
     config = config.with_defaults(
         max_position_embeddings=32_768,
         num_key_value_heads=4,
