@@ -12,7 +12,9 @@ demo: .venv/installed
 		--model HuggingFaceTB/SmolLM2-135M-Instruct
 	head -n 3 out.jsonl
 
+# With PYTHONDONTWRITEBYTECODE set, each process that a test starts would compile the source again.
 test: dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: dev
