@@ -1,0 +1,110 @@
+"""This tree beside an earlier release, in turns: labels, start-up, `--mock` and the server.
+
+    python benchmarks/beside_release.py --release CHECKOUT --data DATA_FOLDER
+
+CHECKOUT has its kernels built into src/rowmill, and runs on this environment's libraries.
+"""
+
+import argparse
+import compileall
+import hashlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from rowmill.jobs.sample import write_sample
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SERVER = """
+import pathlib, sys, server_load as load
+prompts = load.reviews(pathlib.Path(sys.argv[1]))[:50]
+print(load.on_server(load.Job("openai-community/gpt2", prompts, 200, 2), "HTTP").seconds)
+"""
+
+
+class Run(NamedTuple):
+    seconds: float
+    megabytes: float = 0  # the peak of all its processes together
+    output: str = ""  # a digest
+
+
+def environment(tree: Path) -> dict[str, str]:
+    return os.environ | {"PYTHONPATH": f"{tree / 'src'}{os.pathsep}{tree / 'benchmarks'}"}
+
+
+def run_job(words: list[str], tree: Path) -> Run:
+    """From command to exit."""
+    with tempfile.TemporaryDirectory() as folder:
+        output, peak = Path(folder, "out.jsonl"), 0
+        command = [sys.executable, "-m", "rowmill", "run", *words, "-o", str(output)]
+        started = time.perf_counter()
+        job = psutil.Popen(command, env=environment(tree), stderr=subprocess.DEVNULL)
+        while job.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_info().rss for p in (job, *job.children())))
+                job.wait(0.05 if time.perf_counter() - started < 3 else 1)
+        seconds = time.perf_counter() - started
+        with output.open("rb") as file:
+            return Run(seconds, peak / 1e6, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def run_server(data: Path, tree: Path) -> Run:
+    command = [sys.executable, "-c", SERVER, str(data)]
+    return Run(float(subprocess.check_output(command, env=environment(tree)).split()[-1]))
+
+
+def compare(name: str, run: Callable[[Path], Run], trees: list[Path], rounds: int) -> None:
+    runs: dict[Path, list[Run]] = {tree: [] for tree in trees}
+    for number in range(rounds):
+        for tree in trees[:: -1 if number % 2 else 1]:
+            runs[tree].append(run(tree))
+    then, now = (statistics.median(run.seconds for run in runs[tree]) for tree in trees)
+    outputs = {run.output for tree in trees for run in runs[tree]}
+    same = "" if outputs == {""} else f", {'the same' if len(outputs) == 1 else 'other'} bytes"
+    print(f"{name}: {then / now:.2f} of the release's speed{same}")
+    for tree in trees:
+        seconds = " ".join(f"{run.seconds:.2f}" for run in runs[tree])
+        peak = max(run.megabytes for run in runs[tree])
+        print(f"  {tree.name}: {seconds} s" + (f", {peak:.0f} MB" if peak else ""), flush=True)
+
+
+def main() -> None:
+    names = ["start", "classify", "mock", "server"]
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--release", type=Path, required=True)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--rounds", type=int, default=2)
+    args = parser.parse_args()
+    trees = [args.release.resolve(), Path(__file__).resolve().parents[1]]
+    reviews = [str(args.data / "reviews-1000.jsonl"), "--model", MODEL]
+    one_row = partial(run_job, [*reviews, "--limit", "1"])
+    for tree in trees:
+        compileall.compile_dir(tree / "src", quiet=1)
+        one_row(tree)  # packs the weights
+    with tempfile.TemporaryDirectory() as folder:
+        rows = Path(folder, "rows.jsonl")
+        if "mock" in args.workloads:
+            write_sample(rows, 1_000_000)
+        workloads: dict[str, Callable[[Path], Run]] = {
+            "start": one_row,
+            "classify": partial(run_job, reviews),
+            "mock": partial(run_job, [str(rows), "--mock"]),
+            "server": partial(run_server, args.data),
+        }
+        for name in args.workloads:
+            compare(name, workloads[name], trees, args.rounds * (5 if name == "start" else 1))
+
+
+if __name__ == "__main__":
+    main()
