@@ -55,7 +55,7 @@ def summary(report: Report, tally: Tally, destination: str, unit: str) -> str:
             f"A limit cut off {count(tally.cut, 'output')}: see --max-new-tokens and maxLength."
         )
     if tally.failed:
-        lines.append(f"{count(tally.failed)} failed; the error field says why.")
+        lines.append(f"{count(tally.failed)} failed, and the output says why.")
         lines += [f"  {unit} {at}: {printable(error, 300)}" for at, error in tally.errors.items()]
     return "\n".join(lines)
 
