@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 import rowmill
-from rowmill.engine.engine import Engine
+from rowmill.engine.table import RequestTable
 
 PROMPTS = ["The lid was late.", "Is it great?", "The kettle works well.", "The lid was great."]
 LABELS = ["late", "late fee", "lost"]
@@ -136,7 +136,7 @@ def test_the_model_is_usable_after_ctrl_c(llm, monkeypatch):
 
     expected = ids(llm.generate(PROMPTS, max_new_tokens=6))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Engine, "_accept", interrupt)
+        patch.setattr(RequestTable, "accept", interrupt)
         llm.generate(["no", "yes"])
     assert ids(llm.generate(PROMPTS, max_new_tokens=6)) == expected
 

@@ -10,6 +10,7 @@ from support.checkpoints import write_adapter, write_model
 from support.split import HOST, OPTIONS, Relay, dead_port, prompt_cluster, running
 
 from rowmill.cluster import LLMClusterInfo, LLMEngine, LLMRole, wire
+from rowmill.cluster.wire import VERSION
 
 SECRET = "correct horse battery"
 
@@ -93,8 +94,9 @@ def test_the_secret_can_come_from_the_environment_and_is_never_sent(port, tiny_m
 
 def test_another_protocol_or_another_kind_of_server_is_refused(decoder, port):
     with Relay(port) as relay:
-        relay.spoil = lambda reply: reply.replace(b"rowmill-protocol: 1", b"rowmill-protocol: 2")
-        assert "version '2' of the protocol" in problem(decoder, prompt_cluster(1, relay.port))
+        ours = f"rowmill-protocol: {VERSION}".encode()
+        relay.spoil = lambda reply: reply.replace(ours, b"rowmill-protocol: 1")
+        assert "version '1' of the protocol" in problem(decoder, prompt_cluster(1, relay.port))
         relay.spoil = lambda _: b"HTTP/1.1 404 Not Found\r\n\r\n"
         assert "not a Prompt engine" in problem(decoder, prompt_cluster(1, relay.port))
 

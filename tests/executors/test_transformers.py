@@ -222,7 +222,7 @@ def test_running_out_of_memory_halves_the_batch_and_loses_nothing(tiny_model, mo
         ({"model_type": "novel", "auto_map": {"AutoConfig": "own.Config"}}, "remote code"),
         ({"attn_implementation": "someone/kernel"}, "remote code"),
         ({"model_type": "novel"}, "no causal language model of type 'novel'"),
-        ({"architectures": ["OPTForSequenceClassification"]}, "Use a causal language model"),
+        ({"architectures": ["OPTForSequenceClassification"]}, "is a classifier"),
         ({"transformers_weights": "adapter_model.bin"}, "not in safetensors"),
         ({"hidden_size": "wide"}, "cannot read the config.json of .*hidden_size"),
         ({"architectures": 5}, "Use a causal language model"),

@@ -93,7 +93,7 @@ def test_a_batch_file_gets_batch_output_with_each_lines_own_settings(job, tmp_pa
         line("two", "/v1/completions", prompt=["The", "The lid"], max_tokens=1, echo=True),
         line("hot", messages=chat, temperature=9),
         line("long", "/v1/completions", prompt="moss " * 2000),
-        line("other", "/v1/embeddings", input="a"),
+        line("other", "/v1/moderations", input="a"),
         "{broken",
     ]
     rows = job(write_rows(tmp_path / "in.jsonl", lines))

@@ -153,7 +153,7 @@ def test_a_large_body_is_refused_however_it_is_sent(server):
 
 
 def test_wrong_routes_and_broken_http_get_errors_in_the_same_shape(server):
-    for path, expected in (("/v1/embeddings", 404), (CHAT, 405), ("/v1/models/other", 404)):
+    for path, expected in (("/v1/moderations", 404), (CHAT, 405), ("/v1/models/other", 404)):
         status, body = server.get(path)
         assert (status, set(body["error"])) == (expected, {"message", "type", "param", "code"})
     head, _, body = read_all(server.connect(b"Once upon a time\r\n\r\n")).partition(b"\r\n\r\n")
