@@ -9,6 +9,7 @@ and NAME-examples.csv, with the columns `text` and `label`. Every task gets the 
 import argparse
 import csv
 import json
+import resource
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -63,6 +64,8 @@ def main() -> None:
             f"mean        {known:4} examples: {fmean(r['balanced_accuracy'] for r in found):6.1%}, "
             f"calibration error {fmean(r['calibration_error'] for r in found):.3f}"
         )
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024  # Linux counts in KiB
+    print(f"The largest worker had {peak / 1e6:,.0f} MB.")
 
 
 if __name__ == "__main__":
