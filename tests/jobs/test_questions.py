@@ -254,6 +254,14 @@ def test_one_label_for_nearly_every_row_is_warned_of_and_doubtful_rows_are_count
     assert "Use --question" in caplog.text and "250 rows are doubtful" in caplog.text
 
 
+def test_a_monotonous_question_that_has_no_examples_is_told_to_get_some(run, caplog):
+    task = {"questions": {"team": TEAM, "late": {"type": "yes_no", "instructions": "Late?"}}}
+    rows = [{"text": f"row {n}"} for n in range(30)]
+    run(rows, task=task, examples=[{"text": "Pay me", "team": "billing"}], mock=True)
+    [warning] = (text for text in caplog.messages if "the same late" in text)
+    assert "Give 30 or more --examples" in warning
+
+
 def test_labels_that_the_model_would_never_write_are_warned_of(run, caplog):
     run(tickets(3, 0), prompt="{text}", labels=["QZQZ", "ZQZQ"])
     assert "gives the labels only a trace of its probability" in caplog.text

@@ -28,8 +28,8 @@ FEWEST_ROWS = 20
 ONE_LABEL_SHARE = 0.95
 
 
-def _way_out(options: Options) -> str:
-    if options.examples is not None:
+def _way_out(options: Options, has_examples: bool = False) -> str:
+    if has_examples:
         return "Check the examples, or take a larger --model."
     if options.question is None and options.task is None:
         return (
@@ -107,5 +107,5 @@ class MonotonyCheck:
                     '%d of the first %d rows got the same %s, "%s". Unless you expect that, the '
                     "model is not reading them. %s",
                     *(rows, counts.total(), verdict.name, printable(label)),
-                    _way_out(self._job.options),
+                    _way_out(self._job.options, bool(known)),
                 )

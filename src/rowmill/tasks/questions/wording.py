@@ -1,4 +1,4 @@
-"""The prompts that rowmill writes. docs/benchmarks.md has the measurements behind each choice."""
+"""The prompts that rowmill writes. docs/architecture.md has the measurements behind them."""
 
 from dataclasses import dataclass, replace
 
