@@ -27,6 +27,8 @@ _generation = partial(option, group="generation", identity=True)
 _library = partial(option, group="library")  # in `LLM` alone
 _embedding = partial(option, group="embedding", identity=True)
 _model = partial(option, group="model")
+_saving = partial(option, group="saving")
+_endpoint = partial(option, group="endpoint")
 _workers = partial(option, group="workers")
 
 
@@ -121,6 +123,18 @@ class Options:
     )
     batch_size: int | None = _model(None, int, "N", "most sequences in flight on a worker")
 
+    reuse: str | None = _saving(None, path, "F", "keep answers in F, and take those that it has")
+    proxy: str | None = _saving(
+        None, path, "MODEL", "a cheap model answers the rows that it can be trusted with"
+    )
+    agreement: float = _saving(
+        0.95, float, "P", "with --proxy, the least share of answers that equal --model's"
+    )
+
+    url: str | None = _endpoint(None, str, "URL", "an OpenAI-compatible server that has --model")
+    api_key: str | None = _endpoint(None, str, "KEY", "for --url (default: $ROWMILL_API_KEY)")
+    concurrency: int | None = _endpoint(None, int, "N", "most requests in flight at --url")
+
     mock: bool = _workers(False, bool, None, "answer by keywords, with no model", identity=True)
     ray: str | None = _workers(None, str, "ADDRESS", "use Ray: auto, local or an address")
     workers: int | None = _workers(None, int, "N", "how many workers, with --ray")
@@ -188,5 +202,7 @@ def group(*groups: str) -> tuple[str, ...]:
     return tuple(name for name, each in declared(Options).items() if each.group in groups)
 
 
-JOB = group("input", "reading", "output", "task", "generation", "model", "workers")
+JOB = group(
+    "input", "reading", "output", "task", "generation", "model", "saving", "endpoint", "workers"
+)
 SAMPLING = (*group("generation"), "n")
