@@ -22,6 +22,8 @@ class Row:
     problem: str | None = None
     # The row as its format stores it, which a writer of the same format copies.
     stored: object = None
+    place: str | None = None  # for messages, where the line does not say it: "a.csv, line 3"
+    shown: dict[str, str] | None = None  # cells that a spreadsheet shows otherwise, such as 7.5%
 
     def key(self, name: str) -> str | None:
         """The row's own spelling of a field's name, unless it has none, or several."""
