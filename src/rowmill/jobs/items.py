@@ -17,7 +17,8 @@ def item_of(task: Task, row: Row) -> Any:
     """Raises PromptError for a bad row."""
     if row.problem is not None:
         raise PromptError(row.problem)
-    return task.item(row.fields, [_key(row, name) for name in task.needs])
+    fields = row.fields | row.shown if row.shown else row.fields
+    return task.item(fields, [_key(row, name) for name in task.needs])
 
 
 def only_text_field(name: str, rows: Iterable[Row], answers: Iterable[str]) -> str:

@@ -37,6 +37,9 @@ class Job:
         prefix = self.options.output_prefix
         return () if self.write else tuple(prefix + name for name in self.task.fields)
 
+    def place(self, row: Row) -> str:
+        return row.place or f"{self.unit} {row.line}"
+
     def item(self, row: Row) -> Any:
         """Raises PromptError for a bad row."""
         return item_of(self.task, row)

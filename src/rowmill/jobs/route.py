@@ -81,7 +81,7 @@ class Route:
                 try:
                     yield index, job.item(row)
                 except PromptError as error:
-                    fields = job.task.failure(f"Bad input ({job.unit} {row.line}). {error}")
+                    fields = job.task.failure(f"Bad input ({job.place(row)}). {error}")
                     self._record([(index, self._assignment.outcome(fields))])
             elif not has_canary and (has_canary := not journal.answers(index, 1)[0]["error"]):
                 self._executor.set_canary(index, job.item(row), self._assignment)

@@ -69,6 +69,6 @@ def run_job(input: PathLike | None, output: PathLike | None, options: Options) -
                 lambda outcomes: progress.advance(len(outcomes), show=bool(executor.started)),
             )
             report, tally = route.run(target, survey.rows)
-        log.info("%s", summary(report, tally, str(target or "standard output"), job.unit))
+        log.info("%s", summary(report, tally, str(target or "standard output")))
         write_report(options.report, report)
     return report

@@ -36,7 +36,8 @@ class Sink:
             else:
                 added = {prefix + name: v for name, v in fields.items()} if prefix else fields
                 self._writer.write(row, added)
-            tally.add(row.line, fields, [job.known_answer(verdict, row) for verdict in verdicts])
+            truths = [job.known_answer(verdict, row) for verdict in verdicts]
+            tally.add(job.place(row), fields, truths)
         return tally.rows > before
 
     def finish(self, total: int) -> Tally:

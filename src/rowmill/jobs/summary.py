@@ -18,7 +18,7 @@ def count(number: int, noun: str = "row") -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def summary(report: Report, tally: Tally, destination: str, unit: str) -> str:
+def summary(report: Report, tally: Tally, destination: str) -> str:
     lines = [f"Wrote {count(tally.rows)} to {destination}."]
     if report.resumed_rows:
         lines.append(f"{report.resumed_rows:,} of them came from the earlier run.")
@@ -56,7 +56,7 @@ def summary(report: Report, tally: Tally, destination: str, unit: str) -> str:
         )
     if tally.failed:
         lines.append(f"{count(tally.failed)} failed, and the output says why.")
-        lines += [f"  {unit} {at}: {printable(error, 300)}" for at, error in tally.errors.items()]
+        lines += [f"  {at}: {printable(error, 300)}" for at, error in tally.errors.items()]
     return "\n".join(lines)
 
 

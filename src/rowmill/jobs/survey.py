@@ -66,7 +66,7 @@ def _survey(job: Job) -> tuple[Survey, int]:
         except PromptError as error:
             survey.bad_rows += 1
             if len(survey.problems) < LISTED_ROWS:
-                survey.problems.append(f"{job.unit} {row.line}: {printable(error, 300)}")
+                survey.problems.append(f"{job.place(row)}: {printable(error, 300)}")
     return survey, readable
 
 

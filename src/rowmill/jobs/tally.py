@@ -59,15 +59,15 @@ class Tally:
         self.embeds = embeds
         self.counts = [LabelCounts(verdict) for verdict in verdicts]
         self.rows = self.failed = self.truncated = self.cut = self.doubtful = 0
-        self.errors: dict[int, str] = {}  # the first few, by line
+        self.errors: dict[str, str] = {}  # the first few, by place
         self._writes_labels = any(verdict.probs is None for verdict in verdicts)
 
-    def add(self, line: int, fields: Mapping[str, Any], truths: Sequence[str | None]) -> None:
+    def add(self, place: str, fields: Mapping[str, Any], truths: Sequence[str | None]) -> None:
         self.rows += 1
         if error := fields["error"]:
             self.failed += 1
             if len(self.errors) < SHOWN_ERRORS:
-                self.errors[line] = error["message"] if isinstance(error, dict) else error
+                self.errors[place] = error["message"] if isinstance(error, dict) else error
         if fields.get("truncated"):
             self.truncated += 1
         if fields.get("finish_reason") == "length" and not self._writes_labels:
