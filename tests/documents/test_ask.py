@@ -10,9 +10,9 @@ from support.scripted import scripted_engine
 
 import rowmill
 from rowmill.cli.main import main
-from rowmill.documents.reading import read_document
 from rowmill.engine.generation import Generation
 from rowmill.executors.local import LocalExecutor
+from rowmill.formats.documents.reading import read_document
 from rowmill.jobs.progress import ProgressBar
 from rowmill.text.tokenizer import Tokenizer
 

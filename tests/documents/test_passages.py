@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rowmill.documents.passages import Index, split
-from rowmill.documents.reading import Document
+from rowmill.formats.documents.reading import Document
 
 PAGES = (
     "The ferry leaves the pier at nine.",

@@ -10,12 +10,12 @@ from typing import Any
 from rowmill.documents.ask import make_prompts, open_questions
 from rowmill.documents.prompting import ANSWER_ROOM, PASSAGE_TOKENS, Inquiry
 from rowmill.documents.questions import question_text
-from rowmill.documents.reading import read_document
 from rowmill.documents.task import DocumentTask
 from rowmill.engine.request import Request
 from rowmill.errors import PromptError, RefusedError
 from rowmill.executors.answering import WINDOW_CHARACTERS, WINDOW_ITEMS
 from rowmill.executors.supervisor import CHUNK_CHARACTERS
+from rowmill.formats.documents.reading import read_document
 from rowmill.jobs.job import Job
 from rowmill.jobs.opening import open_job
 from rowmill.jobs.preparing import items_of

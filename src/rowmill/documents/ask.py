@@ -12,11 +12,11 @@ from typing import Any
 from rowmill.documents.display import print_answer, show_progress
 from rowmill.documents.prompting import Asked, Inquiry, Prompter
 from rowmill.documents.questions import FIELD, question_text, read_questions, typed_question
-from rowmill.documents.reading import Document, read_document
 from rowmill.documents.task import DocumentTask, added_fields
 from rowmill.errors import PromptError, RefusedError
 from rowmill.executors.answering import Outcomes
 from rowmill.executors.devices import choose_devices
+from rowmill.formats.documents.reading import Document, read_document
 from rowmill.formats.output import check_output
 from rowmill.formats.row import Row
 from rowmill.formats.source import Source, open_source

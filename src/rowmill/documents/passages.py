@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rowmill.documents.reading import Document
 from rowmill.errors import RefusedError
+from rowmill.formats.documents.reading import Document
 
 MAX_TERMS = 256  # of a question's distinct words, the first that count
 _WEAKEST = 0.1  # of the best passage's score; below it, a passage is noise

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rowmill.documents.passages import Index, Passage, split
-from rowmill.documents.reading import Document
 from rowmill.engine.prefix_tree import common_length
 from rowmill.engine.request import Sampling
 from rowmill.errors import PromptError, RefusedError
+from rowmill.formats.documents.reading import Document
 from rowmill.options import Options
 from rowmill.tasks.shots import Ids
 from rowmill.text.prompts import PromptEncoder

@@ -4,9 +4,9 @@ import pytest
 from reportlab.lib.pdfencrypt import StandardEncryption
 from support.pdfs import SCAN, write_pdf
 
-from rowmill.documents import reading
-from rowmill.documents.reading import read_document
 from rowmill.errors import RefusedError
+from rowmill.formats.documents import reading
+from rowmill.formats.documents.reading import read_document
 
 TEXT = "# Café\n\nThe lid was late.\nIt cost 5 €.\n"
 

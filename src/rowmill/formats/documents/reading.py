@@ -14,6 +14,7 @@ from rowmill.formats.notes import Notes
 log = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 50_000_000  # of one document's text
+SUFFIXES = (".pdf", ".docx", ".html", ".htm", ".xhtml", ".txt", ".md", ".markdown")
 
 _PDF = re.compile(rb"%PDF-\d\.\d")
 _OTHER_KINDS = {
@@ -43,7 +44,7 @@ def read_document(path: str | os.PathLike[str], encoding: str | None = None) -> 
             raise RefusedError(f"{name} is empty: it has 0 bytes. Save or fetch it again.")
         named_pdf = name.lower().endswith(".pdf")
         if _PDF.match(start) or (named_pdf and _PDF.search(start)):
-            from rowmill.documents.pdf import read_pages
+            from rowmill.formats.documents.pdf import read_pages
 
             with content.open() as stream:
                 return Document(name, read_pages(name, stream, MAX_CHARACTERS), numbered=True)
