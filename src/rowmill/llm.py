@@ -4,9 +4,7 @@ import base64
 import inspect
 import os
 import struct
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
@@ -16,13 +14,12 @@ from rowmill.engine.request import FinishReason, Sample
 from rowmill.engine.settings import DEFAULT_MODEL
 from rowmill.errors import RefusedError, RowmillError
 from rowmill.executors.answering import answer_list
-from rowmill.executors.executor import Executor, backends_of
 from rowmill.jobs.examples import read_examples
+from rowmill.jobs.loaded import LoadedModel
 from rowmill.jobs.preparing import fit_task, use_fits
 from rowmill.models.digest import text_digest
 from rowmill.models.hub import locate
 from rowmill.options import SAMPLING, Options, group
-from rowmill.planning.launch import open_loaded
 from rowmill.tasks.embedding import EmbeddingTask
 from rowmill.tasks.prompt import PromptTask
 from rowmill.tasks.questions.asking import is_long
@@ -108,7 +105,7 @@ def _takes(names: Sequence[str]) -> Callable[[F], F]:
     return describe
 
 
-class LLM:
+class LLM(LoadedModel):
     """Keyword arguments mirror the command line's flags. Calls from several threads take turns."""
 
     @_takes(_LOADING)
@@ -116,24 +113,14 @@ class LLM:
         if model is None:
             raise RefusedError("model must be a Hub id or a folder, not None.")
         options = Options.of(settings | {"model": model}, group("model"), "LLM has no argument")
-        self._model = options.model
-        self._resources = ExitStack()
-        loaded = open_loaded(options, options.engine_settings("library"))
-        self._executor: Executor | None = self._resources.enter_context(loaded)
-        self._lock = threading.Lock()
+        super().__init__(options)
         self._fits: dict[str, Mapping[str, Fit]] = {}  # of the latest questions
-        self.backend = backends_of(self._executor)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def close(self) -> None:
-        with self._lock:
-            self._executor = None
-            self._resources.close()
 
     @_takes(_GENERATING)
     def generate(self, prompts: Iterable[Prompt], **settings: Any) -> list[Completion]:
@@ -184,7 +171,7 @@ class LLM:
         """A text that is blank, None or NaN gets an error in place of an embedding."""
         options = Options.of(settings, _EMBEDDING, "LLM.embed has no argument")
         items = [(as_text(None if text != text else text),) for text in _listed(texts, "text")]
-        locate(self._model, weights=False, embeds=True)
+        locate(self._options.model, weights=False, embeds=True)
         return list(
             map(_embedding, self._answer(EmbeddingTask(RowTemplate("{text}"), options), items))
         )
@@ -193,18 +180,12 @@ class LLM:
         with self._using() as executor:
             return answer_list(executor, task, items)
 
-    @contextmanager
-    def _using(self) -> Iterator[Executor]:
-        with self._lock:
-            if self._executor is None:
-                raise RowmillError("This LLM is closed. Make a new one.")
-            yield self._executor
-
 
 def _listed(prompts: Iterable[Any], noun: str = "prompt") -> list[Any]:
     if hasattr(type(prompts), "columns"):  # going over a table gives its columns, not its rows
         raise RefusedError(
-            'This is a table. Pass one of its columns as a list, as in frame["text"].to_list().'
+            'This is a table. Pass one of its columns as a list, as in frame["text"].to_list(), '
+            "or use rowmill.apply(frame, model=llm, ...)."
         )
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise RefusedError(f"Give a list of {noun}s. For one {noun}, write [{noun}].")

@@ -8,7 +8,7 @@ from pathlib import Path
 from rowmill.cli.eval_output import draw, to_text
 from rowmill.cli.flags import add_flags, keywords
 from rowmill.cli.main import DONE, ERROR_ROWS
-from rowmill.cli.run import add_input, input_path
+from rowmill.cli.run import add_input, input_paths
 from rowmill.jobs.evaluation import evaluate
 from rowmill.options import JOB, Options, group
 from rowmill.planning.sweep.plot import check_plot
@@ -32,7 +32,7 @@ def main(args: argparse.Namespace) -> int:
     each_model = [Options.of(given | {"model": model}) for model in args.model or [None]]
     if args.plot:
         check_plot(args.plot)
-    results = evaluate(input_path(args), each_model)
+    results = evaluate(input_paths(args), each_model)
     text = json.dumps(results, indent=2) if args.json else to_text(results)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))

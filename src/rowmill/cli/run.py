@@ -22,15 +22,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_input(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("input").add_argument
-    add("input", nargs="?", metavar="INPUT", help="a file of rows, or - for standard input")
-    add("--input", dest="input_flag", metavar="INPUT", help="the same as INPUT")
+    add("input", nargs="*", metavar="INPUT", help="files, folders or globs; - is standard input")
+    add("--input", dest="input_flag", action="append", metavar="INPUT", help="the same as INPUT")
 
 
 def input_path(args: argparse.Namespace) -> str | None:
-    if args.input is not None and args.input_flag is not None:
-        raise RefusedError(f"There are two inputs, {args.input} and {args.input_flag}. Give one.")
-    path: str | None = args.input_flag if args.input is None else args.input
-    if path is None and args.sample is None:
+    """For a command that takes one."""
+    if len(paths := input_paths(args) or []) > 1:
+        raise RefusedError("This command takes one input. Name the folder, or a glob in quotes.")
+    return paths[0] if paths else None
+
+
+def input_paths(args: argparse.Namespace) -> list[str] | None:
+    if args.input and args.input_flag:
+        raise RefusedError(
+            f"There are two inputs, {args.input[0]} and --input {args.input_flag[0]}. "
+            "To read both, name them one after the other, without --input."
+        )
+    paths: list[str] | None = args.input or args.input_flag
+    if paths is None and args.sample is None:
         for name in (name for name, option in declared(Options).items() if option.many):
             for value in (getattr(args, name, None) or [])[1:]:
                 if _names_a_file(value):
@@ -38,7 +48,7 @@ def input_path(args: argparse.Namespace) -> str | None:
                         f"There is no input: {flag(name)} took {value} as one of its values. "
                         f"Put the input first, or write --input {value}"
                     )
-    return path
+    return paths
 
 
 def _names_a_file(value: str) -> bool:
@@ -50,5 +60,5 @@ def _names_a_file(value: str) -> bool:
 
 def main(args: argparse.Namespace) -> int:
     tune_for_rows()
-    report = run(input_path(args), args.output, **keywords(args))
+    report = run(input_paths(args), args.output, **keywords(args))
     return ERROR_ROWS if report.failed_rows else DONE

@@ -126,10 +126,33 @@ class Content:
             ) from error
 
     def _spooled(self, stream: IO[bytes]) -> IO[bytes]:
-        spool = self.resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        shutil.copyfileobj(stream, spool, CHUNK)
-        spool.flush()
+        spool = self.resources.enter_context(temporary_file(self.name))
+        with needing_room(self.name):
+            shutil.copyfileobj(stream, spool, CHUNK)
+            spool.flush()
         return spool
+
+
+@contextlib.contextmanager
+def needing_room(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RefusedError(
+            f"Cannot copy {name} to the temporary folder {tempfile.tempdir or ''}: "
+            f"{error.strerror}. Make room there, or name another folder in the variable TMPDIR."
+        ) from error
+
+
+@contextlib.contextmanager
+def temporary_file(name: str) -> Iterator[IO[bytes]]:
+    with needing_room(name):
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+    try:
+        yield file
+    finally:
+        with contextlib.suppress(OSError):  # on a full disk, what is still buffered
+            file.close()
 
 
 class _View(io.RawIOBase):

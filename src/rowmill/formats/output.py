@@ -19,7 +19,7 @@ from rowmill.formats.jsonl import row_json
 from rowmill.formats.notes import Notes
 from rowmill.formats.protocol import OpenedFile
 from rowmill.formats.row import Row
-from rowmill.formats.source import Source, format_of
+from rowmill.formats.source import FileSource, Source, format_of
 from rowmill.formats.table import SpooledTable
 from rowmill.formats.values import utf8
 
@@ -52,7 +52,7 @@ def check_output(
     path = _path(output)
     kind = _format(path)
     if path is not None:
-        _check_place(path, source)
+        check_place(path, source)
     if kind == "parquet":
         require("pyarrow.parquet", extra="parquet", purpose=f"Writing {path}")
     if source is not None and source.openai_batch and kind in _TABLES:
@@ -118,7 +118,8 @@ def _write_table(kind: str, file: IO[bytes], table: SpooledTable, source: Source
     if kind == "parquet":
         from rowmill.formats.parquet import write_parquet
 
-        write_parquet(file, table, source if source and source.format == kind else None)
+        copies = isinstance(source, FileSource) and source.format == kind
+        write_parquet(file, table, cast(FileSource, source) if copies else None)
     elif kind == "xlsx":
         from rowmill.formats.xlsx.writer import write_workbook
 
@@ -150,18 +151,20 @@ def _format(path: Path | None) -> str:
     return kind
 
 
-def _check_place(path: Path, source: Source | None) -> None:
+def check_place(path: Path, source: Source | None, *, in_place: bool = False) -> None:
     try:
-        folder = path.resolve().parent
-        if not folder.is_dir():
+        if not (folder := path.resolve().parent).is_dir():
             raise RefusedError(f"There is no folder {path.parent} for {path.name}. Create it.")
-        if path.exists():
+        if exists := path.exists():
             if source is not None and source.is_at(path):
                 raise RefusedError(f"{path} is the input. Give the output another name.")
-            if not path.is_file():
+            if path.is_file():
+                path.open("r+b").close()
+            elif not in_place:
                 raise RefusedError(f"{path} is not an ordinary file. Give the output another name.")
-            path.open("r+b").close()
-        tempfile.TemporaryFile(dir=folder).close()
+        if not (exists and in_place):  # on Windows, tempfile would retry a refusal for hours
+            (probe := folder / f".{os.urandom(8).hex()}.partial").touch()
+            probe.unlink()
     except OSError as error:
         raise RefusedError(_cannot_write(str(path), error)) from error
 

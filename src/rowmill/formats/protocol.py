@@ -1,7 +1,10 @@
 """What a format's reader is given, and what it gives back."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from rowmill.errors import RefusedError
 from rowmill.formats.row import Row
@@ -15,6 +18,7 @@ class ReadOptions:
     delimiter: str | None = None
     header_row: int | None = None
     sheet: str | int | None = None
+    shared: bool = False  # by several files, so that a flag need not apply to this one
 
     def __post_init__(self) -> None:
         if (self.header_row or 0) < 0:
@@ -33,3 +37,36 @@ class OpenedFile:
     header_row: int | None = None
     sheet: str | None = None
     dates_from_1904: bool = False
+
+
+class Source(ABC):
+    """A job's rows: from a file, from several, or from memory."""
+
+    name: str
+    format: str
+    opened: OpenedFile
+    path: Path | None = None
+    unit = "row"
+    openai_batch = False
+    documents = False  # whether some of its rows are whole documents
+    wants_mark = False  # Excel needs a byte-order mark to read UTF-8
+    own_fields: tuple[str, ...] = ()  # those that rowmill has put in each row
+
+    def __iter__(self) -> Iterator[Row]:
+        """A new pass. Several may be under way at once."""
+        return self.opened.rows()
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """What determines the rows. Journals store it: keep its spelling."""
+
+    @property
+    def notes(self) -> list[str]:
+        """Complete after one whole pass."""
+        return []
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Raises RowmillError if a new pass might give other rows."""
+
+    def is_at(self, path: Path) -> bool:
+        return False

@@ -43,12 +43,12 @@ def too_long(line: int, text: str) -> Row:
 
 def spellings(name: str, names: Iterable[str]) -> list[str]:
     """Those of `names` that differ from `name` only in case, spacing or Unicode form."""
-    wanted = _folded(name[:200])
-    return [other for other in names if len(other) <= 200 and _folded(other) == wanted]
+    wanted = folded(name[:200])
+    return [other for other in names if len(other) <= 200 and folded(other) == wanted]
 
 
 @functools.lru_cache(maxsize=4096)
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     plain = _INVISIBLE.sub("", unicodedata.normalize("NFKC", name))
     return _GAPS.sub(" ", plain.strip()).casefold()
 

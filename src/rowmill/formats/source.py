@@ -16,6 +16,7 @@ from rowmill.formats.json_array import holds_lines, read_array
 from rowmill.formats.jsonl import PADDING, read_lines
 from rowmill.formats.notes import Notes
 from rowmill.formats.protocol import OpenedFile, ReadOptions
+from rowmill.formats.protocol import Source as Source
 from rowmill.formats.row import Row
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet", "txt")
@@ -41,9 +42,7 @@ def format_of(path: Path) -> str | None:
     return extension if extension in FORMATS else None
 
 
-class Source(Content):
-    """Each iteration is a new pass. Several may be under way at once."""
-
+class FileSource(Content, Source):
     def __init__(self, path: str | os.PathLike[str], options: ReadOptions) -> None:
         stated = options.format and format_of(Path(f"input.{options.format}"))
         if options.format is not None and not stated:
@@ -56,7 +55,7 @@ class Source(Content):
             self.openai_batch = self.format in ("jsonl", "json") and _is_batch(self.opened.rows())
             self.resources = self.resources.pop_all()
         self.unit, text = self._notes.unit, self._text
-        # Such a file probably came from Excel, which needs a byte-order mark to read UTF-8.
+        # Such a file probably came from Excel.
         self.wants_mark = (
             bool(text.mark or text.encoding != "utf-8") if text else self.format == "xlsx"
         )
@@ -69,12 +68,10 @@ class Source(Content):
 
     @property
     def notes(self) -> list[str]:
-        """Complete after one whole pass."""
         return self._notes.sentences()
 
     @property
     def reading(self) -> dict[str, str | int | None]:
-        """With the digest, this determines the rows. Journals store it: keep its spelling."""
         return {
             "format": self.format,
             "encoding": self._text.encoding if self._text else None,
@@ -82,6 +79,9 @@ class Source(Content):
             "header_row": self.opened.header_row,
             "sheet": self.opened.sheet,
         }
+
+    def identity(self) -> dict[str, Any]:
+        return {"input": self.digest()} | {k: v for k, v in self.reading.items() if v is not None}
 
     def __enter__(self) -> Self:
         return self
@@ -171,7 +171,7 @@ class Source(Content):
             ("--header-row", options.header_row, ("csv", "tsv", "xlsx")),
             ("--sheet", options.sheet, ("xlsx",)),
         ):
-            if value is not None and self.format not in formats:
+            if value is not None and self.format not in formats and not options.shared:
                 raise RefusedError(
                     f"{flag} means nothing for {self.name}, which is {self.format}. Leave it out."
                 )
@@ -198,6 +198,8 @@ def _is_request(row: Row) -> bool:
     return addressed and isinstance(fields.get("body"), dict)
 
 
-def open_source(path: str | os.PathLike[str], needs: Iterable[str] = (), **flags: Any) -> Source:
+def open_source(
+    path: str | os.PathLike[str], needs: Iterable[str] = (), **flags: Any
+) -> FileSource:
     """`-` is standard input. The other arguments are those of ReadOptions."""
-    return Source(path, ReadOptions(tuple(needs), **flags))
+    return FileSource(path, ReadOptions(tuple(needs), **flags))

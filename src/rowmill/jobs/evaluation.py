@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _FROM_REPORT = ("model", "backend", "rows", "failed_rows", "rows_per_second", "fit_seconds")
 
 
-def evaluate(input: str | None, each_model: Sequence[Options]) -> dict[str, Any]:
+def evaluate(input: Sequence[str] | None, each_model: Sequence[Options]) -> dict[str, Any]:
     """The options differ only in their model."""
     with open_job(input, each_model[0]) as (job, source):
         if not job.task.verdicts:

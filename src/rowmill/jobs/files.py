@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rowmill.errors import RefusedError
-from rowmill.formats.source import Source
+from rowmill.formats.output import check_place
+from rowmill.formats.protocol import Source
 from rowmill.jobs.journal import Journal, journal_path
 from rowmill.jobs.summary import count
 from rowmill.options import Options
@@ -21,17 +22,32 @@ def target_of(output: str | os.PathLike[str] | None) -> Path | None:
     return None if output is None or os.fspath(output) == "-" else Path(output).expanduser()
 
 
+def own_files(options: Options, target: Path | None) -> list[Path]:
+    """All that the job reads or writes, apart from its input and its examples."""
+    databases = filter(None, (target and journal_path(target), options.reuse))
+    beside = (f"{name}{end}" for name in databases for end in ("", "-journal"))
+    named = (target, options.report, options.task, options.prompt_file, options.schema, *beside)
+    return _paths(named)
+
+
+def _paths(named: Iterable[object]) -> list[Path]:
+    return [Path(path).expanduser() for path in named if isinstance(path, str | os.PathLike)]
+
+
 def check_side_files(options: Options, target: Path | None, inputs: Iterable[object]) -> None:
     """Called before the work, so that a mistyped folder does not come to light after it."""
-    named = (*inputs, options.prompt_file, options.schema)
-    taken = [Path(path).expanduser() for path in named if isinstance(path, str | os.PathLike)]
+    taken = _paths((*inputs, options.prompt_file, options.schema))
     report = None if options.report is None else Path(options.report).expanduser()
     if report is not None and report.is_dir():
         raise RefusedError(f"--report {report} is a folder. Name a file, such as report.json.")
     if report is not None and not report.parent.is_dir():
         raise RefusedError(f"There is no folder {report.parent} for --report. Create it first.")
+    if report is not None:
+        check_place(report, None, in_place=True)
     journal = target and journal_path(target)
-    for what, path in (("-o", target), ("The output's journal", journal), ("--report", report)):
+    reuse = None if options.reuse is None else Path(options.reuse).expanduser()
+    written = {"-o": target, "The output's journal": journal, "--report": report, "--reuse": reuse}
+    for what, path in written.items():
         if path is not None:
             if any(_same_file(path, other) for other in taken):
                 raise RefusedError(f"{what} {path} would replace a file of this job. Rename it.")

@@ -3,7 +3,7 @@
 import logging
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import astuple
 from functools import cache, partial
@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from rowmill.errors import RefusedError
-from rowmill.formats.source import Source, open_source
+from rowmill.formats.protocol import ReadOptions, Source
+from rowmill.formats.source import FileSource
 from rowmill.jobs.choosing import choose_embedding, choose_task, warn_of_idle_options
 from rowmill.jobs.examples import Examples, read_examples
+from rowmill.jobs.inputs import is_one_file
 from rowmill.jobs.items import only_text_field
 from rowmill.jobs.job import Job
 from rowmill.jobs.sample import write_sample
@@ -27,10 +29,31 @@ from rowmill.tasks.task import Task
 log = logging.getLogger(__name__)
 
 _ASKING = ("prompt", "prompt_file", "text_field", "question", "task")
+_NO_ROWS = (".pdf", ".docx")  # even by itself, such a file is a document
+
+Input = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+
+
+def names_of(input: Input) -> list[str]:
+    """Raises RefusedError for what is no path, and no list of them."""
+    listed = isinstance(input, list | tuple | Iterator)
+    paths: list[Any] = list(input) if listed else [] if input is None else [input]  # type: ignore[arg-type]
+    for path in paths:
+        if not isinstance(path, str | os.PathLike):
+            raise RefusedError(
+                f"The input must be a file's path or a list of them, not {type(path).__name__}. "
+                "For a DataFrame or a list of dicts, use rowmill.apply."
+            )
+    if listed and not paths:
+        raise RefusedError("The list of inputs is empty. Name a file or a folder.")
+    return list(map(os.fspath, paths))
 
 
 @contextmanager
-def open_job(input: str | os.PathLike[str] | None, given: Options) -> Iterator[tuple[Job, Source]]:
+def open_job(
+    input: Input | Source, given: Options, target: Path | None = None
+) -> Iterator[tuple[Job, Source]]:
+    """`target` is the output, which a folder or a glob leaves out."""
     if input is not None and given.sample is not None:
         raise RefusedError("Give an input or --sample, not both. For its first rows, use --limit.")
     with ExitStack() as stack:
@@ -38,11 +61,18 @@ def open_job(input: str | os.PathLike[str] | None, given: Options) -> Iterator[t
 
         @cache  # standard input can be read only once
         def source() -> Source:
-            path = _sample(given, stack) if input is None else input
-            return stack.enter_context(open_source(path, needs, **given.given(*group("reading"))))
+            if isinstance(input, Source):
+                return input
+            first, *others = names = names_of(_sample(given, stack) if input is None else input)
+            reading = ReadOptions(needs, **given.given(*group("reading")))
+            if not others and is_one_file(first) and not first.lower().endswith(_NO_ROWS):
+                return stack.enter_context(FileSource(first, reading))
+            from rowmill.jobs.joining import open_joined
+
+            return stack.enter_context(open_joined(names, reading, given, target))
 
         def find_text(answers: Iterable[str]) -> str:
-            field = only_text_field(source().name, source(), answers)
+            field = only_text_field(source().name, source(), (*answers, *source().own_fields))
             log.info('The text is in the field "%s".', printable(field))
             return field
 
@@ -53,8 +83,8 @@ def open_job(input: str | os.PathLike[str] | None, given: Options) -> Iterator[t
             from rowmill.openai.batch import BatchTask, LineWriter
 
             log.info("%s is an OpenAI Batch file. --model answers every line.", source().name)
-            batch, identity = BatchTask(given, source().name), partial(_input_identity, source())
-            yield Job(batch, given, rows, source(), identity, LineWriter()), source()
+            batch = BatchTask(given, source().name)
+            yield Job(batch, given, rows, source(), source().identity, LineWriter()), source()
         else:
             warn_of_idle_options(options, task)
             examples = read_examples(options.examples, task, options)
@@ -71,14 +101,9 @@ def _sample(options: Options, stack: ExitStack) -> Path:
     return path
 
 
-def _input_identity(source: Source) -> dict[str, Any]:
-    reading = {name: value for name, value in source.reading.items() if value is not None}
-    return {"input": source.digest(), **reading}
-
-
 def _identity(source: Source, task: Task, options: Options, examples: Examples) -> dict[str, Any]:
     """A task and its examples count by what they say, however their files are laid out."""
-    identity = _input_identity(source)
+    identity = source.identity()
     if isinstance(task, QuestionsTask) and (options.task is not None or options.descriptions):
         questions = [astuple(asker.question) for asker in task.askers]
         identity["task"] = text_digest(ascii((task.state.text, questions)))

@@ -3,13 +3,17 @@
 import logging
 import os
 import sys
-from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from rowmill.errors import RefusedError
 from rowmill.formats.output import check_output
+from rowmill.formats.protocol import Source
 from rowmill.jobs.files import check_side_files, open_journal, target_of
-from rowmill.jobs.opening import open_job
+from rowmill.jobs.job import Job
+from rowmill.jobs.journal import Journal
+from rowmill.jobs.loaded import LoadedModel, borrow, job_options
+from rowmill.jobs.opening import Input, names_of, open_job
 from rowmill.jobs.preparing import engine_settings
 from rowmill.jobs.progress import ProgressBar
 from rowmill.jobs.report import Report, write_report
@@ -21,47 +25,64 @@ from rowmill.planning.launch import check_pool_fits, open_pool
 
 log = logging.getLogger(__name__)
 
+_STANDARD_OUTPUT = "standard output"
+
 PathLike = str | os.PathLike[str]
 
 
-def run(input: PathLike | None = None, output: PathLike | None = None, **settings: Any) -> Report:
+def run(input: Input = None, output: PathLike | None = None, **settings: Any) -> Report:
     """Run a model over every row of `input`, and write the results to `output` in order.
 
-    The keyword arguments are the flags of `rowmill run`, with underscores. `schema` may also be a
-    dict or a Pydantic model, and `pick` a function that scores a sample. A row that fails becomes
-    an error row, counted in the report's `failed_rows`. Whatever stops the job raises a
-    RowmillError, and the same call then resumes it.
+    `input` is a file, a folder, a glob, or a list of these. The keyword arguments are the flags of
+    `rowmill run`, with underscores. `model` may also be an LLM, `schema` a dict or a Pydantic
+    model, and `pick` a function that scores a sample. A row that fails becomes an error row,
+    counted in the report's `failed_rows`. Whatever stops the job raises a RowmillError, and the
+    same call then resumes it.
     """
-    options = Options.of(settings)
-    for name, path in (("input", input), ("output", output)):
-        if not isinstance(path, str | os.PathLike | None):
-            raise RefusedError(f"The {name} must be a file's path, not {type(path).__name__}.")
-    return run_job(input, output, options)
+    options, llm = job_options(settings)
+    if not isinstance(output, str | os.PathLike | None):
+        raise RefusedError(f"The output must be a file's path, not {type(output).__name__}.")
+    return run_job(names_of(input) or None, output, options, llm)
 
 
-def run_job(input: PathLike | None, output: PathLike | None, options: Options) -> Report:
+def run_job(
+    input: Input, output: PathLike | None, options: Options, llm: LoadedModel | None = None
+) -> Report:
     target = target_of(output)
-    with ExitStack() as stack:
-        job, source = stack.enter_context(open_job(input, options))
+    if not options.show_prompt:
+        check_output(target)  # before a folder is read, which may take long
+    with open_job(input, options, target) as (job, source):
         if options.show_prompt:
             from rowmill.jobs.showing import show_prompt
 
             return show_prompt(job, source)
         check_output(target, source)
         check_side_files(options, target, [source.path, options.task, options.examples])
-        journal = stack.enter_context(open_journal(source, target, options.restart))
-        if options.mock:
-            log.warning(
-                "--mock answers by keywords. No model is loaded, so the results are not real."
-            )
-        engine = engine_settings(job)
-        executor = stack.enter_context(open_pool(options, engine, labels=job.task.labels))
+        if options.mock and target is not None and target.exists():
+            log.warning("%s exists, and will be replaced by answers that are not real.", target)
+        with open_journal(source, target, options.restart) as journal:
+            return answer_job(job, source, journal, target, str(target or _STANDARD_OUTPUT), llm)
+
+
+def answer_job(
+    job: Job,
+    source: Source,
+    journal: Journal,
+    target: Path | None,
+    destination: str,
+    llm: LoadedModel | None = None,
+) -> Report:
+    """With no `target`, the rows go to standard output, unless the job has a `write` of its own."""
+    options, engine = job.options, engine_settings(job)
+    if options.mock:
+        log.warning("--mock answers by keywords. No model is loaded, so the results are not real.")
+    with borrow(llm) if llm else open_pool(options, engine, labels=job.task.labels) as executor:
         survey = check_input(job, source)
         check_output(target, source, rows=survey.rows, fields=survey.names, added=job.added)
-        if journal.rows < survey.rows:
+        if journal.rows < survey.rows and llm is None:
             check_pool_fits(options, engine, executor)
-        bar = target is not None or not sys.stdout.isatty()
-        with ProgressBar(survey.rows, journal.rows, bar=bar) as progress:
+        prints = destination == _STANDARD_OUTPUT and sys.stdout.isatty()
+        with ProgressBar(survey.rows, journal.rows, bar=not prints) as progress:
             route = Route(
                 job,
                 executor,
@@ -69,6 +90,6 @@ def run_job(input: PathLike | None, output: PathLike | None, options: Options) -
                 lambda outcomes: progress.advance(len(outcomes), show=bool(executor.started)),
             )
             report, tally = route.run(target, survey.rows)
-        log.info("%s", summary(report, tally, str(target or "standard output")))
-        write_report(options.report, report)
+    log.info("%s", summary(report, tally, destination))
+    write_report(options.report, report)
     return report

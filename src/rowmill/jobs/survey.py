@@ -7,7 +7,7 @@ from itertools import islice
 
 from rowmill.errors import PromptError, RefusedError
 from rowmill.formats.row import spellings
-from rowmill.formats.source import Source
+from rowmill.formats.source import FORMATS, Source
 from rowmill.jobs.job import Job
 from rowmill.jobs.summary import count, printable
 
@@ -45,7 +45,8 @@ def check_input(job: Job, source: Source) -> Survey:
         if options.strict:
             raise RefusedError(f"{found}. Mend the file, or leave out --strict:{listed}")
         if job.task.needs and not readable:
-            raise RefusedError(f"{found}. If it is not {source.format}, use --format:{listed}")
+            advice = f". If it is not {source.format}, use --format" * (source.format in FORMATS)
+            raise RefusedError(f"{found}{advice}:{listed}")
         log.warning("%s. Each becomes an error row:%s", found, listed)
     return survey
 

@@ -5,7 +5,6 @@ import datetime
 import functools
 import posixpath
 import re
-import tempfile
 import threading
 import zipfile
 import zlib
@@ -22,7 +21,7 @@ from openpyxl.utils.escape import unescape
 
 from rowmill.errors import RefusedError
 from rowmill.formats import limits
-from rowmill.formats.content import Content
+from rowmill.formats.content import Content, needing_room, temporary_file
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, expat.ExpatError, EOFError, LookupError, ValueError)
 _EAST_ASIAN_DATES = {*range(27, 37), *range(50, 59)}
@@ -51,7 +50,7 @@ class Workbook:
         self.sheets: list[Sheet] = []
         self._styles: list[int | str] = []
         # The shared strings wait on disk. String N lies between _ends[N] and _ends[N + 1].
-        self._strings = content.resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._strings = content.resources.enter_context(temporary_file(self.name))
         self._ends, self._lock = array("Q", [0]), threading.Lock()
         with self.refusing_damage():
             self._archive = content.resources.enter_context(zipfile.ZipFile(content.open()))
@@ -155,9 +154,11 @@ class Workbook:
                     else:
                         self._styles = [codes.get(n, n if n < 164 else 0) for n in numbers]
             elif kind == "sharedStrings" and part.lower() in self._members:
-                for string in self.elements(part, "si"):
-                    self._strings.write(_text(string).encode("utf-8", "surrogatepass"))
-                    self._ends.append(self._strings.tell())
+                with needing_room(self.name):
+                    for string in self.elements(part, "si"):
+                        self._strings.write(_text(string).encode("utf-8", "surrogatepass"))
+                        self._ends.append(self._strings.tell())
+                    self._strings.flush()
         for element in self.elements(book, "workbookPr", "sheet"):
             values = {key.rpartition(":")[2]: value for key, value in element.items()}
             self.from_1904 |= values.get("date1904") in ("1", "true")
