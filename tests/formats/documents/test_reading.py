@@ -31,7 +31,11 @@ def test_pages_keep_their_numbers_and_never_run_together(pdf):
         ("un-\nbeliev-\nable", "unbelievable"),
         ("well-known and well-\nknown", "well-known and well-known"),
         ("Anglo-\nSaxon WAR-\nRANTY COVID-\n19", "Anglo-Saxon WARRANTY COVID-19"),
-        ("1990-\n1995 and a -\nb", "1990-\n1995 and a -\nb"),
+        ("1990-\n1995 and a -\nb", "1990-1995 and a -\nb"),
+        ("forty-\nfive, co-\nsigner, thous-\nand days", "forty-five, co-signer, thousand days"),
+        ("pre-\nand post-sale", "pre- and post-sale"),
+        ("help-\ndesk@a.org, www.a.org/my-\npage", "help-desk@a.org, www.a.org/my-page"),
+        ("up-to-\ndate, a long term, long-\nterm", "up-to-date, a long term, long-term"),
     ],
 )
 def test_ligatures_and_line_end_hyphens_come_out_as_words(pdf, typeset, words):
@@ -117,9 +121,10 @@ def test_form_feeds_part_the_pages_of_a_text_file(tmp_path):
         (b" \r\n", "is empty"),
         (b"PK\x03\x04 word/document.xml", "Word file"),
         (bytes(range(256)) * 4, "does not look like text"),
+        (b"\x89PNG\r\n", "a scan.*ocrmypdf"),
         (b"moss " * 500, "limit"),
     ],
-    ids=["blank", "word", "binary", "long"],
+    ids=["blank", "word", "binary", "picture", "long"],
 )
 def test_what_is_no_document_is_refused(tmp_path, monkeypatch, data, problem):
     monkeypatch.setattr(reading, "MAX_CHARACTERS", 2000)

@@ -1,8 +1,9 @@
-"""A PDF, text or Markdown file, as the text of its pages."""
+"""A PDF, Word, HTML, text or Markdown file, as the text of its pages."""
 
 import logging
 import os
 import re
+import unicodedata
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -17,9 +18,11 @@ MAX_CHARACTERS = 50_000_000  # of one document's text
 SUFFIXES = (".pdf", ".docx", ".html", ".htm", ".xhtml", ".txt", ".md", ".markdown")
 
 _PDF = re.compile(rb"%PDF-\d\.\d")
+_HTML = re.compile(r"(?is)\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*+<(!doctype html|html|head|body)\b")
+_HTML_NAME = re.compile(r"(?i)\.x?html?(\.gz)?$")
+_PICTURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*")
 _OTHER_KINDS = {
-    b"PK\x03\x04": "a zip archive, such as a Word file",
-    b"\xd0\xcf\x11\xe0": "an old Office file",
+    b"\xd0\xcf\x11\xe0": "an old Office file, or one with a password",
     b"{\\rtf": "an RTF file",
 }
 _NOT_TEXT = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f\ufeff]|\x1b\\[[0-9;]*m")  # or a log's colours
@@ -37,7 +40,7 @@ class Document:
 
 
 def read_document(path: str | os.PathLike[str], encoding: str | None = None) -> Document:
-    """`-` is standard input. `encoding` concerns text files alone."""
+    """`-` is standard input. `encoding` concerns text and HTML alone."""
     with closing(Content(path)) as content:
         name, start = content.name, content.start(1024)
         if not start:
@@ -48,20 +51,59 @@ def read_document(path: str | os.PathLike[str], encoding: str | None = None) -> 
 
             with content.open() as stream:
                 return Document(name, read_pages(name, stream, MAX_CHARACTERS), numbered=True)
-        for signature, kind in _OTHER_KINDS.items():
-            if start.startswith(signature):
-                raise RefusedError(f"{name} is {kind}. Save it as PDF or as plain text.")
-        if named_pdf:
+        _refuse_other_kinds(name, start)
+        if start.startswith(b"PK\x03\x04"):
+            from rowmill.formats.documents.word import word_text
+
+            with content.open() as stream:
+                text = word_text(name, stream)
+        elif named_pdf or name.lower().endswith(".docx"):
+            kind = "a PDF" if named_pdf else "a Word file"
             raise RefusedError(
-                f"{name} is damaged, or is not a PDF: it lacks a PDF's header. Fetch it again or, "
-                "if it is text, end its name in .txt."
+                f"{name} is damaged, or is not {kind}: it lacks the header of one. Fetch it again "
+                "or, if it is text, end its name in .txt."
             )
-        if is_noise(start):
+        elif is_noise(start):
             raise RefusedError(
-                f"{name} does not look like text. rowmill ask reads PDF, text and Markdown."
+                f"{name} does not look like text. A document is PDF, Word, HTML, text or Markdown."
             )
-        pages = tuple(_read_text(content, encoding).split("\f"))
+        elif _HTML_NAME.search(name) or _HTML.match(
+            start.decode("ascii", "ignore").replace("\0", "")
+        ):
+            from rowmill.formats.documents.html import html_text
+
+            declared = encoding is None and b"charset" in start.lower()
+            markup = (
+                content.start(MAX_CHARACTERS + 1) if declared else _read_text(content, encoding)
+            )
+            _check_length(name, len(markup))
+            text = html_text(markup)
+        else:
+            text = _read_text(content, encoding)
+    _check_length(name, len(text))
+    if not text.strip():
+        raise RefusedError(f"{name} is empty: it has no text.")
+    pages = tuple(unicodedata.normalize("NFC", text).split("\f"))
     return Document(name, pages, numbered=len(pages) > 1)
+
+
+def _refuse_other_kinds(name: str, start: bytes) -> None:
+    for signature, kind in _OTHER_KINDS.items():
+        if start.startswith(signature):
+            raise RefusedError(f"{name} is {kind}. Save it as PDF, .docx or plain text.")
+    if start.startswith(_PICTURES):
+        raise RefusedError(
+            f"{name} is a scan or another picture. To make a PDF with a text layer of it, run: "
+            f'ocrmypdf --image-dpi 300 "{name}" text.pdf'
+        )
+
+
+def _check_length(name: str, characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise RefusedError(
+            f"{name} has more than {MAX_CHARACTERS:,} characters, which is the limit. Ask about a "
+            "part of it."
+        )
 
 
 def _read_text(content: Content, encoding: str | None) -> str:
@@ -69,18 +111,12 @@ def _read_text(content: Content, encoding: str | None) -> str:
     decoded = DecodedText(content, encoding, notes)
     with decoded.open() as stream:
         text = stream.read(MAX_CHARACTERS + 1)
-    if len(text) > MAX_CHARACTERS:
-        raise RefusedError(
-            f"{content.name} has more than {MAX_CHARACTERS:,} characters, which is the "
-            "limit. Ask about a part of it."
-        )
+    _check_length(content.name, len(text))
     text = _NOT_TEXT.sub("", re.sub("\r+\n?", _line_ends, text))
     for number, line in enumerate(text.split("\n"), 1):
         decoded.note_broken(number, line)
     for note in notes.sentences():
         log.warning("%s", note)
-    if not text.strip():
-        raise RefusedError(f"{content.name} is empty: it has no text.")
     return text
 
 
