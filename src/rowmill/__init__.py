@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from rowmill.errors import RowmillError
 
 if TYPE_CHECKING:
+    from rowmill.jobs.apply import apply
     from rowmill.jobs.run import run
     from rowmill.llm import LLM
 
-__all__ = ["LLM", "RowmillError", "run"]
+__all__ = ["LLM", "RowmillError", "apply", "run"]
 
 # Imported on first use: every command and worker imports this package, and start-up counts.
-_HOMES = {"LLM": "rowmill.llm", "run": "rowmill.jobs.run"}
+_HOMES = {"LLM": "rowmill.llm", "apply": "rowmill.jobs.apply", "run": "rowmill.jobs.run"}
 
 
 def __getattr__(name: str) -> Any:

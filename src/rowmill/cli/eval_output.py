@@ -80,7 +80,7 @@ def _calibration(figures: Results) -> list[str]:
 
 def _mistakes(figures: Results) -> list[str]:
     lines = [
-        f"  line {row['line']}: {printable(row['predicted'] or NO_LABEL)} "
+        f"  {row['place']}: {printable(row['predicted'] or NO_LABEL)} "
         f"({_shown(row['probability'])}), not {printable(row['truth'])}: "
         f"{printable(row['text'], 70)}"
         for row in figures["mistakes"][:_SHOWN_MISTAKES]

@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -71,7 +71,14 @@ def check_output(
             f"The rows have {len(fields):,} different fields, and the limit for a table is "
             f"{limits.COLUMNS:,} columns in all. Write .jsonl in place of {path}."
         )
-    flattened = tuple(f"{name}." for name in added) if kind in _TABLES else ()
+    check_names(source, fields, added, spread=kind in _TABLES)
+
+
+def check_names(
+    source: Source | None, fields: Iterable[str], added: Sequence[str], *, spread: bool
+) -> None:
+    """`spread` says that an added object becomes columns, such as parsed.size."""
+    flattened = tuple(f"{name}." for name in added) if spread else ()
     if taken := [name for name in fields if name in added or name.startswith(flattened)]:
         listed = ", ".join(f'"{name}"' for name in taken[:10])
         raise RefusedError(

@@ -6,7 +6,6 @@ import math
 import re
 import struct
 from collections.abc import Iterator
-from decimal import Decimal
 from typing import IO, Any
 
 import pyarrow as pa
@@ -15,21 +14,18 @@ import pyarrow.parquet as pq
 from rowmill.errors import RefusedError
 from rowmill.formats import limits
 from rowmill.formats.content import Content
-from rowmill.formats.decoding import SURROGATE
 from rowmill.formats.header import Columns
-from rowmill.formats.notes import ESCAPED, Notes
+from rowmill.formats.notes import Notes
 from rowmill.formats.protocol import OpenedFile, ReadOptions
 from rowmill.formats.row import Row
+from rowmill.formats.shapes import MIXED, fitted, valid, widened
 from rowmill.formats.table import SpooledTable
-from rowmill.formats.values import Float32s, Number, cell_text, fits_double, utf8
 
 _GROUP_BYTES = 4 << 20
 _BATCH_ROWS = 512
 _BATCH_BYTES = 4 << 20
 _TOO_LONG = f"It is longer than the limit of {limits.ROW_CHARACTERS:,} characters a row."
 _UNCONVERTED = (pa.ArrowException, ValueError, OverflowError, LookupError)
-_DEEPEST = 12  # Readers refuse a deep schema, and a list takes three of its levels.
-_MIXED = ()  # No one type holds the column, so it is text.
 _SIMPLE: dict[type, Any] = {
     str: pa.string(),
     int: pa.int64(),
@@ -150,10 +146,10 @@ def write_parquet(file: IO[bytes], table: SpooledTable, original: Content | None
     shapes: list[Any] = [None] * len(names)
     for group in _groups(table, keys):
         for values in group:
-            shapes = list(map(_widened, shapes, values))
+            shapes = list(map(widened, shapes, values))
     for name, shape in zip(names, shapes, strict=True):
-        fields.append(pa.field(_valid(name, notes), _type(shape)))
-        if shape == _MIXED:
+        fields.append(pa.field(valid(name, notes), _type(shape)))
+        if shape == MIXED:
             notes.add(f'no one type holds all of "{name}", so that column is text.')
     schema = pa.schema(fields, schema.metadata)
     with pq.ParquetWriter(file, schema) as writer:
@@ -168,7 +164,7 @@ def write_parquet(file: IO[bytes], table: SpooledTable, original: Content | None
 
 def _array(shape: Any, cells: tuple[Any, ...], notes: Notes) -> Any:
     if not isinstance(shape, int):
-        return pa.array([_fit(shape, cell, notes) for cell in cells], _type(shape))
+        return pa.array([fitted(shape, cell, notes) for cell in cells], _type(shape))
     # Most releases of pyarrow cannot read a file in which a list of fixed size is null.
     if None in cells:
         notes.add("where a row has no vector, each of its values is NaN.")
@@ -189,47 +185,6 @@ def _groups(table: SpooledTable, keys: list[str]) -> Iterator[list[list[Any]]]:
         yield group
 
 
-def _valid(text: str, notes: Notes) -> str:
-    if text.isascii() or not SURROGATE.search(text):
-        return text
-    notes.add(ESCAPED)
-    return utf8(text).decode("utf-8")
-
-
-def _widened(shape: Any, value: Any, depth: int = 0) -> Any:
-    """A column's shape once it holds `value` too.
-
-    A shape is None before any value, then a tuple of the types that hold every value unchanged,
-    or a list of the items' shape, or a dict of each key's, or the size of a vector.
-    """
-    if value is None or shape == _MIXED:
-        return shape
-    if isinstance(value, Float32s):
-        return value.size if shape in (None, value.size) else _MIXED
-    if isinstance(value, list) and depth < _DEEPEST and isinstance(shape, list | None):
-        inner = shape[0] if shape else None
-        for item in value:
-            inner = _widened(inner, item, depth + 1)
-        return _MIXED if inner == _MIXED else [inner]
-    if isinstance(value, dict) and value and depth < _DEEPEST:
-        if shape is None and not any(map(SURROGATE.search, value)):
-            shape = dict.fromkeys(value)
-        # A struct would give each row the keys of all the others.
-        if isinstance(shape, dict) and shape.keys() == value.keys():
-            shape = {key: _widened(inner, value[key], depth + 1) for key, inner in shape.items()}
-            return _MIXED if _MIXED in shape.values() else shape
-    kinds = _SIMPLE if shape is None else shape if isinstance(shape, tuple) else _MIXED
-    return tuple(kind for kind in kinds if _holds(kind, value))
-
-
-def _holds(kind: type, value: Any) -> bool:
-    if kind is float:
-        return type(value) in (int, float, Number, Decimal) and fits_double(value)
-    if kind is int:
-        return type(value) is int and -(2**63) <= value < 2**63
-    return type(value) is kind and not getattr(value, "tzinfo", None)
-
-
 def _type(shape: Any) -> Any:
     if isinstance(shape, int):
         return pa.list_(pa.float32(), shape)
@@ -238,16 +193,3 @@ def _type(shape: Any) -> Any:
     if isinstance(shape, dict):
         return pa.struct({key: _type(inner) for key, inner in shape.items()})
     return _SIMPLE[shape[0] if shape else str]
-
-
-def _fit(shape: Any, value: Any, notes: Notes) -> Any:
-    """`value` as pyarrow takes it for the shape's type."""
-    if value is None:
-        return None
-    if isinstance(shape, list):
-        return [_fit(shape[0], item, notes) for item in value]
-    if isinstance(shape, dict):
-        return {key: _fit(shape[key], item, notes) for key, item in value.items()}
-    if shape in (_MIXED, (str,)):
-        return _valid(cell_text(value), notes)
-    return float(value) if shape == (float,) else value

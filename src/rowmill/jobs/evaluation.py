@@ -80,9 +80,8 @@ def _run(given: Job, model: str, tests: int) -> dict[str, Any]:
         for verdict, found in zip(verdicts, judged, strict=True):
             if (truth := given.known_answer(verdict, row)) in verdict.labels:
                 predicted, probs = verdict.predicted(fields), fields.get(verdict.probs or "")
-                found.append(
-                    Judged(row.line, text[:200], truth, predicted, probs and probs[predicted])
-                )
+                sure, place = probs and probs[predicted], given.place(row)
+                found.append(Judged(row.line, text[:200], truth, predicted, sure, place))
 
     options = replace(given.options, model=model)
     job = replace(given, options=options, rows=lambda: _tests(given), write=collect)

@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
@@ -107,10 +108,8 @@ class JoinedSource(Source):
                 for row in self._rows_of(file):
                     if not row.fields.keys() <= self._headings.keys():
                         renamed = self._join({key: key for key in row.fields})
-                        row.fields, row.stored, row.shown = (
-                            _renamed(cells, renamed)
-                            for cells in (row.fields, row.stored, row.shown)
-                        )
+                        cells = row.fields, row.stored, row.shown
+                        row.fields, row.stored, row.shown = (_renamed(c, renamed) for c in cells)
                     yield file.name, *_PARTS(row)
                 progress.advance(1)
 
@@ -128,7 +127,7 @@ class JoinedSource(Source):
                 self._documents += 1
                 yield Row(1, {"text": text}, place=place)
         except RowmillError as error:
-            problem = str(error)
+            problem = re.sub(f"^{re.escape(file.name)} ", "It ", str(error))
         if problem is not None:
             self._contents.update(b"unreadable")
             yield Row(1, {}, problem, place=place)

@@ -20,6 +20,7 @@ class Judged:
     truth: str
     predicted: str | None  # None for an error row, which counts as wrong
     probability: float | None  # of the predicted label
+    place: str  # the line in words, with its file if there are several
 
 
 def metrics(verdict: Verdict, rows: Sequence[Judged]) -> dict[str, Any]:

@@ -1,10 +1,10 @@
-"""Progress on standard error: a bar on a terminal, and an occasional line in a log."""
+"""Progress: a bar on a terminal or in a notebook, and an occasional line in a log."""
 
 import datetime
 import logging
 import sys
 import time
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 LOG_SECONDS = 10.0
+NOTEBOOK_SECONDS = 0.25
 
 
 class ProgressBar:
@@ -22,6 +23,8 @@ class ProgressBar:
         self.done = self._done_at_start = done
         self._unit = unit
         self._on_terminal = bar and sys.stderr is not None and sys.stderr.isatty()
+        self._in_notebook = bar and _in_notebook()
+        self._display: Any = None
         self._bar: Progress | None = None
         self._started = self._said = 0.0
 
@@ -30,6 +33,8 @@ class ProgressBar:
 
     def __exit__(self, *_: object) -> None:
         self.hide()
+        if self._display is not None:  # it stays, and says how far the job got
+            self._draw()
 
     def __str__(self) -> str:
         count = f"{self.done:,}/{self.total:,} {self._unit}"
@@ -48,7 +53,11 @@ class ProgressBar:
         now = time.monotonic()
         if not self._started:
             self._started, self._said, self._done_at_start = now, now, self.done
-        if self._on_terminal:
+        if self._in_notebook:
+            if self._display is None or now - self._said >= NOTEBOOK_SECONDS:
+                self._said = now
+                self._draw()
+        elif self._on_terminal:
             self._bar = self._bar or self._open_bar()
             self._bar.update(self._bar.task_ids[0], completed=self.done)
         elif now - self._said >= LOG_SECONDS:
@@ -60,6 +69,15 @@ class ProgressBar:
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
+
+    def _draw(self) -> None:
+        """Plain HTML, which needs no widgets."""
+        bar = f'<progress value="{self.done}" max="{self.total}"></progress> {self}'
+        shown = {"text/html": bar, "text/plain": str(self)}
+        if self._display is None:
+            self._display = sys.modules["IPython.display"].display(shown, raw=True, display_id=True)
+        else:
+            self._display.update(shown, raw=True)
 
     def _open_bar(self) -> "Progress":
         from rich.console import Console
@@ -73,3 +91,9 @@ class ProgressBar:
         bar.add_task("", total=self.total, completed=self.done, pace=self)
         bar.start()
         return bar
+
+
+def _in_notebook() -> bool:
+    """Jupyter, Colab and VS Code run a kernel, which has imported IPython already."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

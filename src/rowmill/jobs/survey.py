@@ -90,7 +90,7 @@ def _check_fields(job: Job, source: Source, survey: Survey) -> None:
 
 
 def _lacks(source: Source, name: str, survey: Survey) -> str:
-    noun = "field" if source.format in ("jsonl", "json") else "column"
+    noun = "field" if source.format in ("jsonl", "json", "dicts") else "column"
     present = ", ".join(map(printable, islice(survey.names, SHOWN_NAMES))) or "none"
     if len(survey.names) > SHOWN_NAMES:
         present += f" and {len(survey.names) - SHOWN_NAMES:,} more"
