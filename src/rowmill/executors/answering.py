@@ -17,21 +17,23 @@ Outcomes = list[tuple[int, Outcome]]  # by key
 
 
 def answer_stream(
-    executor: Executor, assignment: Assignment, items: Iterable[tuple[int, Any]]
+    executor: Executor, assignment: Assignment, items: Iterable[tuple[int, Any] | None]
 ) -> Generator[Outcomes, None, None]:
     """Yields several times a second, whether or not anything has been answered.
 
-    Closing it early cancels what is in flight.
+    A None among the items submits those before it, and yields before any more are taken. Closing
+    it early cancels what is in flight.
     """
     windows, left = _windows(assignment.task, items), 0
     try:
         while True:
+            window = None
             while executor.hungry and (window := next(windows, None)):
                 left += len(window)
                 executor.submit(window, assignment)
-            if not left:
+            if not left and window is None:
                 return
-            answers = executor.events().answers
+            answers = executor.events().answers if left else ()
             left -= len(answers)
             yield [
                 (key, answer if type(answer) is Outcome else _settle(assignment, answer))
@@ -65,20 +67,27 @@ def wait_for_model(executor: Executor) -> None:
         executor.events()
 
 
-def _windows(task: Task, items: Iterable[tuple[int, Any]]) -> Iterator[dict[int, Any]]:
-    """Each is sorted, which puts items with a common prefix side by side, and the shorter first."""
+def _windows(task: Task, items: Iterable[tuple[int, Any] | None]) -> Iterator[dict[int, Any]]:
+    """Each is sorted, which puts items with a common prefix side by side, and the shorter first.
+
+    An empty one stands for a None.
+    """
 
     def ordered() -> dict[int, Any]:
         return dict(sorted(window, key=lambda entry: task.sort_key(entry[1])))
 
     window, size = [], 0
     for entry in items:
-        window.append(entry)
-        size += task.size(entry[1])
-        if len(window) == WINDOW_ITEMS or size >= WINDOW_CHARACTERS:
+        if entry is not None:
+            window.append(entry)
+            size += task.size(entry[1])
+        if window and (entry is None or len(window) == WINDOW_ITEMS or size >= WINDOW_CHARACTERS):
             yield ordered()
             window, size = [], 0
-    yield ordered()
+        if entry is None:
+            yield {}
+    if window:
+        yield ordered()
 
 
 def _settle(assignment: Assignment, answer: Any) -> Outcome:

@@ -10,6 +10,7 @@ from rowmill.formats.row import Row
 from rowmill.formats.source import Source
 from rowmill.jobs.examples import Examples, text_key
 from rowmill.jobs.items import item_of
+from rowmill.jobs.reuse.repeats import Repeats
 from rowmill.options import Options
 from rowmill.tasks.task import Fields, Task
 from rowmill.tasks.verdicts import Verdict
@@ -26,6 +27,7 @@ class Job:
     identity: Callable[[], Mapping[str, Any]]  # what else decides the answers, such as the input
     write: Write | None = None  # by default the row is written, with the task's fields added
     examples: Examples = field(default_factory=Examples)
+    repeats: Repeats = field(default_factory=Repeats)  # the check of the input fills it
 
     @property
     def unit(self) -> str:

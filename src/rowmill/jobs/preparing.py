@@ -1,10 +1,10 @@
 """What a job does before its first row: it fits its questions, or takes the journal's fits."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from rowmill.engine.settings import EngineSettings
@@ -16,12 +16,13 @@ from rowmill.jobs.examples import Examples
 from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
 from rowmill.jobs.model_check import check_model
+from rowmill.jobs.reuse.cache import AnswerCache
 from rowmill.tasks.prompt import TemplateTask
-from rowmill.tasks.questions.asking import is_long
+from rowmill.tasks.questions.asking import Asker, ScoredAsker, is_long
 from rowmill.tasks.questions.fit import Fit
 from rowmill.tasks.questions.fitting import describe, fit_question, fit_written
 from rowmill.tasks.questions.task import QuestionsTask
-from rowmill.tasks.shots import shot_bytes
+from rowmill.tasks.shots import Shot, shot_bytes
 from rowmill.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -34,14 +35,17 @@ def engine_settings(job: Job) -> EngineSettings:
     return replace(job.options.engine_settings(), keep_tokens=kept)
 
 
-def prepare(job: Job, executor: Executor, journal: Journal) -> Mapping[str, Fit]:
+def prepare(
+    job: Job, executor: Executor, journal: Journal, cache: AnswerCache
+) -> Mapping[str, Fit]:
     """A resumed job takes its first run's fits, whatever machine it is on now."""
     check_model(job)
     task, fits = job.task, {}
     if isinstance(task, QuestionsTask) or job.examples.answers:
         if journal.get("fits") is None:
-            lengths = {is_long(item) for item in items_of(job)}
-            fits = fit_task(task, job.examples, executor, lengths, date=journal.date)
+            # A fit that is kept must also serve the rows of later jobs.
+            lengths = {False, True} if cache.lasts else set(map(is_long, items_of(job)))
+            fits = fit_task(task, job.examples, executor, lengths, cache, date=journal.date)
             journal.setdefault("fits", {name: asdict(fit) for name, fit in fits.items()})
         fits = {name: Fit.from_json(data) for name, data in journal.get("fits").items()}
         use_fits(task, fits)
@@ -55,31 +59,43 @@ def prepare(job: Job, executor: Executor, journal: Journal) -> Mapping[str, Fit]
             )
         if not journal.rows:
             check_label_mass(job, items_of(job), executor)
-    for worker in executor.workers:
-        worker.rows = 0  # those were not the job's rows
     return fits
 
 
 def fit_task(
-    task: Task, examples: Examples, executor: Executor, lengths: Collection[bool], **more: Any
+    task: Task,
+    examples: Examples,
+    executor: Executor,
+    lengths: Collection[bool],
+    cache: AnswerCache | None = None,
+    **more: Any,
 ) -> dict[str, Fit]:
     """`lengths` has `is_long` of each state to come. `more` goes to `answer_list`."""
     room = 0
     if examples.answers:
         wait_for_model(executor)
         room = shot_bytes(executor.context)
-        log.info("Learning from the examples.")
     if not isinstance(task, QuestionsTask):
         return {name: fit_written(shots, room) for name, shots in examples.answers.items()}
     measure: Callable[..., Any] = partial(answer_list, executor, **more)
     verdicts = {verdict.name: verdict for verdict in task.verdicts}
+    announce = lru_cache(partial(log.info, "Learning from the examples."))
+
+    def fit(asker: Asker, shots: Sequence[Shot], labels: Sequence[str]) -> Fit:
+        if shots:
+            announce()
+        return fit_question(asker, shots, labels, measure, lengths, task.thinking, room)
+
     fits = {}
     for asker in task.askers:
         name = asker.question.name
-        shots, labels = examples.answers.get(name, ()), verdicts.get(name)
-        fits[name] = fit_question(
-            asker, shots, labels.labels if labels else (), measure, lengths, task.thinking, room
-        )
+        shots = examples.answers.get(name, ())
+        labels = verdicts[name].labels if name in verdicts else ()
+        make = partial(fit, asker, shots, labels)
+        if cache is not None and isinstance(asker, ScoredAsker):
+            fits[name] = cache.fit((asker.wording, sorted(shots), labels, task.thinking), make)
+        else:
+            fits[name] = make()
     return fits
 
 

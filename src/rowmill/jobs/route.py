@@ -4,12 +4,12 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from rowmill.errors import PromptError
-from rowmill.executors.answering import WINDOW_ITEMS, Outcomes, answer_stream
+from rowmill.executors.answering import WINDOW_ITEMS, Outcomes
 from rowmill.executors.executor import Assignment, Executor, backends_of
 from rowmill.formats.output import open_writer
 from rowmill.jobs.checks import MonotonyCheck
@@ -18,6 +18,8 @@ from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
 from rowmill.jobs.preparing import prepare
 from rowmill.jobs.report import Report, rate
+from rowmill.jobs.reuse.answering import Reuser
+from rowmill.jobs.reuse.cache import AnswerCache, open_store
 from rowmill.jobs.sink import Sink
 from rowmill.jobs.summary import count
 from rowmill.jobs.tally import Tally
@@ -50,12 +52,17 @@ class Route:
         check_same_job(journal, job, self._executor)
         if self._resumed:
             log.info("Resuming: %s of %s are done.", f"{self._resumed:,}", count(total))
-        began = time.perf_counter()
-        fits = prepare(job, self._executor, journal)
-        with open_writer(target, job.source, job.added) as writer:
+        with ExitStack() as stack:
+            self._store = stack.enter_context(open_store(job.options))
+            cache = AnswerCache(self._store, job.options, self._executor, journal.date)
+            began = time.perf_counter()
+            fits = prepare(job, self._executor, journal, cache)
+            reuser = cache.reuser(self._assignment, job.repeats)
+            for worker in self._executor.workers:
+                worker.rows = 0  # those were not the job's rows
+            writer = stack.enter_context(open_writer(target, job.source, job.added))
             sink, prepared, announced = Sink(job, journal, writer), time.perf_counter(), False
-            turns = answer_stream(self._executor, self._assignment, self._unfinished())
-            with closing(turns):
+            with closing(reuser.stream(self._unfinished())) as turns:
                 for outcomes in turns:
                     if not announced and (announced := self._executor.started is not None):
                         self._announce()
@@ -63,13 +70,13 @@ class Route:
                     if sink.write_some() and target is None:
                         sys.stdout.flush()
             ended = time.perf_counter()
-            journal.commit()
+            self._commit()
             self._executor.close()
             tally = sink.finish(total)
         for note in writer.notes:
             log.info("%s", note)
         self._monotony.finish()
-        return self._report(tally, fits, began, prepared, ended), tally
+        return self._report(tally, fits, reuser, began, prepared, ended), tally
 
     def _unfinished(self) -> Iterator[tuple[int, Any]]:
         """Bad rows go straight to the journal."""
@@ -95,7 +102,12 @@ class Route:
         self._monotony.watch(outcomes)
         self._watch(outcomes)
         if self._journal.due:
-            self._journal.commit()
+            self._commit()
+
+    def _commit(self) -> None:
+        """The store first, since a resumed job would not give it the journal's rows."""
+        self._store.commit()
+        self._journal.commit()
 
     def _announce(self) -> None:
         backend = backends_of(self._executor)
@@ -104,7 +116,13 @@ class Route:
             log.warning("The finished rows ran on %s, so their last digits may differ.", before)
 
     def _report(
-        self, tally: Tally, fits: Mapping[str, Fit], began: float, prepared: float, ended: float
+        self,
+        tally: Tally,
+        fits: Mapping[str, Fit],
+        reuser: Reuser,
+        began: float,
+        prepared: float,
+        ended: float,
     ) -> Report:
         """Times and tokens are those of this run alone, not of those that it resumes."""
         options, started = self._job.options, self._executor.started
@@ -114,6 +132,8 @@ class Route:
             rows=tally.rows,
             failed_rows=tally.failed,
             resumed_rows=self._resumed,
+            reused_rows=reuser.reused,
+            partly_reused_rows=reuser.partly_reused,
             load_seconds=0.0 if started is None else max(0.0, started - began),
             inference_seconds=seconds,
             rows_per_second=rate(tally.rows - self._resumed, seconds),

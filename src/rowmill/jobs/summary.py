@@ -22,6 +22,7 @@ def summary(report: Report, tally: Tally, destination: str) -> str:
     lines = [f"Wrote {count(tally.rows)} to {destination}."]
     if report.resumed_rows:
         lines.append(f"{report.resumed_rows:,} of them came from the earlier run.")
+    lines += savings(report)
     if report.inference_seconds:
         speed = f"{report.rows_per_second:,.1f} rows/s"
         if report.output_tokens:
@@ -58,6 +59,15 @@ def summary(report: Report, tally: Tally, destination: str) -> str:
         lines.append(f"{count(tally.failed)} failed, and the output says why.")
         lines += [f"  {at}: {printable(error, 300)}" for at, error in tally.errors.items()]
     return "\n".join(lines)
+
+
+def savings(report: Report) -> list[str]:
+    lines = []
+    if report.reused_rows:
+        lines.append(f"{report.reused_rows:,} of them reused an answer, and cost nothing.")
+    if report.partly_reused_rows:
+        lines.append(f"{report.partly_reused_rows:,} of them reused the answers to some questions.")
+    return lines
 
 
 def _labels(counts: LabelCounts) -> list[str]:

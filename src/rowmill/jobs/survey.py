@@ -55,6 +55,7 @@ def _survey(job: Job) -> tuple[Survey, int]:
     """Also counts the rows that could be read at all."""
     survey, readable = Survey(), 0
     names, telling = survey.names, (*job.task.needs, *job.added)
+    note = job.repeats.noter()
     for row in job.rows():
         survey.rows += 1
         if row.problem is None:
@@ -63,11 +64,12 @@ def _survey(job: Job) -> tuple[Survey, int]:
             kept = row.fields if len(names) < KEPT_NAMES else filter(row.key, telling)
             names.update(dict.fromkeys(kept))
         try:
-            job.item(row)
+            note(job.item(row))
         except PromptError as error:
             survey.bad_rows += 1
             if len(survey.problems) < LISTED_ROWS:
                 survey.problems.append(f"{job.place(row)}: {printable(error, 300)}")
+    job.repeats.known = True
     return survey, readable
 
 

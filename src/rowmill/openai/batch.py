@@ -11,6 +11,7 @@ from typing import Any
 from rowmill.declarations import flag
 from rowmill.engine.request import Result
 from rowmill.errors import PromptError, RefusedError
+from rowmill.executors.executor import to_json
 from rowmill.executors.mock_json import example
 from rowmill.formats.output import Writer
 from rowmill.formats.row import Row
@@ -22,7 +23,7 @@ from rowmill.openai import ENDPOINTS, ApiError, Call, Reply
 from rowmill.openai.embeddings import EMBEDDINGS, EmbeddingBody, EmbeddingCall
 from rowmill.openai.endpoints import CHAT, COMPLETION, RESPONSE
 from rowmill.options import Options, group
-from rowmill.tasks.task import Fields, ModelView, Task, Work
+from rowmill.tasks.task import Fields, ModelView, Reusable, Task, Work
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ class BatchTask(Task):
         self._created = calendar.timegm(date.timetuple())
 
     def encode(self, item: Line, row: int) -> Work:
-        key = text_digest(str(row), ascii(item))[:24]
+        key = _key(item, row)
         try:
             if item[0] == EMBEDDINGS:
                 body = EmbeddingBody.read(json.loads(item[1]))
@@ -111,6 +112,28 @@ class BatchTask(Task):
     def failure(self, message: str) -> Fields:
         return {"response": None, "error": {"code": "invalid_request", "message": message}}
 
+    def parts(self) -> Sequence[Reusable]:
+        return [Reusable(("batch", self._model))]
+
+    def content(self, item: Line, row: int) -> str:
+        """A line that samples with no seed of its own gets one from the job's and its row."""
+        body = json.loads(item[1])
+        fixed = (
+            item[0] == EMBEDDINGS or body.get("temperature") == 0 or body.get("seed") is not None
+        )
+        return ascii((item, None if fixed else (self._seed, row)))
+
+    def joined(self, answers: Sequence[str], item: Line, row: int, date: datetime.date) -> str:
+        """Each line has ids of its own, and the job's date."""
+        if (response := json.loads(answers[0])["response"]) is None:
+            return answers[0]
+        other = response["request_id"].removeprefix("req_")
+        fields = json.loads(answers[0].replace(other, _key(item, row)))
+        body = fields["response"]["body"]
+        created = calendar.timegm(date.timetuple())
+        body |= {name: created for name in ("created", "created_at") if name in body}
+        return to_json(fields)
+
 
 class LineWriter:
     """Writes one job's lines, and warns of a `custom_id` that it has seen before."""
@@ -143,6 +166,10 @@ class LineWriter:
                 )
         elif len(self._seen) < MAX_REMEMBERED_IDS:
             self._seen.add(hash(custom_id))
+
+
+def _key(item: Line, row: int) -> str:
+    return text_digest(str(row), ascii(item))[:24]
 
 
 def _call(item: Line, seed: int) -> Call:

@@ -9,7 +9,7 @@ from rowmill.engine.request import Request, Result
 from rowmill.options import Options
 from rowmill.tasks.prompt import row_texts
 from rowmill.tasks.shots import Item
-from rowmill.tasks.task import Fields, ModelView, Task, Work
+from rowmill.tasks.task import Fields, ModelView, Reusable, Task, Work
 from rowmill.text.template import RowTemplate
 
 
@@ -53,3 +53,6 @@ class EmbeddingTask(Task):
 
     def failure(self, message: str) -> Fields:
         return dict.fromkeys(self.fields) | {"error": message}
+
+    def parts(self) -> Sequence[Reusable]:
+        return [Reusable(("embedding", self._template, self._prompt_name, self._max_tokens))]

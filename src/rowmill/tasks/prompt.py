@@ -11,7 +11,7 @@ from rowmill.errors import PromptError, RefusedError
 from rowmill.options import NEW_TOKENS, Options
 from rowmill.tasks.answers import Answers
 from rowmill.tasks.shots import Item, PromptStyle, RowEncoder, Shot
-from rowmill.tasks.task import Fields, ModelView, Task, Unfinished, Work
+from rowmill.tasks.task import Fields, ModelView, Reusable, Task, Unfinished, Work
 from rowmill.tasks.thinking import with_room_to_think, without_thoughts
 from rowmill.text.template import RowTemplate, field_text
 
@@ -159,3 +159,10 @@ class TemplateTask(PromptTask):
     def encode(self, item: Item, row: int) -> Work:
         encoded = self._rows(item)
         return self._work(encoded, row)
+
+    def parts(self) -> Sequence[Reusable]:
+        answers, sampling = self.answers, None if self.answers.scored else self.sampling
+        if answers.n == 1 or callable(answers.pick):  # --reuse refuses a function that has a say
+            answers = replace(answers, pick="first")
+        settings = "prompt", self.template, self.style, self.shots, self._thinking, answers
+        return [Reusable((*settings, sampling), bool(sampling and sampling.temperature))]

@@ -1,6 +1,7 @@
 """What every task provides, and what it may know of the model."""
 
 import datetime
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -75,6 +76,13 @@ class Unfinished(NamedTuple):
     results: Sequence[Result]
 
 
+class Reusable(NamedTuple):
+    """What of an item's answer can be reused on its own, such as one question's."""
+
+    settings: object  # all that decides it but the model and the item: JSON and dataclasses
+    samples: bool = False
+
+
 @dataclass(kw_only=True, eq=False)
 class Task(ABC):
     """It is made by the caller, and pickled to each worker, where it is opened and then used."""
@@ -116,3 +124,25 @@ class Task(ABC):
     def sort_key(self, item: Any) -> Any:
         """Brings items with a common prefix together."""
         return item
+
+    # The rest is for reuse, and runs in the caller. Fields and answers are JSON text.
+
+    def parts(self) -> Sequence[Reusable]:
+        """Asked once the task is fitted. Without any, every item is computed."""
+        return ()
+
+    def content(self, item: Any, row: int) -> str:
+        """Items with the same content have the same answers, unless a part samples."""
+        return ascii(item)
+
+    def narrowed(self, item: Any, parts: Sequence[int]) -> Any:
+        """An item for which only these parts are computed."""
+        return item
+
+    def split(self, fields: str, count: int) -> Sequence[tuple[str, bool]]:
+        """A narrowed item's answer to each of its `count` parts, and whether that is an error."""
+        return [(fields, bool(json.loads(fields)["error"]))]
+
+    def joined(self, answers: Sequence[str], item: Any, row: int, date: datetime.date) -> str:
+        """The item's fields, from an answer to each part, which may be another row's."""
+        return answers[0]

@@ -24,7 +24,7 @@ from rowmill.tasks.questions.wording import (
     Wording,
 )
 from rowmill.tasks.shots import Ids, Item, RowEncoder, Shot, shared_length
-from rowmill.tasks.task import ModelView
+from rowmill.tasks.task import ModelView, Reusable
 from rowmill.tasks.thinking import with_room_to_think, without_thoughts
 
 if TYPE_CHECKING:
@@ -221,6 +221,10 @@ class ScoredAsker:
         total = math.fsum(mass)
         return Decision([share / total for share in mass])
 
+    def part(self, thinking: bool) -> Reusable:
+        fit = replace(self.fit, way="none", examples=0, accuracy=None)  # those only describe it
+        return Reusable(("scored", self.wording, fit, thinking))
+
 
 class WritingAsker:
     """A `text` or `extract` question. `checks` is false for the mock, which follows no schema."""
@@ -265,6 +269,10 @@ class WritingAsker:
         if self.question.fields is not None:
             value = extraction.held_by("\n".join(item), self.question.fields, value)
         return Decision(value, cut=cut)
+
+    def part(self, thinking: bool) -> Reusable:
+        settings = self._form, self.fit.shots, self._sampling, self.question.fields, thinking
+        return Reusable(("written", *settings), self._sampling.temperature > 0)
 
 
 Asker = ScoredAsker | WritingAsker

@@ -1,6 +1,7 @@
 """Several questions of each row, and the three ways in which their answers become fields."""
 
 import datetime
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,11 +15,21 @@ from rowmill.tasks.questions.extraction import answer_schema
 from rowmill.tasks.questions.spec import Question
 from rowmill.tasks.questions.wording import Form, own_wording, spoken_labels, written_prompt
 from rowmill.tasks.shots import Item
-from rowmill.tasks.task import CUT, Fields, ModelView, Task, Work
+from rowmill.tasks.task import CUT, Fields, ModelView, Reusable, Task, Work
 from rowmill.tasks.verdicts import Verdict
 from rowmill.text.template import RowTemplate
 
 EXTRACT_TOKENS = 1024  # a limit reserves nothing, and the schema's bounds end the answer sooner
+_ANSWERS = "_answers"  # the one field of a _Narrowed item
+
+
+class _Narrowed(tuple[str, ...]):
+    """An item that gets only some questions, and gives their answers one by one.
+
+    An answer is a Decision's value, error and cut, and then whether the state was truncated.
+    """
+
+    askers: Sequence[int]
 
 
 def make_asker(state: RowTemplate, question: Question, options: Options) -> Asker:
@@ -74,7 +85,7 @@ class QuestionsTask(Task):
     def encode(self, item: Item, row: int) -> Work:
         """Equal requests, such as those for the state's hidden states, are made once."""
         asked: list[dict[str, Posed] | PromptError] = []
-        for asker in self.askers:
+        for asker in self._askers_of(item):
             try:
                 asked.append(asker.ask(item, row))
             except PromptError as error:
@@ -89,7 +100,7 @@ class QuestionsTask(Task):
         forms = [posed for each in asked if isinstance(each, dict) for posed in each.values()]
         ids = {_content(request): request.id for posed in forms for request in posed.requests}
         by_id, decisions = {result.id: result for result in results}, []
-        for asker, posed in zip(self.askers, asked, strict=True):
+        for asker, posed in zip(self._askers_of(item), asked, strict=True):
             try:
                 if isinstance(posed, PromptError):
                     raise posed
@@ -100,10 +111,42 @@ class QuestionsTask(Task):
                 decisions.append(asker.decide(item, posed, own))
             except PromptError as error:
                 decisions.append(Decision(error=str(error)))
+        if isinstance(item, _Narrowed):
+            cuts = (isinstance(a, dict) and any(p.truncated for p in a.values()) for a in asked)
+            pairs = zip(decisions, cuts, strict=True)
+            return {_ANSWERS: [(d.value, d.error, d.cut, truncated) for d, truncated in pairs]}
         fields = self._fields(decisions)
         if self._truncates:
             fields["truncated"] = any(posed.truncated for posed in forms)
         return fields
+
+    def _askers_of(self, item: Item) -> Sequence[Asker]:
+        return [self.askers[n] for n in item.askers] if isinstance(item, _Narrowed) else self.askers
+
+    def parts(self) -> Sequence[Reusable]:
+        return [asker.part(self.thinking) for asker in self.askers]
+
+    def narrowed(self, item: Item, parts: Sequence[int]) -> Item:
+        narrowed = _Narrowed(item)
+        narrowed.askers = parts
+        return narrowed
+
+    def split(self, fields: str, count: int) -> Sequence[tuple[str, bool]]:
+        """The failure of a whole row is each question's answer, as the object that it is."""
+        found = json.loads(fields)
+        if list(found) != [_ANSWERS]:
+            return [(fields, True)] * count
+        return [(json.dumps(answer), answer[1] is not None) for answer in found[_ANSWERS]]
+
+    def joined(self, answers: Sequence[str], item: Item, row: int, date: datetime.date) -> str:
+        for answer in answers:
+            if answer[0] == "{":
+                return answer
+        found = json.loads(f"[{','.join(answers)}]")
+        fields = self._fields([Decision(*answer[:3]) for answer in found])
+        if self._truncates:
+            fields["truncated"] = any(answer[3] for answer in found)
+        return json.dumps(fields)
 
     def failure(self, message: str) -> Fields:
         return dict.fromkeys(self.fields) | {"error": message}

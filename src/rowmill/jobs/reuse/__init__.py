@@ -1,0 +1,1 @@
+"""Computing an answer once: within a job, and with --reuse from one job to the next."""

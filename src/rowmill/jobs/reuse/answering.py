@@ -1,0 +1,147 @@
+"""Takes items through an executor, but for the answers that are stored or already on their way."""
+
+from collections.abc import Container, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from xxhash import xxh3_128_digest
+
+from rowmill.executors.answering import WINDOW_CHARACTERS, WINDOW_ITEMS, Outcomes, answer_stream
+from rowmill.executors.executor import Assignment, Executor, Outcome
+from rowmill.jobs.reuse.keys import key_of
+from rowmill.jobs.reuse.store import Store
+
+LOOKUP_ROWS = 512
+# The input is read no further while this much waits for the answers of equal rows.
+WAITING_CHARACTERS = 2 * WINDOW_CHARACTERS
+_ROW_CHARACTERS = WINDOW_CHARACTERS // WINDOW_ITEMS  # what any row counts for, beside its text
+
+Entry = tuple[int, Any]  # a row's index, and its item
+
+
+@dataclass(slots=True)
+class _Pending:
+    """A row, until it has an answer to each of the task's parts."""
+
+    index: int
+    item: Any
+    keys: list[bytes]  # of each part
+    answers: list[Any]  # of each part, or None
+    asked: Sequence[int] = ()  # the parts that it computes, for itself and for its equals
+    tokens: Sequence[int] = ()  # the counts of its own Outcome
+
+
+class Reuser:
+    """For one task, once it is fitted. `model` is its `model_key`.
+
+    Only the items that are `looked_up` meet the store, and None stands for all.
+    """
+
+    def __init__(
+        self,
+        executor: Executor,
+        assignment: Assignment,
+        store: Store,
+        model: str,
+        looked_up: Container[Any] | None,
+    ) -> None:
+        self.reused = 0  # rows for which nothing was computed
+        self.partly_reused = 0
+        self._executor = executor
+        self._assignment = assignment
+        self._task = task = assignment.task
+        self._store = store
+        self._looked_up = looked_up
+        self._parts = [(key_of(model, part.settings), part.samples) for part in task.parts()]
+        self._asking: dict[int, _Pending] = {}  # by index
+        self._waiting: dict[bytes, list[_Pending]] = {}  # for each key that is being computed
+        self._waiting_size = 0
+        self._ready: Outcomes = []
+        self._ready_size = 0
+
+    def stream(self, entries: Iterable[Entry]) -> Generator[Outcomes, None, None]:
+        """As `answer_stream`."""
+        wanted = self._to_compute(entries) if self._parts else entries
+        with closing(answer_stream(self._executor, self._assignment, wanted)) as turns:
+            for outcomes in turns:
+                yield self._settle(outcomes)
+        yield self._settle([])
+
+    def _to_compute(self, entries: Iterable[Entry]) -> Iterator[Entry | None]:
+        looked_up, batch, size = self._looked_up, [], 0
+        for entry in entries:
+            if looked_up is None or entry[1] in looked_up:
+                batch.append(entry)
+                size += self._task.size(entry[1])
+            else:
+                yield entry
+            if batch and (entry[0] - batch[0][0] >= LOOKUP_ROWS or size >= WINDOW_CHARACTERS):
+                yield from self._look_up(batch)
+                batch, size = [], 0
+                while (
+                    self._ready_size >= WINDOW_CHARACTERS
+                    or self._waiting_size >= WAITING_CHARACTERS
+                ):
+                    yield None
+        yield from self._look_up(batch)
+
+    def _look_up(self, batch: Sequence[Entry]) -> list[Entry]:
+        """Those that must be computed. It is a list, since no answer may come in between."""
+        keyed = [self._keys(item, index) for index, item in batch]
+        stored, wanted = self._store.get({key for keys in keyed for key in keys}), []
+        for (index, item), keys in zip(batch, keyed, strict=True):
+            row = _Pending(index, item, keys, [*map(stored.get, keys)])
+            if None not in row.answers:
+                self._finish(row)
+                continue
+            for part, key in enumerate(keys):
+                if row.answers[part] is None:
+                    if key not in self._waiting:
+                        row.asked = (*row.asked, part)
+                    self._waiting.setdefault(key, []).append(row)
+            if row.asked:
+                self._asking[index] = row
+                wanted.append((index, self._task.narrowed(item, row.asked)))
+            else:
+                self._waiting_size += _ROW_CHARACTERS + self._task.size(item)
+        return wanted
+
+    def _keys(self, item: Any, index: int) -> list[bytes]:
+        """A sampled answer is drawn from its row's own random stream."""
+        content = self._task.content(item, index).encode()
+        return [
+            xxh3_128_digest(b"%b%d %b" % (settings, index if samples else -1, content))
+            for settings, samples in self._parts
+        ]
+
+    def _settle(self, outcomes: Outcomes) -> Outcomes:
+        asking = self._asking
+        plain = [entry for entry in outcomes if entry[0] not in asking]
+        for index, outcome in outcomes if len(plain) < len(outcomes) else ():
+            if (asker := asking.pop(index, None)) is not None:
+                self._share(asker, outcome)
+        ready, self._ready, self._ready_size = self._ready, [], 0
+        return plain + ready
+
+    def _share(self, asker: _Pending, outcome: Outcome) -> None:
+        asker.tokens = outcome[1:]
+        answers = self._task.split(outcome.fields, len(asker.asked))
+        for part, (answer, failed) in zip(asker.asked, answers, strict=True):
+            key = asker.keys[part]
+            if not failed:
+                self._store.put(key, answer)
+            for row in self._waiting.pop(key):
+                pairs = enumerate(zip(row.keys, row.answers, strict=True))
+                row.answers[next(n for n, pair in pairs if pair == (key, None))] = answer
+                if None not in row.answers:
+                    if not row.asked:
+                        self._waiting_size -= _ROW_CHARACTERS + self._task.size(row.item)
+                    self._finish(row)
+
+    def _finish(self, row: _Pending) -> None:
+        fields = self._task.joined(row.answers, row.item, row.index, self._assignment.date)
+        self._ready.append((row.index, Outcome(fields, *row.tokens)))
+        self._ready_size += _ROW_CHARACTERS + len(fields)
+        self.reused += not row.asked
+        self.partly_reused += 0 < len(row.asked) < len(row.keys)
