@@ -19,7 +19,8 @@ from rowmill.models.architectures import build_network
 from rowmill.models.checkpoint import Checkpoint
 from rowmill.models.config import UnsupportedModelError, end_tokens, read_config
 from rowmill.models.digest import text_digest
-from rowmill.models.hub import locate
+from rowmill.models.gguf.index import GgufIndex, is_gguf, read_index
+from rowmill.models.hub import locate, plain_name
 from rowmill.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -70,6 +71,11 @@ def load_engine(settings: EngineSettings) -> Stepper:
         return load_native(settings)
     if selected.remark:
         log.warning("%s", selected.remark)
+    if is_gguf(locate(settings.model, weights=False)):
+        raise RefusedError(
+            f"{plain_name(settings.model)} is in GGUF format, which the transformers backend does "
+            "not read here. Use --backend cpu or torch, or the model's original safetensors."
+        )
     from rowmill.executors.transformers import load
 
     return load(resolve(settings))
@@ -96,6 +102,8 @@ def load_native(settings: EngineSettings, *, movable: bool = False) -> Engine:
         checkpoint.check_adapter(adapter)
     tokenizer = Tokenizer(folder)
     backend = _backend(settings)
+    if is_gguf(folder):
+        _announce(read_index(folder), settings)
     backend.load(network, checkpoint, [{}, *(adapter.terms for adapter in adapters)])
     named = [f"{name}={a.key}" for name, a in zip(settings.adapters, adapters, strict=True)]
     ends = [*end_tokens(folder), *([] if tokenizer.end_token is None else [tokenizer.end_token])]
@@ -120,8 +128,10 @@ def load_native(settings: EngineSettings, *, movable: bool = False) -> Engine:
 def _select(settings: EngineSettings) -> _Selection:
     if settings.backend is not None:
         return _Selection(settings.backend)
-    config = read_config(locate(settings.model, weights=False))
-    selected = _select_native(settings)
+    folder = locate(settings.model, weights=False)
+    config, selected = read_config(folder), _select_native(settings)
+    if is_gguf(folder):  # only our own engine reads it
+        return selected
     try:
         check_features(build_network(config), selected.backend)
     except UnsupportedModelError as error:
@@ -156,6 +166,13 @@ def _default_precision(backend: str, device: str) -> str:
     from rowmill.backends.torch.devices import default_precision
 
     return default_precision(device)
+
+
+def _announce(index: GgufIndex, settings: EngineSettings) -> None:
+    """What a GGUF file's weights become, and what had to be assumed of it."""
+    for note in index.notes:
+        log.warning("%s: %s", index.label, note)
+    log.info("%s is in %s, and runs in %s.", index.label, index.quantisation, settings.precision)
 
 
 def _checkpoint(settings: EngineSettings, folder: Path, network: Network) -> Checkpoint:

@@ -13,6 +13,8 @@ from rowmill.executors.executor import Executor
 from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
 from rowmill.models.digest import file_digest, text_digest
+from rowmill.models.files import weight_files
+from rowmill.models.gguf.index import is_gguf, read_index
 from rowmill.models.hub import locate, locate_adapter, plain_name
 from rowmill.models.sentence_config import sentence_files
 from rowmill.options import Options, group
@@ -53,6 +55,8 @@ def identity(job: Job) -> dict[str, Any]:
 
 def _model_digest(model: str) -> str:
     folder = locate(model, weights=False)
+    if is_gguf(folder):
+        return read_index(folder).identity or text_digest(*map(file_digest, weight_files(folder)))
     if not Path(model).expanduser().is_dir():
         return folder.name  # the Hub's commit
     return _digest(folder, ("config", "generation_", "tokenizer", "chat_", "special_", "model"))

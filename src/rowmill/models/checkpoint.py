@@ -1,5 +1,6 @@
-"""A folder of safetensors as a source of a network's weights."""
+"""A model's folder, of safetensors or for a GGUF file, as a source of a network's weights."""
 
+from collections.abc import Mapping
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
@@ -7,13 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from rowmill.backends.protocol import Network
+from rowmill.backends.stored import StoredRows
 from rowmill.backends.weights import Floats, Linear, Norm, Part, Table, Vector
 from rowmill.errors import RefusedError
 from rowmill.models.adapter import LoadedAdapter
 from rowmill.models.digest import file_digest, text_digest
 from rowmill.models.files import weight_files
+from rowmill.models.gguf.index import is_gguf, read_index
+from rowmill.models.gguf.tensors import GgufTensor
 from rowmill.models.layout import FileTensor, expected_tensors, match_tensors
-from rowmill.models.tensors import Mxfp4Tensor, list_tensors
+from rowmill.models.tensors import StoredTensor, list_tensors
 
 _COMPARED_ROWS = 1024
 _TIE_ROWS = 256
@@ -30,8 +34,14 @@ class Checkpoint:
         self._network = network
         self._merge = merge
         self._files = weight_files(self._folder)
-        stored = {name: t for file in self._files for name, t in list_tensors(file).items()}
-        self._tensors = match_tensors(network, stored, self._folder)
+        self._tensors: Mapping[str, FileTensor | GgufTensor]
+        if is_gguf(self._folder):
+            from rowmill.models.gguf.layout import match_gguf
+
+            self._tensors = match_gguf(network, read_index(self._folder))
+        else:
+            stored = {name: t for file in self._files for name, t in list_tensors(file).items()}
+            self._tensors = match_tensors(network, stored, self._folder)
         self._transposed: tuple[FileTensor, Floats] | None = None  # the latest such matrix, whole
         self._check_tie()
         if merge:
@@ -64,6 +74,19 @@ class Checkpoint:
                 blocks.append(self._part_rows(weight, part, low, high))
             start, stop = start - part.outputs, stop - part.outputs
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    def stored(self, weight: Linear | Table) -> tuple[StoredRows, ...] | None:
+        """See `StoredSource`. Only a GGUF file has them."""
+        if isinstance(weight, Table) and weight.plus_first_row_of:
+            return None
+        runs: list[StoredRows] = []
+        for part in [weight] if isinstance(weight, Table) else weight.parts:
+            tensor = self._tensors.get(f"{part.name}.weight")
+            own = tensor.stored(weight.scale) if isinstance(tensor, GgufTensor) else None
+            if own is None or (self._merge and part.name in self._merge.terms):
+                return None
+            runs += own
+        return tuple(runs)
 
     def bias(self, weight: Linear | Norm) -> Floats:
         if isinstance(weight, Norm):
@@ -109,16 +132,13 @@ class Checkpoint:
             )
 
     def _part_rows(self, weight: Linear, part: Part, start: int, stop: int) -> Floats:
+        tensor: FileTensor | GgufTensor
         if (place := part.stacked) and place.name in self._tensors:
-            tensor, first, step = (
-                self._tensors[place.name].entry(place.expert),
-                place.first,
-                place.step,
-            )
+            tensor, first, step = self._expert(place.name, place.expert), place.first, place.step
         else:
             tensor, first, step = self._tensors[f"{part.name}.weight"], 0, 1
         low, high = first + start * step, first + (stop - 1) * step + 1
-        if weight.transposed and not isinstance(tensor, Mxfp4Tensor):
+        if weight.transposed and isinstance(tensor, StoredTensor):
             latest = self._transposed
             if latest is None or latest[0] != tensor:
                 latest = self._transposed = (tensor, tensor.read())
@@ -132,9 +152,14 @@ class Checkpoint:
 
     def _part_bias(self, part: Part) -> Floats:
         if (place := part.stacked) and place.name in self._tensors:
-            biases = self._tensors[f"{place.name}_bias"].entry(place.expert).read()
+            biases = self._expert(f"{place.name}_bias", place.expert).read()
             return biases[place.first :: place.step][: part.outputs]
         return self._tensors[f"{part.name}.bias"].read()
+
+    def _expert(self, name: str, expert: int) -> FileTensor:
+        stack = self._tensors[name]
+        assert not isinstance(stack, GgufTensor)  # there, each expert has its own
+        return stack.entry(expert)
 
 
 def _scaled(values: Floats, scale: float) -> Floats:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -17,6 +17,7 @@ from rowmill.models.hub_cache import COMMIT, CachedCommit, cache_root
 log = logging.getLogger(__name__)
 
 _LISTING_SECONDS = 20
+_PIECE_BYTES = 4 * 2**20
 _BUSY = (429, 500, 502, 503, 504)
 _RETRY_SECONDS = (1, 3, 9)  # the waits, unless the Hub asks for longer
 _LONGEST_WAIT_SECONDS = 60
@@ -51,6 +52,18 @@ class Repository:
             if Path(str(path)).parents[name.count("/")].name != commit:
                 raise self._other_commit(commit)
 
+    @contextlib.contextmanager
+    def open(self, path: Path) -> Iterator[IO[bytes]]:
+        """A file of the snapshot, which is read from the Hub in pieces unless the cache has it."""
+        name = path.relative_to(self.snapshot.folder).as_posix()
+        address = f"{self._name}@{self.snapshot.commit}/{name}"
+        hub = huggingface_hub.HfFileSystem(skip_instance_cache=True)
+        remote = partial(hub.open, address, "rb", block_size=_PIECE_BYTES)
+        with self._explained():
+            file: Any = path.open("rb") if path.is_file() else self._request(remote)
+            with file:
+                yield file
+
     def _request(self, send: Callable[[], Reply], *, retry: bool = True) -> Reply:
         with self._explained():
             for seconds in _RETRY_SECONDS if retry else ():
@@ -75,6 +88,8 @@ class Repository:
         name = self._name
         try:
             yield
+        except RefusedError:
+            raise
         except errors.GatedRepoError as error:
             raise RefusedError(
                 f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rowmill.errors import RefusedError
 from rowmill.models.config import read_json
+from rowmill.models.gguf.index import is_gguf, read_index
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -23,8 +24,11 @@ def shard_names(index: Path) -> list[str]:
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """Those of a GGUF model lie elsewhere."""
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
+    if is_gguf(folder):
+        return [Path(file) for file in read_index(folder).files]
     if not (folder / INDEX).is_file():
         raise no_weights(str(folder), (path.name for path in folder.iterdir()))
     shards = [folder / name for name in shard_names(folder / INDEX)]
@@ -52,8 +56,7 @@ def no_config(model: str, names: Iterable[str]) -> RefusedError:
         return RefusedError(
             f"{model} is an adapter. Give it to --adapter, and its base model to --model."
         )
-    if any(name.endswith(".gguf") for name in names):
-        return RefusedError(f"{model} is in GGUF format. Use the original, in safetensors.")
     return RefusedError(
-        f"{model} has no config.json. A model is a Hub id, or a folder that save_pretrained wrote."
+        f"{model} has no config.json. A model is a Hub id, a folder that save_pretrained wrote, "
+        "a .gguf file, or ollama:NAME."
     )

@@ -2,12 +2,16 @@
 
 A Hub id may carry a revision, as in `owner/name@v2`. Without one it means `main`. A branch means
 the commit that the cache has for it, and the Hub's newest only where the cache has none.
+
+A GGUF model is a file, `owner/name:QUANT` or `ollama:NAME`. Its folder is made from its header.
 """
 
+import contextlib
 import logging
 import os
 import re
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,6 +40,8 @@ _COMPANIONS = (
     "chat_template.json",
 )
 _OLDER_TOKENIZER = ("vocab.json", "merges.txt", "added_tokens.json")  # in place of tokenizer.json
+_OLLAMA = "ollama:"
+_QUANT = re.compile(r"\w[\w./+-]{0,255}", re.ASCII)  # or a file's whole name
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _REVISION = re.compile(r"\w[\w.+-]{0,99}(/\w[\w.+-]{0,99}){0,4}")
 # Snapshots in use although the Hub could not confirm them. A start locates its model many times.
@@ -51,16 +57,18 @@ def pin(model: str, revision: str | None = None, *, remote: bool = False) -> str
     """
     if revision is not None:
         model = with_revision(model, revision)
+    if _is_ollama(model):
+        return _pin_ollama(model, remote=remote)
     if not _is_hub_id(model):
         return model
     name, revision = _split(model)
     if snapshot := find_snapshot(name, revision):
-        return f"{name}@{snapshot.commit}"
+        return f"{plain_name(model)}@{snapshot.commit}"
 
     from rowmill.models.download import UnreachableError
 
     try:
-        return f"{name}@{_open(name, revision).snapshot.commit}"
+        return f"{plain_name(model)}@{_open(name, revision).snapshot.commit}"
     except RefusedError as error:
         if not remote and not isinstance(error, UnreachableError):
             raise
@@ -72,10 +80,23 @@ def pin(model: str, revision: str | None = None, *, remote: bool = False) -> str
         return model
 
 
+def _pin_ollama(model: str, *, remote: bool) -> str:
+    from rowmill.models.gguf.ollama import find_ollama
+
+    try:
+        return f"{plain_name(model)}@{find_ollama(model).version}"
+    except RefusedError:
+        if not remote:
+            raise
+        log.warning("This machine cannot read %s, so each that loads it will use its own.", model)
+        return model
+
+
 def with_revision(model: str, revision: str) -> str:
     if not _is_hub_id(model):
+        kind = "Ollama's, whose tag says which" if _is_ollama(model) else "a path"
         raise RefusedError(
-            f"--revision is for a model on the Hub, and {model!r:.200} is a path. "
+            f"--revision is for a model on the Hub, and {model!r:.200} is {kind}. "
             "Leave it out, or give the model's Hub id (owner/name)."
         )
     name, at, carried = model.partition("@")
@@ -86,7 +107,7 @@ def with_revision(model: str, revision: str) -> str:
 
 def plain_name(model: str) -> str:
     """The name without its revision, for messages and reports."""
-    return model.partition("@")[0] if _is_hub_id(model) else model
+    return model.partition("@")[0] if _is_hub_id(model) or _is_ollama(model) else model
 
 
 def locate(model: str | Path, *, weights: bool = True, embeds: bool = False) -> Path:
@@ -94,7 +115,16 @@ def locate(model: str | Path, *, weights: bool = True, embeds: bool = False) -> 
 
     `embeds` says that it matters whether even a decoder has sentence-transformers' files.
     """
+    if folder := _local_gguf(model):
+        return folder
+    if quant := _quant(model):
+        from rowmill.models.gguf.on_hub import locate_on_hub
+
+        name, revision = _split(str(model))
+        connect = partial(_repository, name, revision)
+        return locate_on_hub(name, quant, revision, connect, weights=weights)
     if folder := _local_folder(model):
+        _refuse_gguf_folder(folder)
         if not (folder / CONFIG).is_file():
             raise files.no_config(str(folder), (path.name for path in folder.iterdir()))
         check_kind(str(folder), read_config(folder))
@@ -111,6 +141,7 @@ def locate(model: str | Path, *, weights: bool = True, embeds: bool = False) -> 
 
     repository = _open(name, revision)
     folder = repository.snapshot.folder
+    _refuse_gguf_repository(repository)
     if CONFIG not in repository.names:
         raise files.no_config(name, repository.names)
     check_kind(name, read_config(folder))
@@ -124,13 +155,23 @@ def locate(model: str | Path, *, weights: bool = True, embeds: bool = False) -> 
 
 def on_disk(model: str | Path) -> Path | None:
     """The folder of a model whose config is on this machine. It never asks the Hub."""
-    folder = _local_folder(model)
+    if quant := _quant(model):
+        from rowmill.models.gguf.on_hub import cached_on_hub
+
+        name, revision = _split(str(model))
+        return cached_on_hub(name, quant, revision)
+    folder = _local_gguf(model) or _local_folder(model)
     if not folder and (cached := _snapshot(model)):
         folder = cached.folder
     return folder if folder and (folder / CONFIG).is_file() else None
 
 
 def locate_adapter(adapter: str | Path) -> Path:
+    if _quant(adapter) or _is_ollama(str(adapter)) or str(adapter).lower().endswith(".gguf"):
+        raise RefusedError(
+            f"{adapter} is in GGUF format, and --adapter takes only PEFT's. Give the folder or Hub "
+            f"id that it was converted from, which has an {ADAPTER_CONFIG}."
+        )
     if folder := _local_folder(adapter):
         _check_adapter_files(str(folder), {path.name for path in folder.iterdir()})
         return folder
@@ -144,12 +185,17 @@ def locate_adapter(adapter: str | Path) -> Path:
     return repository.snapshot.folder
 
 
-def _open(name: str, revision: str) -> "Repository":
-    """The commit that a revision means here, with its config fetched."""
+def _repository(name: str, revision: str) -> "Repository":
+    """The commit that a revision means here."""
     from rowmill.models.download import Repository
 
     cached = find_snapshot(name, revision)
-    repository = Repository(name, cached.commit if cached else revision)
+    return Repository(name, cached.commit if cached else revision)
+
+
+def _open(name: str, revision: str) -> "Repository":
+    """With its config fetched."""
+    repository = _repository(name, revision)
     repository.fetch({CONFIG, ADAPTER_CONFIG} & repository.names)
     repository.snapshot.add_ref(revision)
     return repository
@@ -179,6 +225,7 @@ def _completed(cached: CachedCommit, embeds: bool) -> Path:
         log.info("The Hub did not list the files of %s: using those in the cache.", cached.name)
         _unconfirmed.add(cached.folder)
     else:
+        _refuse_gguf_repository(repository)
         _fetch_companions(repository)
     return cached.folder
 
@@ -233,6 +280,49 @@ def _check_adapter_files(adapter: str, names: set[str]) -> None:
         raise RefusedError(f"{adapter} has no {ADAPTER_WEIGHTS}. Download its weights.")
 
 
+def _local_gguf(given: str | Path) -> Path | None:
+    """The folder that stands for a GGUF file on this machine. None for any other kind of model."""
+    text = os.path.expanduser(str(given))  # noqa: PTH111 (Path's raises on an unknown user)
+    if isinstance(given, str) and _is_ollama(text):
+        from rowmill.models.gguf.ollama import find_ollama
+
+        return find_ollama(text).folder()
+    named = text.lower().endswith(".gguf") and not _quant(given)
+    if os.path.isdir(text) or not (named or _starts_as_gguf(text)):  # noqa: PTH112
+        return None
+    from rowmill.models.gguf.folder import of_file
+
+    return of_file(Path(os.path.abspath(text)))  # noqa: PTH100 (a link keeps its own name)
+
+
+def _starts_as_gguf(path: str) -> bool:
+    """Ollama's blobs have no extension."""
+    with contextlib.suppress(OSError, ValueError):
+        if Path(path).is_file():
+            with Path(path).open("rb") as file:
+                return file.read(4) == b"GGUF"
+    return False
+
+
+def _refuse_gguf_folder(folder: Path) -> None:
+    if not _has_weights(folder) and (found := sorted(folder.glob("*.gguf"), key=_projectors_last)):
+        raise RefusedError(
+            f"{folder} is a folder of GGUF files. Give one of them, as in --model {found[0]}."
+        )
+
+
+def _projectors_last(path: Path) -> tuple[bool, str]:
+    return "mmproj" in path.name.lower(), path.name
+
+
+def _refuse_gguf_repository(repository: "Repository") -> None:
+    name, names = repository.snapshot.name, repository.names
+    if not {files.WEIGHTS, files.INDEX} & names and any(n.endswith(".gguf") for n in names):
+        from rowmill.models.gguf.on_hub import offer
+
+        raise RefusedError(f"{name} is a repository of GGUF files. {offer(name, names)}")
+
+
 def _local_folder(given: str | Path) -> Path | None:
     """None for what can only be a Hub id."""
     text = str(given)
@@ -240,7 +330,9 @@ def _local_folder(given: str | Path) -> Path | None:
     if text and os.path.isdir(path):  # noqa: PTH112 (Path's raises on a name that is too long)
         return path
     if os.path.isfile(path):  # noqa: PTH113
-        raise RefusedError(f"{path} is a file. Give the folder that holds the config and weights.")
+        raise RefusedError(
+            f"{path} is a file. Give a GGUF file, or the folder that holds the config and weights."
+        )
     if isinstance(given, Path) or not _is_hub_id(text):
         raise RefusedError(
             f"There is no folder {text!r:.200}, and it is not a Hub id (owner/name)."
@@ -249,14 +341,28 @@ def _local_folder(given: str | Path) -> Path | None:
 
 
 def _is_hub_id(text: str) -> bool:
-    name = text.partition("@")[0]
+    name, colon, quant = text.partition("@")[0].partition(":")
     spelled = _HUB_ID.fullmatch(name) and "--" not in name and ".." not in name
+    if colon and not ("/" in name and _QUANT.fullmatch(quant)):  # C:model is a path
+        return False
     return bool(spelled) and not os.path.exists(text)  # noqa: PTH110 (as above)
 
 
+def _is_ollama(text: str) -> bool:
+    return text.lower().startswith(_OLLAMA)
+
+
+def _quant(model: str | Path) -> str | None:
+    """What follows the colon in a Hub id."""
+    if isinstance(model, Path) or not _is_hub_id(model):
+        return None
+    return model.partition("@")[0].partition(":")[2] or None
+
+
 def _split(model: str) -> tuple[str, str]:
-    """A Hub id's name and revision."""
+    """A Hub id's repository and revision."""
     name, at, revision = model.partition("@")
+    name = name.partition(":")[0]
     if at and not _REVISION.fullmatch(revision):
         raise RefusedError(
             f"{revision!r:.200} cannot be a revision of {name}. Give a branch, a tag or a commit."

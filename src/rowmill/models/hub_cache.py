@@ -52,8 +52,14 @@ class CachedCommit:
                 (self._absences / file).parent.mkdir(parents=True, exist_ok=True)
                 (self._absences / file).touch()
 
-    def add_ref(self, revision: str) -> None:
-        """Record that a branch or a tag means this commit, unless the cache knows it already."""
+    def add_ref(self, revision: str, *, empty: bool = False) -> None:
+        """Record that a branch or a tag means this commit, unless the cache knows it already.
+
+        With `empty` it does so even if none of the commit's files is there yet.
+        """
+        if empty:
+            with contextlib.suppress(OSError):
+                self.folder.mkdir(parents=True, exist_ok=True)
         # To `hf cache`, a ref with no snapshot makes the whole repository corrupt.
         if find_snapshot(self.name, revision) or not self.folder.is_dir():
             return

@@ -70,7 +70,7 @@ class StoredTensor:
         except OSError as error:
             raise RefusedError(f"{self.path} cannot be read: {error.strerror}.") from error
         if count != stored.nbytes:
-            raise _damaged(self.path, f"it ends inside {self.name}")
+            raise damaged(self.path, f"it ends inside {self.name}")
         return stored
 
 
@@ -103,7 +103,7 @@ class Mxfp4Tensor:
 
 def _finite(tensor: StoredTensor, values: Floats) -> Floats:
     if not np.isfinite(values).all():
-        raise _damaged(tensor.path, f"{tensor.name} holds NaN or infinity")
+        raise damaged(tensor.path, f"{tensor.name} holds NaN or infinity")
     return values
 
 
@@ -120,7 +120,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
                 )
             length = int.from_bytes(opening[:8], "little")
             if not 2 <= length <= min(size - 8, MAX_HEADER_BYTES):
-                raise _damaged(path, "it has no whole safetensors header")
+                raise damaged(path, "it has no whole safetensors header")
             file.seek(8)
             text = file.read(length)
     except OSError as error:
@@ -130,9 +130,9 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
         tensors = {name: _parse(path, name, entry, 8 + length) for name, entry in entries.items()}
         end = 8 + length + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise _damaged(path, "its header cannot be understood") from error
+        raise damaged(path, "its header cannot be understood") from error
     if end > size:
-        raise _damaged(path, f"it was cut off at {size:,} of {end:,} bytes")
+        raise damaged(path, f"it was cut off at {size:,} of {end:,} bytes")
     return tensors
 
 
@@ -146,5 +146,5 @@ def _parse(path: Path, name: str, entry: Any, data_start: int) -> StoredTensor:
     return StoredTensor(path, name, dtype, shape, data_start + begin)
 
 
-def _damaged(path: Path, how: str) -> RefusedError:
+def damaged(path: Path | str, how: str) -> RefusedError:
     return RefusedError(f"{path} is damaged: {how}. Delete it and download it again.")

@@ -1,0 +1,53 @@
+"""The file that marks a folder as a GGUF model's, and says where its tensors are."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from rowmill.errors import RefusedError
+from rowmill.models.config import read_json
+
+INDEX = "gguf.json"
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    file: int  # its place in `GgufIndex.files`
+    type: str  # ggml's name for it
+    shape: tuple[int, ...]  # as NumPy orders it, which is the reverse of GGUF
+    offset: int  # of its first byte in the file
+    size: int  # in bytes
+
+
+@dataclass(frozen=True)
+class GgufIndex:
+    label: str  # what messages call the model
+    files: tuple[str, ...]
+    identity: str | None  # of the files' contents, where their source states one
+    architecture: str
+    quantisation: str  # such as Q4_K_M
+    tensors: Mapping[str, TensorEntry]
+    notes: tuple[str, ...]  # what had to be assumed
+    derived: tuple[str, ...]  # the folder's other files
+
+    def text(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def is_gguf(folder: Path) -> bool:
+    return (folder / INDEX).is_file()
+
+
+def read_index(folder: Path) -> GgufIndex:
+    values = read_json(folder / INDEX)
+    try:
+        tensors = {
+            name: TensorEntry(**entry | {"shape": tuple(entry["shape"])})
+            for name, entry in values["tensors"].items()
+        }
+        lists = {name: tuple(values[name]) for name in ("files", "notes", "derived")}
+        values.update(lists, tensors=tensors)
+        return GgufIndex(**values)
+    except (TypeError, KeyError, AttributeError) as error:
+        raise RefusedError(f"{folder / INDEX} is damaged. Delete its folder.") from error
