@@ -82,9 +82,55 @@ def test_an_ambiguous_table_names_the_flag_that_settles_it(
     assert fields(tmp_path / "in.csv", **flags)[0]["review"] == first
 
 
-def test_a_value_that_equals_the_field_name_never_drops_the_rows_above_it(tmp_path):
-    with pytest.raises(RefusedError, match="--header-row"):
-        read(tmp_path / "in.csv", "id,kind\n1,post\n2,review\n3,post\n")
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,kind\n1,post\n2,review\n3,post\n",
+        "id,text,kind\n1,Loved it,\n2,Hated it,review\n3,Fine,post\n",
+        "id,kind\n1,post\n\n2,review\n3,post\n",
+        "text,kind\nLoved it,post\n\nHated it,review\nFine,post\n",
+        ",text,kind\n0,Hated it,review\n1,Fine,post\n",
+    ],
+)
+def test_a_value_that_equals_the_field_name_never_drops_the_rows_above_it(tmp_path, content):
+    with pytest.raises(RefusedError, match=r'no column "review". It has: .*kind.*--header-row'):
+        read(tmp_path / "in.csv", content)
+
+
+@pytest.mark.parametrize("content", ["1,good\n2,bad\n", "good,yes\nfine,yes\n", "I like it.\nNo\n"])
+def test_a_table_with_no_header_is_refused_where_the_job_names_no_field(tmp_path, content):
+    with pytest.raises(RefusedError, match="--header-row 0"):
+        read(tmp_path / "in.csv", content, needs=())
+
+
+@pytest.mark.parametrize(
+    ("content", "first"),
+    [
+        (",words\n0,good\n1,bad\n", {"column_1": "0", "words": "good"}),
+        ("text\ngood, cheap\nbad, slow\n", {"text": "good, cheap"}),
+        ("town,2023,1,2\nAshby,5,6,7\n", {"town": "Ashby", "2023": "5", "1": "6", "2": "7"}),
+        (
+            '"text"\t"n"\n"a"\t"good"\t5\n"b"\t"bad"\t1\n',
+            {"column_1": "a", "text": "good", "n": "5"},
+        ),
+        ('"words"\n"1","good"\n"2","bad"\n', {"column_1": "1", "words": "good"}),
+        ('"March"\n"id","words"\n"1","good"\n', {"id": "1", "words": "good"}),
+    ],
+)
+def test_a_short_or_odd_header_is_still_the_header(tmp_path, content, first):
+    assert fields(tmp_path / "in.csv", content, needs=())[0] == first
+
+
+def test_a_comma_too_many_in_every_row_is_not_taken_for_row_names(tmp_path):
+    rows, _ = read(tmp_path / "in.csv", "id,review\n1,good,cheap\n2,bad,slow\n")
+    assert [bool(row.problem) for row in rows] == [True, True]
+
+
+def test_a_backslash_escapes_a_quotation_mark_where_the_row_needs_it_to(tmp_path):
+    cells = [r'"40\" in C:\tv"', r'"\"a\", b"', '"x\n\\"y\\""', r'"a 40\", b"', r'"C:\dir\"']
+    rows = fields(tmp_path / "in.csv", "review,n\n" + "".join(f"{cell},1\n" for cell in cells))
+    expected = [r'40" in C:\tv', '"a", b', 'x\n"y"', 'a 40", b', "C:\\dir\\"]
+    assert [row["review"] for row in rows] == expected
 
 
 def test_two_columns_that_could_be_the_field_are_refused(tmp_path):

@@ -30,6 +30,10 @@ COLUMNS = {
         '"1970-01-01T01:00:00.000000001+01:00"',
     ),
     "nanos": (pa.array([[1000], []], pa.list_(NANO)), '["1970-01-01T00:00:00.000001"]'),
+    "inner": (
+        pa.array([{"t": 1}, None], pa.struct({"t": ZONED})),
+        '{"t": "1970-01-01T01:00:00.000000001+01:00"}',
+    ),
     "blob": (pa.array([b"\xff\0", None]), '"/wA="'),
     "kind": (pa.array(["a", "b"]).dictionary_encode(), '"a"'),
     "nested": (pa.array([{"a": [1, None]}, None]), '{"a": [1, null]}'),

@@ -48,7 +48,17 @@ def test_short_western_text_is_read_and_its_encoding_is_spelled_as_in_journals(t
             assert source.reading["encoding"] == encoding
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("Хороший", "cp1251"), ("とても良い", "cp932")])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Хороший", "cp1251"),
+        ("Это не то", "cp1251"),
+        ("とても良い", "cp932"),
+        ("非常好用", "big5"),
+        ("działa", "cp1250"),
+        ("très schön", "cp850"),
+    ],
+)
 def test_another_script_is_refused_until_its_encoding_is_named(tmp_path, text, encoding):
     with pytest.raises(RefusedError, match="--encoding"):
         read(tmp_path / "in.csv", f"id,review\n1,{text}\n".encode(encoding))

@@ -2,7 +2,10 @@
 
 import csv
 import datetime
+import errno
 import json
+import re
+import tempfile
 from pathlib import Path
 
 import openpyxl
@@ -117,3 +120,28 @@ def test_embed_takes_a_folder(tmp_path_factory):
     assert main(["embed", "d", "-o", str(OUT), "--model", str(model), "--threads", "1"]) == 0
     found = [(row["source"], len(row["embedding"])) for row in read_rows(OUT)]
     assert found == [("d/a.csv", HIDDEN), ("d/a.csv", HIDDEN), ("d/b.jsonl", HIDDEN)]
+
+
+def fail(number):
+    def raising(*_, **__):
+        raise OSError(number, "It failed")
+
+    return raising
+
+
+def test_a_full_temporary_folder_is_named(monkeypatch):
+    monkeypatch.setattr("pickle.dumps", fail(errno.ENOSPC))
+    with pytest.raises(RefusedError, match=f"temporary folder {re.escape(tempfile.gettempdir())}"):
+        rows_of("d")
+
+
+def test_a_report_that_cannot_be_written_is_refused_before_the_work(monkeypatch):
+    monkeypatch.setattr(Path, "touch", fail(errno.EACCES))
+    with pytest.raises(RefusedError, match=r"Cannot write report\.json"):
+        rowmill.run("d", mock=True, report="report.json")
+
+
+def test_the_mock_says_which_file_it_replaces(caplog):
+    Path("real.csv").touch()
+    rowmill.run("d", "real.csv", mock=True)
+    assert "real.csv exists, and will be replaced" in caplog.text

@@ -22,7 +22,14 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 SURROGATE = re.compile("[\ud800-\udfff]")
-_HIGH_RUN = re.compile(rb"[\x80-\xff]{4,}")
+# What other encodings make of Windows-1252, and Western text hardly has.
+_UNWESTERN = re.compile(
+    rb"[\x80-\xff]{4,}|(?<![A-Za-z\xc0-\xff])[\xc0-\xff]{2,3}(?![A-Za-z\xc0-\xff])"  # only accents
+    rb"|(?<=[a-z])[\x8a\x8c\x8e\xc0-\xd6\xd8-\xde]"  # a capital inside a word
+    rb"|(?<=[A-Za-z\xc0-\xff])[\x82\x84\x86\x87\x94\xa1-\xa5\xa7\xb1\xb3\xb6\xb9\xbc-\xbf]"
+    rb"(?=[a-z\xc0-\xff])"  # a sign inside a word
+    rb"|[\x83\x88\x98\xa6\xaf\xb8]|\x82[\x80-\xff]"  # signs that nobody types
+)
 # A sample of UTF-16 that ends in the middle of an emoji would not decode.
 _SURROGATES_AT_END = re.compile(rb"(?s)(?:[\xd8-\xdf].|.[\xd8-\xdf])++\Z")
 _CONTROLS = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c]")
@@ -114,9 +121,8 @@ class DecodedText:
         if good >= bad:
             return "utf-8"
         data = sample.encode("utf-8", "surrogateescape")
-        # Western text has an accent here and there. Other scripts have whole words of high bytes.
-        in_words = sum(map(len, _HIGH_RUN.findall(data)))
-        western = 2 * in_words <= len(data) - len(data.decode("ascii", "ignore"))
+        odd = sum(map(len, _UNWESTERN.findall(data)))
+        western = 3 * odd <= len(data) - len(data.decode("ascii", "ignore"))
         if western and 20 * good > bad:
             return "utf-8"
         if western and _best_of(data, "cp1252"):
@@ -128,7 +134,7 @@ class DecodedText:
         raise RefusedError(
             f"{self.name} is not UTF-8, and does not look like Windows-1252. Save it as "
             "UTF-8, or name its encoding: --encoding cp1251 (Cyrillic), gbk (Chinese), "
-            "cp932 (Japanese), cp949 (Korean), cp1252 (Western)..."
+            "cp932 (Japanese), cp949 (Korean), cp1250 (Central European), cp1252 (Western)..."
         )
 
 

@@ -8,12 +8,13 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import IO
 
 from rowmill.errors import RefusedError
 from rowmill.formats import limits
 from rowmill.formats.decoding import SURROGATE, DecodedText
-from rowmill.formats.header import SAMPLE_ROWS, Columns, Record, check_rows_above, likely_header
+from rowmill.formats.header import SAMPLE_ROWS, Columns, Record, check_header, likely_header
 from rowmill.formats.notes import BLANK, ESCAPED, Notes
 from rowmill.formats.protocol import OpenedFile, ReadOptions
 from rowmill.formats.row import RAW, Row, unused_name
@@ -24,6 +25,7 @@ from rowmill.formats.values import cell_text
 _NO_DELIMITER = "\ufdd0"
 _NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
 _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*(?:\r\n?|\n)', re.IGNORECASE)
+_PLAIN_BACKSLASH = re.compile(r'\\(?!\\?")')
 _SHORT = "fewer cells than the header has. The last columns are left empty."
 _JOINED = (
     "a quoted cell runs over lines that each look like a whole row. "
@@ -38,6 +40,7 @@ _GUARDED = "the model's text begins like a formula, so it has a ' in front."
 class _Dialect:
     delimiter: str
     spaced: bool = False  # A space follows each delimiter.
+    row_names: bool = False  # As R writes them: in a first column that the header has no cell for.
 
 
 def _records(
@@ -62,9 +65,18 @@ def _records(
                 return
             yield line
 
+    def attempt(line: str, escaped: bool) -> tuple[Record | None, list[str]]:
+        """Also gives the lines that it looked at. All but the first are put back."""
+        nonlocal credit
+        taken = [line]
+        record = _quoted(feed(taken), taken, number, dialect, width, notes, escaped)
+        put_back.extendleft(reversed(taken[1:]))
+        credit -= sum(map(len, taken))
+        return record, taken
+
     while line := next_line():
         credit += 4 * len(line)
-        taken, text = [line], line.rstrip("\r\n")
+        text = line.rstrip("\r\n")
         if len(text) > most:
             yield Record(number, [], limits.TOO_LONG, text[: limits.KEPT_CHARACTERS])
         elif '"' not in line:
@@ -72,28 +84,40 @@ def _records(
             if dialect.spaced:
                 cells[1:] = [cell.lstrip(" ") for cell in cells[1:]]
             yield Record(number, cells, None, text)
-        elif record := _quoted(feed(taken), taken, number, dialect, width, notes):
-            yield record
-            number += len(taken) - 1
         else:
-            put_back.extendleft(reversed(taken[1:]))
-            credit -= sum(map(len, taken))
-            yield _misquoted(text, number, dialect, width, notes)
+            record, taken = attempt(line, escaped=False)
+            if not (record and width in (0, len(record.cells))) and '\\"' in "".join(taken):
+                other, more = attempt(line, escaped=True)
+                if other and width in (0, len(other.cells)):
+                    notes.at(number, '\\" is read as a quotation mark.')
+                    record, taken = other, more
+            yield record or _misquoted(text, number, dialect, width, notes)
+            for _ in taken[1:] if record else ():
+                credit, number = credit + 4 * len(put_back.popleft()), number + 1
         number += 1
 
 
 def _quoted(
-    feed: Iterator[str], taken: list[str], number: int, dialect: _Dialect, width: int, notes: Notes
+    feed: Iterator[str],
+    taken: list[str],
+    number: int,
+    dialect: _Dialect,
+    width: int,
+    notes: Notes,
+    escaped: bool,
 ) -> Record | None:
     """One record, by the csv module's rules. `taken` holds each line that `feed` has given."""
-    mark = dialect.delimiter
+    mark, escape = dialect.delimiter, "\\" if escaped else None
+    if escaped:  # The module would also drop the backslashes of C:\dir, so those are doubled.
+        feed = (_PLAIN_BACKSLASH.sub(r"\\\\", line) for line in feed)
+    reader = partial(csv.reader, delimiter=mark, skipinitialspace=dialect.spaced, strict=True)
     try:
-        cells = next(csv.reader(feed, delimiter=mark, skipinitialspace=dialect.spaced, strict=True))
+        cells = next(reader(feed, escapechar=escape))
     except csv.Error:
         # The csv module takes no space after a closing mark.
         cells, strays = _split_loosely("".join(taken).rstrip("\r\n"), dialect)
         spills = len(taken) > 1 and len(cells) != width
-        if strays or spills or sum(map(len, taken)) > limits.ROW_CHARACTERS:
+        if escaped or strays or spills or sum(map(len, taken)) > limits.ROW_CHARACTERS:
             return None
     whole_rows = (line.count(mark) == width - 1 or line.isspace() for line in taken)
     if len(taken) > 1 and width > 1 and all(whole_rows):
@@ -157,7 +181,10 @@ def _trial(text: DecodedText, delimiter: str, options: ReadOptions, spaced: bool
     lines = text.lines() if options.header_row else io.StringIO(text.head, newline="")
     records = _records(itertools.islice(lines, first - 1, None), dialect, Notes(""), first)
     sample = list(itertools.islice(records, SAMPLE_ROWS if not options.header_row else 10))
-    if options.header_row is None:
+    if options.header_row != 0 and _has_row_names(sample, delimiter, options):
+        dialect, sample[0].cells = _Dialect(delimiter, spaced, True), ["", *sample[0].cells]
+        header: Record | None = sample[0]
+    elif options.header_row is None:
         header = likely_header(sample, options.needs)
     else:
         header = next((record for record in sample if record.span), None)
@@ -170,6 +197,20 @@ def _trial(text: DecodedText, delimiter: str, options: ReadOptions, spaced: bool
     fitting = sum(len(record.cells) == len(header.cells) for record in below)
     fit = fitting / len(below) if below else 1.0
     return _Guess(dialect, sample, header, header.matches(options.needs), fit)
+
+
+def _has_row_names(sample: list[Record], delimiter: str, options: ReadOptions) -> bool:
+    """Commas in text, or a title, also make the first line short, so more is asked."""
+    rows = [record.cells for record in sample[1:SAMPLE_ROWS] if record.span]
+    if len(rows) > 1 and len(rows[-1]) < len(rows[0]):
+        rows.pop()  # The sample may end inside it.
+    if {len(cells) for cells in rows} != {len(sample[0].cells) + 1 if sample else 0}:
+        return False
+    names, quoted = {cells[0] for cells in rows}, all(r.stored[:1] in '"' for r in sample)
+    if len(names) < len(rows) or not (quoted or delimiter == "\t") or not any(c[-1] for c in rows):
+        return False
+    named = len(rows[0]) > 2 and (sample[0].matches(options.needs) if options.needs else quoted)
+    return sample[0].span > 0 and (all(map(str.isdecimal, names)) or bool(named))
 
 
 def _best_trials(text: DecodedText, options: ReadOptions, usual: str) -> list[_Guess]:
@@ -242,7 +283,10 @@ def open_delimited(text: DecodedText, kind: str, options: ReadOptions, notes: No
         if options.header_row:
             lines = itertools.islice(text.lines(), first - 1)
             above = [Record(number, [line[:80]]) for number, line in enumerate(lines, 1)]
-        check_rows_above(text.name, header, above, notes, guessed=options.header_row is None)
+        if dialect.row_names:
+            notes.add("the header is one cell short, so the first column is read as row names.")
+            header.cells.insert(0, "")
+        check_header(text.name, header, above, options, notes)
         names, span = header.cells, header.span
     columns, width = Columns(text.name, names, options.needs, notes), len(names)
 

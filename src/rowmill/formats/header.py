@@ -1,5 +1,6 @@
 """The header of a table: which row it is, and what its columns are called."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,11 +8,16 @@ from typing import Any
 
 from rowmill.errors import RefusedError
 from rowmill.formats import limits
-from rowmill.formats.notes import Notes
+from rowmill.formats.notes import Notes, visible
+from rowmill.formats.protocol import ReadOptions
 from rowmill.formats.row import spellings, unused_name
 from rowmill.formats.values import cell_text
 
 SAMPLE_ROWS = 100
+_USUAL = ["id", "text", "review", "label", "name", "title", "body", "comment", "message", "content"]
+_USUAL += ["tweet", "sentence", "question", "description", "subject", "feedback", "date", "email"]
+# A number but for a year, a date, or a sentence that is no question.
+_VALUE = re.compile(r"(?s)(?!(?:19|20)\d\d$)[-+$€£]?\d[\d.,:/ T%-]*|\S+ \S+ .*\w[.!]|.{250}")
 
 
 def is_blank(cell: object) -> bool:
@@ -52,26 +58,59 @@ def likely_header(sample: Sequence[Record], needs: Sequence[str]) -> Record | No
     if best := max(matches):
         named = [record for record, count in zip(rows, matches, strict=True) if count == best]
         return next((record for record in named if record.span >= usual), named[0])
-    wide = (record for record in rows if record.filled > 1 and 2 * record.span > usual)
-    return next(wide, rows[0]) if usual > 1 else rows[0]
+    wide = next((r for r in rows if r.filled > 1 and 2 * r.span > usual), rows[0])
+    # A lone heading is no title if it is over pandas' index and one column, or is a usual one.
+    lone = rows[0].span == usual == 2 or rows[0].matches(_USUAL) > wide.matches(_USUAL)
+    return rows[0] if usual == 1 or (lone and wide.line == rows[0].line + 1) else wide
 
 
-def check_rows_above(
-    name: str, header: Record, sample: Sequence[Record], notes: Notes, *, guessed: bool
+def check_header(
+    name: str, header: Record, sample: Sequence[Record], options: ReadOptions, notes: Notes
 ) -> None:
-    """A title is skipped aloud. A guess that would skip what looks like data is refused."""
+    """A title is skipped aloud. A guess that may take a row of data for the header is refused."""
     above = [record for record in sample if record.line < header.line and record.span]
-    if not above:
-        return
-    unit = notes.unit
-    if guessed and above[-1].line == header.line - 1 and above[-1].filled >= header.filled:
+    below = [r for r in sample if r.line > header.line and r.cells != header.cells]
+    unit, guessed, flag = notes.unit, options.header_row is None, f"--header-row {header.line}"
+    if guessed and (rival := _rival(header, above, below)):
+        missing = [need for need in options.needs if not rival.matches([need])]
+        doubt = f'no column "{missing[0]}"' if missing else f"a header on {unit} {rival.line} too"
+        listed = visible(", ".join(cell_text(cell)[:40] for cell in rival.cells[:30]))
         raise RefusedError(
-            f"{name}: {unit} {header.line} looks like the header, but so does {unit} "
-            f"{above[0].line}. Say which it is, as with --header-row {header.line}."
+            f"{name} has {doubt}. It has: {listed}. If the header is {unit} {header.line}, "
+            f"use {flag}."
+        )
+    if guessed and not (options.needs or header.matches(_USUAL)) and _is_data(header, below):
+        raise RefusedError(
+            f"{name}: {unit} {header.line} looks like a row of data. If the table has no header, "
+            f"use --header-row 0. If that is its header, use {flag}."
         )
     way_out = " If that is not the header, use --header-row." if guessed else ""
     for record in above:
         notes.at(record.line, f"above the header on {unit} {header.line}, so skipped.{way_out}")
+
+
+def _rival(header: Record, above: list[Record], below: list[Record]) -> Record | None:
+    """The first row above it that could be the header too. A blank line ends a block of titles."""
+    filled, span = header.filled, header.span
+    wide = [r for r in above if r.filled >= filled or (r.filled > 1 and r.span >= span)]
+    block = [r for at, r in enumerate(above) if header.line - r.line == len(above) - at]
+    adjoins = any(record.filled >= filled for record in block)
+    is_data = wide and (_is_data(header, below) or any(_recurs(r, below) for r in wide[1:]))
+    return wide[0] if adjoins or is_data else None
+
+
+def _is_data(record: Record, below: list[Record]) -> bool:
+    """Numbers that count up by one are headings."""
+    texts = (cell_text(cell).strip()[:250] for cell in record.cells)
+    values = list(filter(_VALUE.fullmatch, texts))
+    start = int(values[0]) if values and values[0].isdecimal() else 0
+    counting = len(values) > 1 and values == [str(start + at) for at in range(len(values))]
+    return (bool(values) and not counting) or _recurs(record, below)
+
+
+def _recurs(record: Record, below: list[Record]) -> bool:
+    pairs = (pair for other in below for pair in zip(record.cells, other.cells, strict=False))
+    return any(own == other and not is_blank(own) for own, other in pairs)
 
 
 class Columns:

@@ -13,6 +13,11 @@ def spell_places(unit: str, places: Sequence[int], total: int = 0) -> str:
     return f"{unit}{'s' * (len(places) > 1)} {', '.join(map(str, places))}{more}"
 
 
+def visible(text: str) -> str:
+    """Safe to print: a heading or a sheet's name may hold terminal controls."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 class Notes:
     def __init__(self, name: str, unit: str = "line") -> None:
         self._name = name
@@ -34,9 +39,7 @@ class Notes:
                 places.append(place)
 
     def sentences(self) -> list[str]:
-        """Safe to print: a heading or a sheet's name in one may hold terminal controls."""
-        whole = (f"{self._name}{self._where(text)}: {text}" for text in self._places)
-        return ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) for text in whole]
+        return [visible(f"{self._name}{self._where(text)}: {text}") for text in self._places]
 
     def _where(self, text: str) -> str:
         places = self._places[text]

@@ -178,7 +178,7 @@ def check_place(path: Path, source: Source | None, *, in_place: bool = False) ->
 
 def _cannot_write(name: str, error: OSError) -> str:
     if isinstance(error, PermissionError):
-        way_out = "If another program has it open, close it there"
+        way_out = "Close it if another program has it open, or else choose another folder"
     else:
         way_out = "Mend that"
     return f"Cannot write {name}: {error.strerror or error}. {way_out}, and run the command again."

@@ -25,6 +25,7 @@ _GROUP_BYTES = 4 << 20
 _BATCH_ROWS = 512
 _BATCH_BYTES = 4 << 20
 _TOO_LONG = f"It is longer than the limit of {limits.ROW_CHARACTERS:,} characters a row."
+_MOMENT = re.compile(r"(-?\d+-\d\d-\d\d) ([\d:.]+(?:Z|[+-]\d\d)?)(\d\d)?")
 _UNCONVERTED = (pa.ArrowException, ValueError, OverflowError, LookupError)
 _SIMPLE: dict[type, Any] = {
     str: pa.string(),
@@ -101,12 +102,20 @@ def _value(cell: Any) -> Any:
     for as_text in (False, True):
         with contextlib.suppress(*_UNCONVERTED):
             value = _cast(cell, as_text)[0].as_py()
-            if as_text and pa.types.is_timestamp(cell.type):  # pyarrow's text is not ISO 8601
-                return re.sub(r"([+-]\d\d)(\d\d)$", r"\1:\2", value.replace(" ", "T"))
-            return value
+            return _as_iso(value) if as_text else value
     with contextlib.suppress(*_UNCONVERTED):
         return cell.cast(pa.large_binary())[0].as_py().decode("utf-8", "surrogateescape")
     return cell.to_string(skip_new_lines=True)
+
+
+def _as_iso(value: Any) -> Any:
+    """pyarrow's text of a moment has a space, and no colon in its offset."""
+    if isinstance(value, dict):
+        return {key: _as_iso(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_as_iso, value))
+    found = _MOMENT.fullmatch(value) if isinstance(value, str) else None
+    return f"{found[1]}T{':'.join(filter(None, found.groups()[1:]))}" if found else value
 
 
 def _cast(column: Any, as_text: bool) -> Any:

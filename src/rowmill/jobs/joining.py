@@ -115,7 +115,8 @@ class JoinedSource(Source):
 
     def _rows_of(self, file: InputFile) -> Iterator[Row]:
         place, problem = printable(file.name, 500), file.problem
-        is_table = file.name == "-" or format_of(Path(file.name)) not in (None, "txt")
+        is_table = format_of(Path(file.name)) not in (None, "txt")
+        is_table |= file.name == "-" or file.name.lower().endswith((".xls", ".xlsb", ".ods"))
         try:
             if problem is None and (is_table or self._reading.format):
                 yield from self._table(file.name, place)

@@ -2,19 +2,31 @@
 
 import dataclasses
 import itertools
+from bisect import bisect
+from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
 from openpyxl.utils.cell import column_index_from_string
 
 from rowmill.errors import RefusedError
 from rowmill.formats import limits
 from rowmill.formats.content import Content
-from rowmill.formats.header import SAMPLE_ROWS, Columns, Record, check_rows_above, likely_header
+from rowmill.formats.header import (
+    SAMPLE_ROWS,
+    Columns,
+    Record,
+    check_header,
+    is_blank,
+    likely_header,
+)
 from rowmill.formats.notes import BLANK, Notes
 from rowmill.formats.protocol import OpenedFile, ReadOptions
 from rowmill.formats.row import Row, spellings, too_long
-from rowmill.formats.xlsx.workbook import Sheet, StoredCell, Workbook, value_of
+from rowmill.formats.xlsx.workbook import Merged, Sheet, StoredCell, Workbook, shown, value_of
 
+_HEADER_ROWS = 3
+_MERGED = "a merged cell counts for each row and column that it covers."
 _COMPUTED = "a formula is read as its last computed value."
 _NEVER_COMPUTED = (
     "a formula has never been computed, so it is read as its text. "
@@ -26,8 +38,10 @@ def open_workbook(content: Content, options: ReadOptions, notes: Notes) -> Opene
     book = Workbook(content)
     sheet = _choose_sheet(book, options, notes)
     sample, header = _sample(book, sheet, options)
+    merged = book.merged(sheet)
     if header:
-        check_rows_above(book.name, header, sample, notes, guessed=options.header_row is None)
+        header, sample = _whole_header(header, sample, merged)
+        check_header(book.name, header, sample, options, notes)
     elif options.header_row:
         raise RefusedError(
             f"{book.name} has nothing on row {options.header_row} of sheet "
@@ -35,12 +49,12 @@ def open_workbook(content: Content, options: ReadOptions, notes: Notes) -> Opene
         )
     columns = Columns(book.name, header.cells if header else (), options.needs, notes)
     header_row = header.line if header else 0
+    used = {key for need in options.needs for key in spellings(need, columns.keys)}
 
     def rows() -> Iterator[Row]:
         previous = header_row
-        for record in _records(book, sheet, notes):
-            if record.line <= header_row:
-                continue
+        below = (record for record in _records(book, sheet, notes) if record.line > header_row)
+        for record in _unmerged(below, merged, header, notes):
             for line in range(previous + 1, record.line):
                 notes.at(line, BLANK)
             previous = record.line
@@ -49,9 +63,45 @@ def open_workbook(content: Content, options: ReadOptions, notes: Notes) -> Opene
                 continue
             fields = columns.fields(record.cells + [None] * (len(columns.keys) - len(record.cells)))
             stored = {columns.keys[index]: cell for index, cell in record.stored.items()}
-            yield Row(record.line, fields, None, stored)
+            read = stored.keys() & used if used else stored
+            texts = {key: text for key in read if (text := shown(stored[key], book.from_1904))}
+            yield Row(record.line, fields, None, stored, shown=texts)
 
     return OpenedFile(rows, columns.headings, None, header_row, sheet.name, book.from_1904)
+
+
+def _whole_header(
+    header: Record, sample: list[Record], merged: list[Merged]
+) -> tuple[Record, list[Record]]:
+    """Merged headings may span a few rows, and then a column's lowest one names it."""
+    tall = [a for a in merged if a.top <= header.line <= a.bottom < a.top + _HEADER_ROWS]
+    lines = {line for area in tall for line in range(area.top, area.bottom + 1)} | {header.line}
+    tiers = [header if r.line == header.line else r for r in sample if r.line in lines]
+    stacks = itertools.zip_longest(*(record.cells for record in reversed(tiers)))
+    cells = [next(itertools.filterfalse(is_blank, stack), None) for stack in stacks]
+    return Record(max(lines), cells), [record for record in sample if record.line not in lines]
+
+
+def _unmerged(
+    records: Iterator[Record], merged: list[Merged], header: Record | None, notes: Notes
+) -> Iterator[Record]:
+    """A merged cell's value goes to each row that it covers, in each column that has a heading."""
+    named = [at for at, cell in enumerate(header.cells if header else ()) if not is_blank(cell)]
+    waiting, covering = deque(merged), dict[int, tuple[Merged, Any, Any]]()  # by column, from 0
+    for record in records:
+        cells, stored = record.cells, record.stored
+        while waiting and waiting[0].top <= record.line:
+            area = waiting.popleft()
+            if area.top == record.line and 0 <= (first := area.left - 1) < len(cells):
+                for at in (first, *named[bisect(named, first) : bisect(named, area.right - 1)]):
+                    covering[at] = area, cells[first], stored.get(first)
+        covering = {at: it for at, it in covering.items() if it[0].bottom >= record.line}
+        for at, (_, value, cell) in covering.items():
+            notes.at(record.line, _MERGED)
+            cells += [None] * (at + 1 - len(cells))
+            cells[at] = value
+            stored.update({at: cell}) if cell else stored.pop(at, None)
+        yield record
 
 
 def _choose_sheet(book: Workbook, options: ReadOptions, notes: Notes) -> Sheet:
@@ -133,6 +183,8 @@ def _records(book: Workbook, sheet: Sheet, notes: Notes) -> Iterator[Record]:
                 for note in sorted(formulas):
                     notes.at(line, note)
                 if record.problem or record.span:
+                    if element.get("hidden") in ("1", "true"):
+                        notes.at(line, "hidden or filtered out, and read all the same.")
                     yield record
                 record, column, size, formulas = Record(0, [], None, {}), 0, 0, set()
 

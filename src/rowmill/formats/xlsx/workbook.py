@@ -16,15 +16,21 @@ from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelta_format
+from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel, from_ISO8601
 from openpyxl.utils.escape import unescape
 
 from rowmill.errors import RefusedError
 from rowmill.formats import limits
 from rowmill.formats.content import Content, needing_room, temporary_file
+from rowmill.formats.xlsx.display import shown_moment, shown_number
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, expat.ExpatError, EOFError, LookupError, ValueError)
 _EAST_ASIAN_DATES = {*range(27, 37), *range(50, 59)}
+# openpyxl's accounting format lacks its semicolons, and its mm:ss.0 the colon.
+_BUILT_IN = BUILTIN_FORMATS | {44: '"$"#,##0.00;"$"(#,##0.00);"$"-', 47: "mm:ss.0"}
+_LOCAL_DATES = {14, 22, *_EAST_ASIAN_DATES}
+_MERGED = re.compile(rb"""mergeCell\s+ref=["']([A-Z]{1,3}\d{1,8}:[A-Z]{1,3}\d{1,8})["']""")
 _INTEGER = re.compile(r"-?[0-9]{1,300}")
 
 
@@ -35,6 +41,15 @@ class StoredCell(NamedTuple):
     text: str
     # The number format: a code, or the number of one of Excel's own, which follow the locale.
     style: int | str = 0
+
+
+class Merged(NamedTuple):
+    """Cells that show as one. Rows and columns count from 1."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
 
 
 @dataclass(frozen=True)
@@ -105,6 +120,16 @@ class Workbook:
                 ended.clear()
                 if not chunk:
                     return
+
+    def merged(self, sheet: Sheet) -> list[Merged]:
+        """From the top. They are listed after the rows, and a search is faster than a parse."""
+        found, tail = set(), b""
+        with self.refusing_damage(), self._archive.open(self._members[sheet.part.lower()]) as part:
+            while chunk := part.read(1 << 20):
+                found.update(_MERGED.findall(tail + chunk))
+                tail = chunk[-100:]
+            areas = (Merged(*range_boundaries(area.decode())) for area in found)
+            return sorted(areas, key=lambda area: (area.top, area.left))
 
     def cell(self, element: Element) -> str | StoredCell | None:
         kind, text = element.get("t", "n"), element.findtext("v") or ""
@@ -208,11 +233,32 @@ def value_of(cell: StoredCell, from_1904: bool) -> Any:
     return moment
 
 
+def shown(cell: StoredCell, from_1904: bool) -> str | None:
+    """None where the value's own text will do, as for a date whose look depends on the locale."""
+    if cell.kind == "b":
+        return str(value_of(cell, from_1904)).upper()
+    code = _code(cell.style)
+    if cell.kind != "n" or cell.style in _LOCAL_DATES or "[$-F" in code or len(code) > 255:
+        return None
+    with contextlib.suppress(ArithmeticError, ValueError):
+        if _meaning(cell.style) == "number":
+            whole = code in ("General", "0") and _INTEGER.fullmatch(cell.text)  # keep a long id
+            return None if whole else shown_number(float(cell.text), code) or None
+        days, epoch = float(cell.text), MAC_EPOCH if from_1904 else WINDOWS_EPOCH
+        if days >= 0:  # below 1, openpyxl gives a time with no date
+            return shown_moment(from_excel(days + (days < 1), epoch), days, code)
+    return None
+
+
+def _code(style: int | str) -> str:
+    return style if isinstance(style, str) else _BUILT_IN.get(style, "General")
+
+
 @functools.lru_cache(maxsize=1024)
 def _meaning(style: int | str) -> str:
     if style in _EAST_ASIAN_DATES:
         return "day"
-    code = style if isinstance(style, str) else BUILTIN_FORMATS.get(style, "General")
+    code = _code(style)
     if not is_date_format(code):
         return "number"
     if is_timedelta_format(code):

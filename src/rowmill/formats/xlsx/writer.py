@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any
+from unicodedata import east_asian_width
 
 import xlsxwriter
 from openpyxl.utils.datetime import to_excel
@@ -19,9 +20,11 @@ from rowmill.formats import limits
 from rowmill.formats.row import unused_name
 from rowmill.formats.table import SpooledTable
 from rowmill.formats.values import cell_text, fits_double
-from rowmill.formats.xlsx.workbook import StoredCell
+from rowmill.formats.xlsx.workbook import StoredCell, shown, value_of
 
 CELL_UNITS = 32_767  # of UTF-16
+_WIDEST = 60  # characters
+_MEASURED_ROWS = 1000
 _CONTINUED = (
     f"a cell holds {CELL_UNITS:,} characters, so longer text goes on in the next columns, "
     'headed "(continued)".'
@@ -58,8 +61,12 @@ class _ExactSheet(xlsxwriter.worksheet.Worksheet):  # type: ignore[misc]
 
 def write_workbook(file: IO[bytes], table: SpooledTable) -> None:
     headings: list[Any] = [*table.inputs().values(), *table.outputs()]
+    from_1904 = table.origin.dates_from_1904
     widths = [1] * len(headings)  # How many columns each field takes.
+    sizes = [_size(heading, False) + 2 for heading in headings]  # with room for a filter's button
     for number, cells in enumerate(itertools.chain([headings], _cells(table)), 1):
+        if number <= _MEASURED_ROWS:
+            sizes = [max(s, _size(c, from_1904)) for s, c in zip(sizes, cells, strict=True)]
         for index, cell in enumerate(cells):
             if isinstance(cell, str) and (count := len(_pieces(cell))) > 1:
                 widths[index] = max(widths[index], count)
@@ -75,16 +82,19 @@ def write_workbook(file: IO[bytes], table: SpooledTable) -> None:
         prefix=partial.name, dir=partial.parent, ignore_cleanup_errors=True
     ) as folder:
         options = {"constant_memory": True, "use_zip64": True, "tmpdir": folder}
-        book = xlsxwriter.Workbook(file, options | {"date_1904": table.origin.dates_from_1904})
+        book = xlsxwriter.Workbook(file, options | {"date_1904": from_1904})
         book.set_properties({"created": datetime.datetime(1980, 1, 1)})  # for the same bytes
         style = functools.cache(lambda code: book.add_format({"num_format": code}))
         name = table.origin.sheet or ""
         valid = name.isprintable() and _SHEET_NAME.fullmatch(name)
         sheet = book.add_worksheet(name if valid else "Results", _ExactSheet)
         sheet.freeze_panes(1, 0)
-        sheet.set_column(0, max(starts[-1] - 1, 0), 20)
+        sheet.autofilter(0, 0, table.count, max(starts[-1] - 1, 0))
+        for start, width, size in zip(starts, widths, sizes, strict=False):
+            sheet.set_column(start, start + width - 1, min(size + 2, _WIDEST))
+        bold = book.add_format({"bold": True, "bottom": 1})
         for column, heading in enumerate(_continued(headings, widths)):
-            sheet.write_string(0, column, heading)
+            sheet.write_string(0, column, heading, bold)
         for row, cells in enumerate(_cells(table), 1):
             for start, cell in zip(starts, cells, strict=False):
                 if isinstance(cell, str):
@@ -102,13 +112,21 @@ def write_workbook(file: IO[bytes], table: SpooledTable) -> None:
 
 def _cells(table: SpooledTable) -> Iterator[list[StoredCell | str | None]]:
     keys = list(table.inputs())
+    styles = [0] * len(keys) + ["0.0%" if "_probs." in name else 0 for name in table.outputs()]
     for row, outputs in table.rows():
         stored = row.stored if isinstance(row.stored, dict) else {}
         values = [stored.get(key) or row.fields.get(key) for key in keys] + outputs
-        yield [_cell(value) for value in values]
+        yield list(map(_cell, values, styles))
 
 
-def _cell(value: object) -> StoredCell | str | None:
+def _size(cell: StoredCell | str | None, from_1904: bool) -> int:
+    """About how many digits wide it is. A number with too little room shows as ####."""
+    if isinstance(cell, StoredCell):
+        cell = shown(cell, from_1904) or cell_text(value_of(cell, from_1904))
+    return sum(1 + (east_asian_width(c) in "WF") for c in (cell or "")[:_WIDEST])
+
+
+def _cell(value: object, style: Any) -> StoredCell | str | None:
     """What Excel would round or cannot hold becomes text."""
     if value is None or isinstance(value, str | StoredCell):
         return value
@@ -118,7 +136,7 @@ def _cell(value: object) -> StoredCell | str | None:
     if isinstance(value, int) and abs(value) < 10**15:
         return StoredCell("n", str(value), int(abs(value) >= 10**11))
     if isinstance(value, float | Decimal) and fits_double(value) and math.isfinite(value):
-        return StoredCell("n", repr(float(value)))
+        return StoredCell("n", repr(float(value)), style)
     code = _DATE_FORMATS.get(type(value))
     # Excel has no zones, nothing finer than a millisecond, and takes 1900 for a leap year.
     inexact = getattr(value, "tzinfo", None) or getattr(value, "microsecond", 0) % 1000
