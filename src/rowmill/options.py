@@ -16,6 +16,8 @@ from rowmill.sizes import parse_size
 NEW_TOKENS = 256
 SAMPLE_ROWS = 48
 PICKS = ("first", "logprob", "vote")
+MAX_CONCURRENCY = 512
+_LOADING = ("revision", "precision", "backend", "adapter", "mock", "ray")
 
 Pick = str | Callable[[Sample], float]
 
@@ -132,13 +134,13 @@ class Options:
     )
 
     url: str | None = _endpoint(None, str, "URL", "an OpenAI-compatible server that has --model")
-    api_key: str | None = _endpoint(None, str, "KEY", "for --url (default: $ROWMILL_API_KEY)")
-    concurrency: int | None = _endpoint(None, int, "N", "most requests in flight at --url")
+    api_key: str | None = _endpoint(None, str, "KEY", "for --url (default: $ROWMILL_URL_KEY)")
+    concurrency: int = _endpoint(16, int, "N", "most requests in flight at --url")
 
     mock: bool = _workers(False, bool, None, "answer by keywords, with no model", identity=True)
     ray: str | None = _workers(None, str, "ADDRESS", "use Ray: auto, local or an address")
     workers: int | None = _workers(None, int, "N", "how many workers, with --ray")
-    timeout: float = _workers(600.0, float, "S", "the longest that a worker may go without a step")
+    timeout: float = _workers(600.0, float, "S", "the longest wait for a worker's step, or --url")
 
     @classmethod
     def of(
@@ -172,7 +174,23 @@ class Options:
                 "--workers counts the workers on a Ray cluster, so it needs --ray. On this "
                 "machine, name a device for each worker, as in --devices cpu cpu."
             )
+        options._check_endpoint()
         return options
+
+    def _check_endpoint(self) -> None:
+        check_integer("--concurrency", self.concurrency, 1, MAX_CONCURRENCY)
+        if self.url is None:
+            for name in self.given(*group("endpoint")):
+                raise RefusedError(f"{flag(name)} needs --url.")
+            return
+        placing = () if self.proxy else ("devices", "threads", "cache_memory", "batch_size")
+        for name in self.given(*_LOADING, *placing):
+            raise RefusedError(f"{flag(name)} is for a model that rowmill runs, not one at --url.")
+        for name in self.given("max_input_tokens", "prompt_name"):
+            raise RefusedError(
+                f"{flag(name)} needs the model's own files, which --url does not give. Leave it "
+                "out, and shorten or prefix the texts themselves."
+            )
 
     def given(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if name in self.named}

@@ -136,6 +136,7 @@ class Sample:
     logprob: float  # the mean over its tokens
     finish_reason: FinishReason
     logprobs: tuple[Choice, ...] | None = None  # one a token, if Sampling.logprobs asked
+    thoughts: str = field(default="", repr=False)  # from an endpoint, which sends them apart
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,6 +157,9 @@ class Result:
     label_scores: tuple[float, ...] = ()
     label_mass: float | None = None  # the labels' total probability, before any bias
     prompt_logprobs: tuple[Choice, ...] = ()  # one for each token after the first, if asked for
+    # From an endpoint, which lists no token ids, and may give no probabilities.
+    unlisted_output_tokens: int = 0
+    chosen_label: int | None = None  # in place of label_probs
 
 
 Event = Delta | Result

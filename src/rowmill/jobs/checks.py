@@ -64,6 +64,8 @@ def check_label_mass(job: Job, items: Iterator[Any], executor: Executor) -> None
     """A fit to examples is tested on those instead, and the built-in task is known to work."""
     options = job.options
     is_own = isinstance(job.task, TemplateTask) and options.prompt is not None
+    if options.url:  # its labels are a constrained answer
+        return
     if options.mock or job.examples.answers or not (is_own or options.question or options.task):
         return
     found = answer_list(executor, _MassTask(job.task), list(islice(items, MASS_ROWS)))

@@ -36,6 +36,8 @@ def identity(job: Job) -> dict[str, Any]:
             settings[name] = _function_name(value) if callable(value) else value
     if options.mock:
         return {name: value for name, value in settings.items() if name not in group("model")}
+    if options.url:  # not its address, which may change when the server is started again
+        return settings | {"model": options.model, "url": True}
     settings["model"] = plain_name(options.model)  # even the default, which may change
     if options.ray is None:  # a cluster's files may not be on this machine
         settings["model_files"] = _model_digest(options.model)
@@ -80,7 +82,7 @@ def check_same_job(journal: Journal, job: Job, executor: Executor) -> None:
     now = json.loads(json.dumps(identity(job)))
     before = journal.setdefault("settings", now)
     names = [name for name in before | now if before.get(name) != now.get(name)]
-    for name in {"backend", "precision"}.intersection(names):
+    for name in () if "url" in names else {"backend", "precision"}.intersection(names):
         if (name not in before and _ran_with(journal, name, now[name])) or (
             name not in now and before[name] == _default(job, executor, name)
         ):

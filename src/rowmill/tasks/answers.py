@@ -25,6 +25,7 @@ class Answers:
     truncates: bool = False
     thinks: bool = False
     checks: bool = True  # a value against its schema; the mock's follow none
+    confined: bool = True  # by our own grammar; an endpoint's value is checked whole
     keeps_samples: bool = False  # adds the Sample objects, as `picked` and `drawn`
 
     @property
@@ -54,9 +55,11 @@ class Answers:
         if self.truncates:
             fields["truncated"] = truncated
         if self.scored:
-            probs = result.label_probs
-            fields["llm_output"] = fields["predicted_label"] = self.labels[probs.index(max(probs))]
-            fields["label_probs"] = dict(zip(self.labels, probs, strict=True))
+            if (best_label := result.chosen_label) is None:
+                probs = result.label_probs
+                best_label = probs.index(max(probs))
+                fields["label_probs"] = dict(zip(self.labels, probs, strict=True))
+            fields["llm_output"] = fields["predicted_label"] = self.labels[best_label]
             fields["finish_reason"] = "stop"
             return fields
         if self.n > 1:
@@ -91,7 +94,9 @@ class Answers:
 
             try:
                 schema = self.schema if self.checks else None
-                fields["parsed"] = parse_output(sample.text, sample.finish_reason, schema)
+                fields["parsed"] = parse_output(
+                    sample.text, sample.finish_reason, schema, confined=self.confined
+                )
                 if schema and cut_strings(fields["parsed"], schema):  # at a maxLength
                     fields["finish_reason"] = "length"
             except PromptError as error:

@@ -38,7 +38,7 @@ def usual_new_tokens(options: Options) -> int:
 
 
 def style_of(options: Options) -> PromptStyle:
-    return PromptStyle(options.raw, options.system, options.max_input_tokens)
+    return PromptStyle(options.raw, options.system, options.max_input_tokens, bool(options.url))
 
 
 def row_texts(fields: Mapping[str, Any], keys: Sequence[str]) -> tuple[str, ...]:
@@ -68,6 +68,7 @@ class PromptTask(Task):
             truncates=options.max_input_tokens is not None,
             thinks=options.thinking == "on",
             checks=not options.mock,
+            confined=not options.url,
             keeps_samples=keeps_samples,
         )
         if sampling.n > 1 and sampling.temperature == 0:

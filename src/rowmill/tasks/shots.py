@@ -23,6 +23,7 @@ class PromptStyle:
     raw: bool = False
     system: str | None = None
     max_tokens: int | None = None  # of a prompt without its examples
+    remote: bool = False  # the model is at an endpoint
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:

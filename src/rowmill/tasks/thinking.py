@@ -25,6 +25,8 @@ def without_thoughts(
     """The result with only each sample's content, and each sample's thoughts."""
     from rowmill.text.thoughts import split_thoughts
 
+    if any(sample.thoughts for sample in result.samples):  # an endpoint has parted them
+        return result, tuple(sample.thoughts for sample in result.samples)
     parts = [split_thoughts(tokenizer, prompt, s.text, s.token_ids) for s in result.samples]
     samples = (replace(s, text=part.content) for s, part in zip(result.samples, parts, strict=True))
     return replace(result, samples=tuple(samples)), tuple(part.thoughts for part in parts)

@@ -29,6 +29,8 @@ class Verdict:
         if self.type == "choice":
             return fields[self.field]  # type: ignore[no-any-return]
         probs = fields[self.probs or ""]
+        if probs is None and (value := fields[self.field]) is not None:  # an endpoint gave none
+            return self.labels[not value if self.type == "noul" else int(value)]
         return probs and max(probs, key=probs.__getitem__)  # type: ignore[no-any-return]
 
     def read(self, value: object) -> str | None:

@@ -20,6 +20,7 @@ from rowmill.tasks.questions.wording import (
     LISTED_AFTER,
     LONG_STATE,
     SHOTS,
+    TURNS,
     Form,
     Wording,
 )
@@ -42,6 +43,7 @@ class Decision:
     value: Any = None  # a scored question's probabilities, in its options' order
     error: str | None = None
     cut: bool = False  # by the token limit
+    has_probs: bool = True  # else `value` only marks the option that an endpoint chose
 
 
 @dataclass(frozen=True)
@@ -177,7 +179,7 @@ class ScoredAsker:
         """An empty `bias` asks for exact scores, and None for no scores."""
         if name == EMBEDDED:
             return self._embedder.pose(item)
-        key = name, shots if name == SHOTS else ()
+        key = name, shots if name in (SHOTS, TURNS) else ()
         if key not in self._prompts:
             form = self.wording.forms[name]
             self._prompts[key] = _Prompts(self._encoder, form, self.wording.labels, key[1])
@@ -211,6 +213,8 @@ class ScoredAsker:
         self, item: Item, posed: dict[str, Posed], results: dict[str, list[Result]]
     ) -> Decision:
         fit, logits = self.fit, [0.0] * len(self.wording.labels)
+        if TURNS in results and (chosen := results[TURNS][0].chosen_label) is not None:
+            return Decision([float(at == chosen) for at in range(len(logits))], has_probs=False)
         if fit.head is not None:
             logits = fit.head.scores(posed[fit.head.form].states(results[fit.head.form]))
         for name, weight in fit.weights.items():
@@ -234,7 +238,9 @@ class WritingAsker:
         self.fit = Fit()
         self._form = form
         self._sampling = sampling
-        self._answers = Answers(schema=sampling.schema, checks=checks)
+        self._answers = Answers(
+            schema=sampling.schema, checks=checks, confined=not form.style.remote
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {

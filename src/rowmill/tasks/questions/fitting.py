@@ -1,6 +1,7 @@
 """Fixes each question's fit before the first row, from the task and the examples alone."""
 
 import logging
+import random
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from rowmill.tasks.questions.measuring import (
     forms_needed,
     probes,
 )
-from rowmill.tasks.questions.wording import EMBEDDED
+from rowmill.tasks.questions.wording import EMBEDDED, TURNS
 from rowmill.tasks.shots import Shot, those_that_fit
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,8 @@ def fit_question(
     """`labels` are as the examples spell them. `lengths` has `is_long` of each state to come."""
     if not isinstance(asker, ScoredAsker):
         return fit_written(examples, room)
+    if TURNS in asker.wording.usual:
+        return _fit_at_endpoint(asker, examples, labels, room)
     task = MeasuringTask(asker, thinking)
     if examples:
         from rowmill.tasks.questions.embedded import fit_to_embeddings
@@ -63,10 +66,26 @@ def fit_question(
     return replace(asker.usual_fit, biases={form: bias_from(asker, found[form]) for form in forms})
 
 
+def _fit_at_endpoint(
+    asker: ScoredAsker, examples: Sequence[Shot], labels: Sequence[str], room: int
+) -> Fit:
+    """Nothing is measured: an endpoint gives no hidden states, and few of the labels' scores."""
+    from rowmill.tasks.questions.learning import MOST_SHOTS, interleaved
+
+    numbered = interleaved([(item, labels.index(answer)) for item, answer in examples])
+    spoken = [(item, asker.wording.labels[label]) for item, label in numbered]
+    shots = those_that_fit(spoken, room)[:MOST_SHOTS]
+    if examples and not shots:
+        log.warning("Every example is too long to be shown in the prompt, so none is used.")
+    random.Random(0).shuffle(shots)  # or the model would learn that the labels take turns
+    way = "prompt" if shots else "none"
+    return replace(asker.usual_fit, way=way, shots=tuple(shots), examples=len(shots))
+
+
 def describe(name: str, fit: Fit, scored: bool) -> str:
     """What a person should know of a fit to examples."""
     opening = f"{name}: {fit.examples:,} example{'s' * (fit.examples != 1)}."
-    if not scored:
+    if not scored or TURNS in fit.weights:
         return f"{opening} They are shown in the prompt."
     if fit.accuracy is None:
         return f"{opening} That is too few to test on, so they are not used. Give 30 or more."

@@ -159,7 +159,8 @@ class QuestionsTask(Task):
             if decision.error is not None:
                 errors.append(f"{name}: {decision.error}")
             elif verdict := verdicts.get(name):
-                fields[f"{name}_probs"] = dict(zip(verdict.labels, value, strict=True))
+                if decision.has_probs:
+                    fields[f"{name}_probs"] = dict(zip(verdict.labels, value, strict=True))
                 value = _plain_answer(asker.question, value)
             fields[name] = value
         if any(decision.cut for decision in decisions):
@@ -184,10 +185,11 @@ class LabelTask(QuestionsTask):
         if decision.error is not None:
             return self.failure(decision.error)
         label = self.labels[decision.value.index(max(decision.value))]
+        probs = dict(zip(self.labels, decision.value, strict=True))
         return dict.fromkeys(self.fields) | {
             "llm_output": label,
             "predicted_label": label,
-            "label_probs": dict(zip(self.labels, decision.value, strict=True)),
+            "label_probs": probs if decision.has_probs else None,
             "finish_reason": "stop",
         }
 

@@ -13,6 +13,7 @@ LISTED = "listed"  # with the options in the system message, where all rows shar
 LISTED_AFTER = "listed after"  # with them after the state, so that all questions share that
 SHOTS = "shots"  # after solved examples
 EMBEDDED = "embedded"  # the state alone, for an embedding model
+TURNS = "turns"  # the one form for an endpoint: a plain chat, with any examples as its turns
 
 # A small model that has just read the options copies the first, whatever the state says. So they
 # go before a state, unless that is so long that computing it for each question would cost more.
@@ -87,6 +88,9 @@ def own_wording(state: RowTemplate, question: Question, style: PromptStyle) -> W
         f"{label}: {text}" if named and text else text or label
         for label, text in zip(labels, texts, strict=True)
     )
+    if style.remote:
+        told = with_system(f"{system}\nReply with one of them alone.")
+        return Wording(labels, examples, {TURNS: Form(about(state, asked), told)}, (TURNS,))
     usual = (LISTED,) if coded else (LISTED, BARE)
     return Wording(labels, examples, forms, usual)
 
@@ -97,5 +101,7 @@ def _is_code(label: str) -> bool:
 
 def users_wording(template: RowTemplate, labels: tuple[str, ...], style: PromptStyle) -> Wording:
     """The user's prompt stays exactly as typed."""
+    if style.remote:
+        return Wording(labels, labels, {TURNS: Form(template, style)}, (TURNS,))
     forms = dict.fromkeys((BARE, SHOTS, EMBEDDED), Form(template, style))
     return Wording(labels, labels, forms, (BARE,))
