@@ -36,6 +36,7 @@ class Assignment:
         for result in results:
             prompt += result.prompt_tokens
             computed += result.computed_prompt_tokens
+            output += result.unlisted_output_tokens
             for sample in result.samples:
                 output += len(sample.token_ids)
         return Outcome(to_json(fields) if self.as_json else fields, prompt, computed, output)

@@ -7,15 +7,16 @@ from typing import Any
 from rowmill.engine.protocol import Stepper
 from rowmill.executors.executor import Assignment, Events, WorkerStatus
 from rowmill.executors.loop import StepLoop
+from rowmill.tasks.task import ModelView
 
 
 class LocalExecutor:
-    def __init__(self, engine: Stepper, device: str) -> None:
+    def __init__(self, engine: Stepper, device: str, model: ModelView | None = None) -> None:
         self.engine = engine
         self.context = engine.context
         self.workers = [WorkerStatus(device, "ready", engine.description)]
         self.started: float | None = time.perf_counter()
-        self._loop = StepLoop(engine)
+        self._loop = StepLoop(engine, model)
         self._assignment: Assignment | None = None
 
     @property

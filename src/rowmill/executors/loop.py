@@ -27,12 +27,12 @@ class _Started:
 class StepLoop:
     """Used from one thread at a time. Items stay as they came until the engine has room."""
 
-    def __init__(self, engine: Stepper) -> None:
+    def __init__(self, engine: Stepper, model: ModelView | None = None) -> None:
         self.engine = engine
         self.busy_seconds = 0.0
         tokenizer: Any = getattr(engine, "tokenizer", None)
         view = MockView if isinstance(engine, MockEngine) else ModelView
-        self._model = view(tokenizer, engine.context, engine.layers)
+        self._model = model or view(tokenizer, engine.context, engine.layers)
         self._assignment: Assignment | None = None
         self._refusal: Refusal | None = None
         self._waiting: deque[tuple[int, Any]] = deque()

@@ -13,7 +13,7 @@ from rowmill.tasks.questions.task import QuestionsTask
 def check_model(job: Job) -> None:
     """It comes before the weights are downloaded. On Ray the workers refuse, once they load."""
     task, options = job.task, job.options
-    if options.mock or options.ray is not None:
+    if options.mock or options.ray is not None or options.url is not None:
         return
     embeds = isinstance(task, EmbeddingTask)
     folder = locate(options.model, weights=False, embeds=embeds)

@@ -26,7 +26,7 @@ class Client:
     """Safe in any thread. Each request has its own connection, so there is nothing to close."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
-        self.base = _base_of(url)
+        self.base = base_of(url)
         headers = {"Accept-Encoding": "identity"}  # compression would hold a stream's events back
         if api_key:
             if not (api_key.isascii() and api_key.isprintable()):
@@ -63,7 +63,7 @@ class Client:
             raise RowmillError(f"The connection to {url} failed: {printable(error)}.") from error
 
 
-def _base_of(url: str) -> str:
+def base_of(url: str) -> str:
     """Takes a bare host, a base with its version, or a whole endpoint."""
     try:
         parts = httpx2.URL(url if "://" in url else f"http://{url}")
@@ -112,7 +112,7 @@ def _object(data: bytes, url: str) -> Mapping[str, Any]:
     if not isinstance(value, dict):
         raise RowmillError(f"{url} sent {data[:60]!r}, not JSON. Is it OpenAI-compatible?")
     if value.get("error"):
-        raise RowmillError(f"{url} failed: {_detail(value)}")
+        raise RowmillError(f"{url} failed: {detail_of(value)}")
     return value
 
 
@@ -126,12 +126,12 @@ def _explanation(response: httpx2.Response) -> str:
     if location := response.headers.get("Location"):
         return f"it redirects to {printable(location)}. If that is right, give it to --url"
     try:
-        return _detail(json.loads(b"".join(_body(response, 2**16))))
+        return detail_of(json.loads(b"".join(_body(response, 2**16))))
     except (RowmillError, ValueError, RecursionError, httpx2.HTTPError):
         return printable(response.reason_phrase)
 
 
-def _detail(value: object) -> str:
+def detail_of(value: object) -> str:
     for name in ("error", "message", "detail"):
         if isinstance(value, dict) and value.get(name):
             value = value[name]

@@ -26,11 +26,17 @@ def open_pool(
     labels: Sequence[str] = (),
     load: Loader | None = None,
 ) -> Iterator[Executor]:
-    """Workers on this machine or on Ray. `labels` are for the mock to write.
+    """Workers on this machine or on Ray, or an endpoint. `labels` are the job's, if it has any.
 
     They import their libraries at once, and load nothing until the first call for events. So a
     caller can check its input meanwhile, and then call `check_pool_fits`.
     """
+    if options.url is not None:
+        from rowmill.openai.remote.engine import RemoteExecutor
+
+        with closing(RemoteExecutor(options, labels)) as remote:
+            yield remote
+        return
     devices = options.devices or (["cpu"] if options.mock else None)
     if not options.mock:
         settings = _pinned(settings, remote=options.ray is not None)
@@ -66,7 +72,7 @@ def _pinned(settings: EngineSettings, *, remote: bool) -> EngineSettings:
 
 def check_pool_fits(options: Options, settings: EngineSettings, executor: Executor) -> None:
     """A worker on Ray checks its own machine, as it loads."""
-    if not options.mock and options.ray is None:
+    if not options.mock and options.ray is None and options.url is None:
         from rowmill.planning.fit import check_fits
 
         check_fits(settings, [worker.device for worker in executor.workers])

@@ -1,0 +1,1 @@
+"""--url: an executor whose model is at an OpenAI-compatible server."""
