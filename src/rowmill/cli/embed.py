@@ -11,7 +11,7 @@ from rowmill.jobs.run import run_job
 from rowmill.models.kinds import DEFAULT_EMBEDDING_MODEL
 from rowmill.options import Options, group
 
-_ALL = group("input", "reading", "output", "embedding", "model", "workers")
+_ALL = group("input", "reading", "output", "embedding", "model", "endpoint", "workers")
 _SHARED = [name for name in (*_ALL, "reuse") if name not in ("show_prompt", "mock", "model")]
 _OWN = ("text_field", "prompt", "max_input_tokens", "model")  # whose help differs from `run`'s
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from rowmill.engine.request import Request
 from rowmill.errors import PromptError, RefusedError
 from rowmill.formats.source import Source
 from rowmill.jobs.job import Job
@@ -31,12 +32,15 @@ def show_prompt(job: Job, source: Source) -> Report:
             executor = stack.enter_context(open_pool(job.options, engine_settings(job)))
             check_pool_fits(job.options, engine_settings(job), executor)
             use_fits(job.task, fit_task(job.task, job.examples, executor, {is_long(item)}))
+    if job.options.url is not None:
+        from rowmill.openai.remote.view import RemoteView, shown
+
+        requests = _requests(job, RemoteView(), item)
+        for number, request in enumerate(requests, 1):
+            _print(f"--- Prompt {number} of {len(requests)} {shown(request)}".split("\n"))
+        return Report(rows=0, failed_rows=0)
     tokenizer = Tokenizer(locate(job.options.model, weights=False))
-    job.task.open(ModelView(tokenizer, context=2**31, layers=1), datetime.date.today())
-    try:
-        requests = job.task.encode(item, 0).requests
-    except PromptError as error:
-        raise RefusedError(f"The first row makes no prompt. {error}") from error
+    requests = _requests(job, ModelView(tokenizer, context=2**31, layers=1), item)
 
     def spelled(ids: Sequence[int]) -> str:
         return b"".join(map(tokenizer.token_bytes, ids)).decode(errors="replace")
@@ -62,8 +66,19 @@ def show_prompt(job: Job, source: Source) -> Report:
         lines = [
             f"--- Prompt {number} of {len(whole)} ({len(request.prompt):,} tokens) {then}".strip()
         ]
-        lines += spelled(request.prompt).split("\n")
-        text = "\n".join(printable(line, len(line)) for line in lines) + "\n\n"
-        encoding = sys.stdout.encoding or "utf-8"
-        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        _print(lines + spelled(request.prompt).split("\n"))
     return Report(rows=0, failed_rows=0)
+
+
+def _requests(job: Job, model: ModelView, item: object) -> Sequence[Request]:
+    job.task.open(model, datetime.date.today())
+    try:
+        return job.task.encode(item, 0).requests
+    except PromptError as error:
+        raise RefusedError(f"The first row makes no prompt. {error}") from error
+
+
+def _print(lines: Sequence[str]) -> None:
+    text = "\n".join(printable(line, len(line)) for line in lines) + "\n\n"
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -169,9 +169,9 @@ class Dialect:
             scored = any(token.top_logprobs for token in written.tokens)
         self._alternatives *= scored
         answer = "a constrained answer" if self._constrains else "an unconstrained answer"
-        return (
-            f"the log-probabilities of {answer}" if scored else f"{answer}, with no probabilities"
-        )
+        if not scored:
+            return f"{answer}, with null probabilities"
+        return f"the log-probabilities of {answer}"
 
     def _try_settings(self, request: Request) -> None:
         """So that a setting that the server refuses stops the job, and does not fail every row."""

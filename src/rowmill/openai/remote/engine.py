@@ -19,21 +19,13 @@ from rowmill.openai.remote.dialect import USUAL_CONTEXT, Dialect
 from rowmill.openai.remote.dispatch import Dispatcher, HttpCall
 from rowmill.openai.remote.labels import label_probabilities, written_label
 from rowmill.openai.remote.shapes import Counted, Written
-from rowmill.openai.remote.view import RemoteView, text_of
+from rowmill.openai.remote.view import Forwarded, RemoteView, text_of
 from rowmill.options import Options
 
 log = logging.getLogger(__name__)
 
 GROUP_TEXTS = 32  # to embed in one call
 GROUP_CHARACTERS = 100_000
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Forwarded(Request):
-    """A Batch file's line. Its one sample is JSON: the reply's status and body."""
-
-    path: str
-    body: str
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ Text is mended first, and so holds no surrogates. That leaves those free to mark
 import datetime
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rowmill.engine.request import Pooling, Request, Result, new_id
@@ -19,6 +20,14 @@ from rowmill.text.tokenizer import mend
 _MARKS = {"system": "\ud800", "user": "\ud801", "assistant": "\ud802"}
 _ROLES = {mark: role for role, mark in _MARKS.items()}
 _TURN = re.compile("([\ud800-\ud802])([^\ud800-\ud802]*)")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Forwarded(Request):
+    """A Batch file's line. Its one sample is JSON: the reply's status, body and any fault."""
+
+    path: str
+    body: str
 
 
 def ids_of(text: str) -> Ids:
@@ -41,6 +50,15 @@ def messages_of(ids: Ids) -> list[dict[str, str]]:
 
 def is_chat(ids: Ids) -> bool:
     return bool(ids) and chr(ids[0]) in _ROLES
+
+
+def shown(request: Request) -> str:
+    """For a person to read."""
+    if isinstance(request, Forwarded):
+        return f"to {request.path}\n{request.body}"
+    labels = " | ".join(map(text_of, request.labels))
+    turns = [f"[{turn['role']}]\n{turn['content']}" for turn in messages_of(request.prompt)]
+    return "\n".join([labels and f"chooses among: {labels}", *(turns or [text_of(request.prompt)])])
 
 
 class CharacterEncoder:
