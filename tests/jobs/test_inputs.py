@@ -54,6 +54,12 @@ def test_a_name_that_stands_for_nothing_is_refused(name, words):
         found("d", name)
 
 
+def test_a_name_is_never_a_formula_or_standard_input():
+    for name in ("-", "=1+1.txt", "~me.txt"):
+        Path(name).touch()
+    assert found("[!d]*") == ["./-", "./=1+1.txt", "./~me.txt"]
+
+
 @posix
 @pytest.mark.parametrize("name", ["d", "d/**/*"])
 def test_links_are_followed_once_and_loops_end(name):

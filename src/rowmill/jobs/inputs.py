@@ -71,7 +71,7 @@ def _files_of(typed: str, skipped: list[str]) -> Iterator[InputFile]:
         if path.name.startswith("~$"):  # a shell's *.xlsx takes Excel's lock file too
             skipped.append(typed)
         else:
-            yield InputFile(path.as_posix(), named=True)
+            yield InputFile(typed if typed == "-" else _name(path), named=True)
         return
     # The longest start that exists is taken as it is spelled, brackets and all.
     root = next((each for each in (path, *path.parents) if os.path.isdir(each)), Path())
@@ -104,7 +104,7 @@ def _below(
         with os.scandir(folder) as listing:
             entries = sorted(listing, key=lambda entry: _order(entry.name))
     except OSError as error:
-        yield InputFile(folder.as_posix(), problem=f"Cannot list {folder}: {error.strerror}.")
+        yield InputFile(_name(folder), problem=f"Cannot list {folder}: {error.strerror}.")
         return
     for entry in entries:
         path, name = folder / entry.name, _folded(entry.name)
@@ -119,9 +119,14 @@ def _below(
         elif is_folder:
             yield from _below(path, left, seen, skipped, depth + 1)
         elif os.path.isfile(path):
-            yield InputFile(path.as_posix())
+            yield InputFile(_name(path))
         else:  # a pipe would never end
-            yield InputFile(path.as_posix(), problem="It is a broken link, or no ordinary file.")
+            yield InputFile(_name(path), problem="It is a broken link, or no ordinary file.")
+
+
+def _name(path: Path) -> str:
+    """With ./ where it would pass for standard input, a home folder or a spreadsheet's formula."""
+    return "./" * path.as_posix().lstrip().startswith(tuple("-~=+@")) + path.as_posix()
 
 
 def _after(pattern: tuple[str, ...], name: str) -> Iterator[tuple[str, ...]]:

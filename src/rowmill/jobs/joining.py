@@ -62,6 +62,8 @@ class JoinedSource(Source):
         self._reading = replace(reading, shared=True)
         self._headings: dict[str, str] = {}
         self._spellings: dict[str, str] = {}  # the first of each column, by its folded name
+        self._field = options.output_prefix + "source"
+        self._has_field: str | None = None  # the first file with a column of that name
         self._notes: list[str] = []
         self._kinds: set[tuple[bool, str | None]] = set()  # whether a Batch file; the delimiter
         self._contents, self._names = xxhash.xxh3_128(), xxhash.xxh3_128()
@@ -70,9 +72,13 @@ class JoinedSource(Source):
             spool.writelines(map(pickle.dumps, islice(self._read(files), options.limit)))
             spool.flush()
         self._end = self._spool.tell()
-        field = unused_name(wanted := options.output_prefix + "source", self._headings)
-        if field != wanted:
-            log.warning('The rows have a "%s" already, so the file is in "%s".', wanted, field)
+        field = unused_name(self._field, self._headings)
+        if self._has_field:
+            log.warning(
+                '%s has a column "%s", so the files\' names go in "%s". If it is the output of '
+                "another job, move it away.",
+                *(printable(self._has_field, 500), self._field, field),
+            )
         if self._documents:
             self._note(f"{count(self._documents, 'document')}: each is one row, with its text.")
         self.own_fields, self.documents = (field,), self._documents > 0
@@ -110,6 +116,8 @@ class JoinedSource(Source):
                         renamed = self._join({key: key for key in row.fields})
                         cells = row.fields, row.stored, row.shown
                         row.fields, row.stored, row.shown = (_renamed(c, renamed) for c in cells)
+                    if self._field in self._headings:
+                        self._has_field = self._has_field or file.name
                     yield file.name, *_PARTS(row)
                 progress.advance(1)
 
@@ -157,7 +165,7 @@ class JoinedSource(Source):
             if (first := self._spellings.get(folded(key), key)) not in taken:
                 renamed[key] = first
                 taken.add(first)
-            elif len(self._headings) < KEPT_NAMES or "source" in key:
+            elif len(self._headings) < KEPT_NAMES or key.startswith(self._field):
                 self._headings[key] = text
                 self._spellings.setdefault(folded(key), key)
         return renamed
