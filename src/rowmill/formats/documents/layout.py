@@ -21,7 +21,7 @@ _MARKER = re.compile(r"[^\w\s]|\[.\]|\(?\w{1,3}[.)]|\d+(\.\d+)+\.")  # of a list
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class TextPiece:
     """Text on one baseline, with no wide gap. `y` grows upwards."""
 
     text: str
@@ -32,11 +32,11 @@ class Piece:
     order: int  # in which it was drawn
 
 
-Band = list[Piece]
-Span = tuple[float, float]
+Band = list[TextPiece]
+Stretch = tuple[float, float]
 
 
-def page_text(pieces: Sequence[Piece], depth: int = 0) -> str:
+def page_text(pieces: Sequence[TextPiece], depth: int = 0) -> str:
     """A blank line parts paragraphs and tables."""
     bands, blocks, start = _bands(pieces), [], 0
     plain: Band = []
@@ -54,7 +54,7 @@ def page_text(pieces: Sequence[Piece], depth: int = 0) -> str:
     return "\n\n".join(filter(None, [*blocks, _paragraphs(plain)]))
 
 
-def _bands(pieces: Sequence[Piece]) -> list[Band]:
+def _bands(pieces: Sequence[TextPiece]) -> list[Band]:
     bands: list[Band] = []
     floor = 0.0
     for piece in sorted(pieces, key=lambda piece: -piece.y - 0.7 * piece.size):
@@ -66,9 +66,9 @@ def _bands(pieces: Sequence[Piece]) -> list[Band]:
     return bands
 
 
-def _covered(spans: Sequence[Span], band: Band) -> list[Span]:
+def _covered(spans: Sequence[Stretch], band: Band) -> list[Stretch]:
     """The stretches from left to right that have text, with gutters between them."""
-    least, merged = GUTTER * min(piece.size for piece in band), list[Span]()
+    least, merged = GUTTER * min(piece.size for piece in band), list[Stretch]()
     for left, right in sorted([*spans, *((piece.left, piece.right) for piece in band)]):
         if merged and left - merged[-1][1] < least:
             merged[-1] = merged[-1][0], max(merged[-1][1], right)
@@ -77,7 +77,7 @@ def _covered(spans: Sequence[Span], band: Band) -> list[Span]:
     return merged
 
 
-def _side_by_side(bands: Sequence[Band], start: int) -> tuple[int, list[Span]]:
+def _side_by_side(bands: Sequence[Band], start: int) -> tuple[int, list[Stretch]]:
     """Where the bands that share gutters with this one end, and their columns."""
     spans, stop = _covered((), bands[start]), start + 1
     while len(spans) > 1 and stop < len(bands):
@@ -97,7 +97,7 @@ def _side_by_side(bands: Sequence[Band], start: int) -> tuple[int, list[Span]]:
     return stop, spans
 
 
-def _columns(run: Band, spans: Sequence[Span], depth: int) -> str:
+def _columns(run: Band, spans: Sequence[Stretch], depth: int) -> str:
     rights = [right for _, right in spans]
     columns: list[Band] = [[] for _ in spans]
     for piece in run:
@@ -157,7 +157,7 @@ def _wraps(row: Sequence[str], cells: Sequence[str]) -> bool:
     return all(" " in above and (cell[0].islower() or not cells[0]) for above, cell in pairs)
 
 
-def _lines(pieces: Sequence[Piece]) -> list[Band]:
+def _lines(pieces: Sequence[TextPiece]) -> list[Band]:
     """From the top, each from the left. Raised and lowered pieces belong to their line."""
     lines: list[Band] = []
     main = None
@@ -170,7 +170,7 @@ def _lines(pieces: Sequence[Piece]) -> list[Band]:
     return [sorted(line, key=lambda piece: piece.left) for line in lines]
 
 
-def _main(line: Band) -> Piece:
+def _main(line: Band) -> TextPiece:
     return max(line, key=lambda piece: piece.right - piece.left)
 
 
@@ -187,7 +187,7 @@ def _line_text(line: Band) -> str:
     return text
 
 
-def _paragraphs(pieces: Sequence[Piece]) -> str:
+def _paragraphs(pieces: Sequence[TextPiece]) -> str:
     lines = _lines(pieces)
     mains = [_main(line) for line in lines]
     steps = [(a.y - b.y) / min(a.size, b.size) for a, b in pairwise(mains)]
@@ -196,7 +196,7 @@ def _paragraphs(pieces: Sequence[Piece]) -> str:
     return "".join(_line_text(line) + end for line, end in zip(lines, [*ends, ""], strict=False))
 
 
-def _right_to_left(pieces: Sequence[Piece]) -> bool:
+def _right_to_left(pieces: Sequence[TextPiece]) -> bool:
     text = "".join(piece.text for piece in pieces)
     kinds = [] if text.isascii() else list(map(unicodedata.bidirectional, text))
     return kinds.count("R") + kinds.count("AL") > kinds.count("L")

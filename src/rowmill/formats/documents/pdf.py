@@ -10,7 +10,7 @@ import pypdfium2  # type: ignore[import-untyped]
 import pypdfium2.raw  # type: ignore[import-untyped]
 
 from rowmill.errors import RefusedError
-from rowmill.formats.documents.pdf_page import Page, read_page
+from rowmill.formats.documents.pdf_page import PageText, read_page
 from rowmill.formats.documents.typography import as_words
 from rowmill.formats.notes import spell_places
 
@@ -22,7 +22,7 @@ _UNREADABLE = re.compile("[\x00-\x08\x0b-\x1f\ufffd\ue000-\uf8ff]")
 
 
 def read_pages(name: str, stream: BinaryIO, most_characters: int) -> tuple[str, ...]:
-    pages: list[Page] = []
+    pages: list[PageText] = []
     damaged, length = [], 0
     with closing(_open(name, stream)) as pdf:
         if len(pdf) > MAX_PAGES:
@@ -38,7 +38,7 @@ def read_pages(name: str, stream: BinaryIO, most_characters: int) -> tuple[str, 
                 with closing(pdf[number - 1]) as page:
                     pages.append(read_page(page))
             except pypdfium2.PdfiumError:
-                pages.append(Page(""))
+                pages.append(PageText(""))
                 damaged.append(number)
             if (length := length + len(pages[-1].text)) > most_characters:
                 raise RefusedError(
@@ -68,7 +68,7 @@ def _why_unopened(data: bytes) -> str:
     return "is damaged or incomplete, and cannot be opened. Save or fetch it again"
 
 
-def _check(name: str, pages: list[Page], damaged: list[int]) -> None:
+def _check(name: str, pages: list[PageText], damaged: list[int]) -> None:
     scanned = [number for number, page in enumerate(pages, 1) if page.scanned]
     garbled = [number for number, page in enumerate(pages, 1) if _is_garbled(page.text)]
     text = "".join(page.text for page in pages if not page.scanned)

@@ -12,7 +12,7 @@ from typing import Any
 import pypdfium2  # type: ignore[import-untyped]
 from pypdfium2 import raw
 
-from rowmill.formats.documents.layout import GUTTER, Piece, page_text
+from rowmill.formats.documents.layout import GUTTER, TextPiece, page_text
 
 _STAMP = 80  # characters that a scan may bear as text, apart from those in its margins
 _MARGIN = 0.1  # of the page's height
@@ -33,12 +33,12 @@ _ACCENT = re.compile(f"[{re.escape(''.join(_ACCENTS))}]")
 
 
 @dataclass(frozen=True)
-class Page:
+class PageText:
     text: str
     scanned: bool = False  # what it shows is not in its text
 
 
-def read_page(page: pypdfium2.PdfPage) -> Page:
+def read_page(page: pypdfium2.PdfPage) -> PageText:
     objects = list(page.get_objects())
     for item in objects:
         if item.type == raw.FPDF_PAGEOBJ_TEXT:
@@ -49,7 +49,9 @@ def read_page(page: pypdfium2.PdfPage) -> Page:
     groups = sorted(by_angle.values(), key=lambda pieces: -sum(len(p.text) for p in pieces))
     text = "\n\n".join(page_text(pieces) for pieces in groups if pieces)
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return Page(unicodedata.normalize("NFC", text), _is_picture(page, objects, by_angle[0], text))
+    return PageText(
+        unicodedata.normalize("NFC", text), _is_picture(page, objects, by_angle[0], text)
+    )
 
 
 def _give_extent(item: pypdfium2.PdfObject) -> None:
@@ -79,9 +81,9 @@ class _Characters:
         for accent in _ACCENT.finditer(self._text):
             self._combine(accent.start())
 
-    def pieces(self) -> dict[int, list[Piece]]:
+    def pieces(self) -> dict[int, list[TextPiece]]:
         """By the angle of their writing, in degrees. Each is placed as if that were level."""
-        found: dict[int, list[Piece]] = defaultdict(list)
+        found: dict[int, list[TextPiece]] = defaultdict(list)
         for angle, run, spaced in self._runs():
             pieces = found[angle]
             last = pieces[-1] if pieces else None
@@ -89,12 +91,14 @@ class _Characters:
             if last and abs(run.y - last.y) < 0.1 * run.size and gap < GUTTER * run.size:
                 text = last.text + " " * spaced + run.text
                 left, right = min(last.left, run.left), max(last.right, run.right)
-                pieces[-1] = Piece(text, left, right, run.y, max(last.size, run.size), last.order)
+                pieces[-1] = TextPiece(
+                    text, left, right, run.y, max(last.size, run.size), last.order
+                )
             else:
                 pieces.append(run)
         return found
 
-    def _runs(self) -> Iterator[tuple[int, Piece, bool]]:
+    def _runs(self) -> Iterator[tuple[int, TextPiece, bool]]:
         """Words or single characters, each with its angle and whether a space is before it."""
         end = 0
         for match in _RUN.finditer(self._text):
@@ -114,7 +118,7 @@ class _Characters:
                 if letter := self._place(at, self._letters[at])[1]:
                     yield angle, letter, spaced and at == start
 
-    def _place(self, at: int, text: str) -> tuple[int, Piece | None]:
+    def _place(self, at: int, text: str) -> tuple[int, TextPiece | None]:
         """None for a character beyond the page's edge."""
         box, matrix = self._box, self._matrix
         raw.FPDFText_GetLooseCharBox(self._page, at, box)
@@ -132,7 +136,7 @@ class _Characters:
         size = abs(raw.FPDFText_GetFontSize(self._page, at)) * math.hypot(matrix.c, matrix.d)
         if size < 2:  # a Type 3 font keeps its scale to itself
             size = max(1.0, box.top - box.bottom)
-        return angle, Piece(text, left, max(left, right), y, size, at)
+        return angle, TextPiece(text, left, max(left, right), y, size, at)
 
     def _combine(self, at: int) -> None:
         """An accent joins the letter that it is drawn over, which comes just before or after it."""
@@ -155,7 +159,7 @@ class _Characters:
                 return
 
 
-def _written(page: pypdfium2.PdfPage) -> Iterator[Piece]:
+def _written(page: pypdfium2.PdfPage) -> Iterator[TextPiece]:
     """The values of form fields, and text that was typed onto the page."""
     for index in range(raw.FPDFPage_GetAnnotCount(page)):
         note, box = raw.FPDFPage_GetAnnot(page, index), raw.FS_RECTF()
@@ -170,7 +174,7 @@ def _written(page: pypdfium2.PdfPage) -> Iterator[Piece]:
             left, right = sorted((box.left, box.right))
             y = top - min(height, 24) / 2 - 3  # of a line of 10 points, centred in the field
             # It is drawn a little inside, so that it stands apart from its label.
-            yield Piece(text, min(left + 3, right), max(left, right - 3), y, 10, index)
+            yield TextPiece(text, min(left + 3, right), max(left, right - 3), y, 10, index)
 
 
 def _value(form: Any, note: Any) -> str:
@@ -200,7 +204,7 @@ def _string(get: Callable[..., int], *arguments: Any) -> str:
 
 
 def _is_picture(
-    page: pypdfium2.PdfPage, objects: list[pypdfium2.PdfObject], level: list[Piece], text: str
+    page: pypdfium2.PdfPage, objects: list[pypdfium2.PdfObject], level: list[TextPiece], text: str
 ) -> bool:
     """An image with at most a stamp on it, or letters that are drawn as shapes."""
     kinds = [item.type for item in objects]
