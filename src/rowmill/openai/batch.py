@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from rowmill.declarations import flag
-from rowmill.engine.request import Result
+from rowmill.engine.request import Result, new_id
 from rowmill.errors import PromptError, RefusedError
 from rowmill.executors.executor import to_json
 from rowmill.executors.mock_json import example
@@ -22,6 +22,7 @@ from rowmill.models.kinds import embeds_only
 from rowmill.openai import ENDPOINTS, ApiError, Call, Reply
 from rowmill.openai.embeddings import EMBEDDINGS, EmbeddingBody, EmbeddingCall
 from rowmill.openai.endpoints import CHAT, COMPLETION, RESPONSE
+from rowmill.openai.remote.view import Forwarded
 from rowmill.options import Options, group
 from rowmill.tasks.task import Fields, ModelView, Reusable, Task, Work
 
@@ -49,6 +50,9 @@ class BatchTask(Task):
         self._seed = options.sampling().seed
         self._model = "mock" if options.mock else plain_name(options.model)
         self._mock = options.mock
+        self._forwards = options.url is not None  # the server then checks each body
+        if self._forwards and "seed" in options.named:
+            raise RefusedError(f"The lines of {name} go to --url as they are. Leave out --seed.")
 
     def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> Line:
         """The prompt comes first, so that sorting brings shared prefixes together."""
@@ -61,14 +65,18 @@ class BatchTask(Task):
         body = dict(fields["body"])
         url = fields.get("url", next((_URLS[key] for key in _URLS if key in body), COMPLETION))
         if url == EMBEDDINGS:
-            EmbeddingBody.read(body).inputs(MAX_PROMPTS)
+            if not self._forwards:
+                EmbeddingBody.read(body).inputs(MAX_PROMPTS)
             return url, json_text(body)
         if not isinstance(url, str) or url not in ENDPOINTS:
             known = ", ".join([*ENDPOINTS, EMBEDDINGS])
             raise PromptError(f"Its url is {url!r:.80}. Use one of: {known}.")
         first = {key: body.pop(key) for key in ("instructions", *_URLS) if key in body}
         item = (url, json_text(first | body))
-        _call(item, seed=0)
+        if body.get("stream") is True:
+            raise ApiError("A batch cannot be streamed. Leave out stream.", param="stream")
+        if not self._forwards:
+            _call(item, seed=0)
         return item
 
     def open(self, model: ModelView, date: datetime.date) -> None:
@@ -78,6 +86,9 @@ class BatchTask(Task):
 
     def encode(self, item: Line, row: int) -> Work:
         key = _key(item, row)
+        if self._forwards:
+            forwarded = Forwarded(new_id(), (), path=item[0].removeprefix("/v1"), body=item[1])
+            return Work([forwarded], (key, None))
         try:
             if item[0] == EMBEDDINGS:
                 body = EmbeddingBody.read(json.loads(item[1]))
@@ -95,9 +106,11 @@ class BatchTask(Task):
         return Work(requests, (key, reply))
 
     def finish(
-        self, state: tuple[str, Reply | EmbeddingCall | ApiError], results: Sequence[Result]
+        self, state: tuple[str, Reply | EmbeddingCall | ApiError | None], results: Sequence[Result]
     ) -> Fields:
         (key, reply), status, error = state, 200, None
+        if reply is None:
+            return _relayed(results[0], key)
         try:
             if isinstance(reply, ApiError):
                 raise reply
@@ -131,7 +144,8 @@ class BatchTask(Task):
         fields = json.loads(answers[0].replace(other, _key(item, row)))
         body = fields["response"]["body"]
         created = calendar.timegm(date.timetuple())
-        body |= {name: created for name in ("created", "created_at") if name in body}
+        if not self._forwards:
+            body |= {name: created for name in ("created", "created_at") if name in body}
         return to_json(fields)
 
 
@@ -168,6 +182,14 @@ class LineWriter:
             self._seen.add(hash(custom_id))
 
 
+def _relayed(result: Result, key: str) -> Fields:
+    if result.error is not None:
+        return {"response": None, "error": {"code": "no_response", "message": result.error}}
+    status, body, fault = json.loads(result.samples[0].text)
+    response = {"status_code": status, "request_id": f"req_{key}", "body": body}
+    return {"response": response, "error": {"code": "failed", "message": fault} if fault else None}
+
+
 def _key(item: Line, row: int) -> str:
     return text_digest(str(row), ascii(item))[:24]
 
@@ -178,8 +200,6 @@ def _call(item: Line, seed: int) -> Call:
         call = ENDPOINTS[url].parse(json.loads(body), seed)
     except ValueError as error:
         raise ApiError(f"The body cannot be read: {error}.") from error
-    if call.stream:
-        raise ApiError("A batch cannot be streamed. Leave out stream.", param="stream")
     if len(call.prompts) > MAX_PROMPTS:
         raise ApiError(f"A line may have at most {MAX_PROMPTS:,} prompts.", param="prompt")
     return call

@@ -29,7 +29,7 @@ Fault = Literal["unreachable", "busy", "timeout", "broken", "rejected", "fatal"]
 
 
 @dataclass(frozen=True)
-class Exchange:
+class HttpExchange:
     status: int | None = None  # None if no whole reply came
     body: Any = None  # decoded, if it is JSON
     fault: Fault | None = None
@@ -53,7 +53,7 @@ def key_for(host: str, given: str | None) -> str:
     return key
 
 
-class Connection:
+class HttpSender:
     """Each thread opens a client of its own: a shared pool scans all its connections each time."""
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
@@ -86,7 +86,7 @@ class Connection:
             timeout=httpx2.Timeout(self.timeout, connect=min(self.timeout, CONNECT_SECONDS)),
         )
 
-    def send(self, http: httpx2.Client, path: str, body: Mapping[str, Any] | None) -> Exchange:
+    def send(self, http: httpx2.Client, path: str, body: Mapping[str, Any] | None) -> HttpExchange:
         """POST the body, or GET."""
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
         deadline, data = time.monotonic() + self.timeout, bytearray()
@@ -96,18 +96,22 @@ class Connection:
                     data += piece
                     if len(data) > MAX_REPLY_BYTES:
                         most = f"{MAX_REPLY_BYTES / 2**20:,g} MiB"
-                        return Exchange(fault="rejected", reason=f"its reply is over {most}")
+                        return HttpExchange(fault="rejected", reason=f"its reply is over {most}")
                     if time.monotonic() > deadline:
                         raise httpx2.ReadTimeout("")
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
-            return Exchange(fault="unreachable", reason=f"no connection ({self._said(error)})")
+            return HttpExchange(fault="unreachable", reason=f"no connection ({self._said(error)})")
         except httpx2.TimeoutException:
-            return Exchange(fault="timeout", reason=f"no reply in {self.timeout:g} s (--timeout)")
+            return HttpExchange(
+                fault="timeout", reason=f"no reply in {self.timeout:g} s (--timeout)"
+            )
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
-            return Exchange(fault="broken", reason=f"the connection broke ({self._said(error)})")
+            return HttpExchange(
+                fault="broken", reason=f"the connection broke ({self._said(error)})"
+            )
         return self._judged(response, bytes(data))
 
-    def _judged(self, response: httpx2.Response, data: bytes) -> Exchange:
+    def _judged(self, response: httpx2.Response, data: bytes) -> HttpExchange:
         status = response.status_code
         try:
             body = json.loads(data, parse_constant=lambda _: None)
@@ -120,9 +124,9 @@ class Connection:
         if status < 300 and error:  # a gateway that had already sent its status
             status = code if isinstance(code, int) and 400 <= code < 600 else 502
         if status < 300:
-            return Exchange(status, body)
+            return HttpExchange(status, body)
         said = self._said(response.reason_phrase) if body is None else detail_of(body)
-        found = Exchange(status, body, "rejected", f"HTTP {status}: {said.rstrip('. ')}")
+        found = HttpExchange(status, body, "rejected", f"HTTP {status}: {said.rstrip('. ')}")
         if status < 400:
             target = self._said(response.headers.get("Location", "another address"))
             reason = f"it redirects to {target}. If that is right, give it to --url"

@@ -49,7 +49,7 @@ _EXTRAS = {
 }
 
 
-class Dialect:
+class ServerDialect:
     """Making one connects. `labelled` says that the job has labels, or may have."""
 
     def __init__(self, dispatcher: Dispatcher, options: Options, labelled: bool) -> None:

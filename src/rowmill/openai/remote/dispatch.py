@@ -17,7 +17,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from rowmill.errors import RefusedError, RowmillError
-from rowmill.openai.remote.connection import Connection, Exchange
+from rowmill.openai.remote.connection import HttpExchange, HttpSender
 from rowmill.openai.remote.pacing import Pacer
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class HttpCall:
     path: str
     body: dict[str, Any] | None
     shape: type[BaseModel]  # a reply that does not fit it is a failure
-    exchange: Exchange = field(default_factory=Exchange)  # the latest
+    exchange: HttpExchange = field(default_factory=HttpExchange)  # the latest
     reply: Any = None  # of that shape, once it has succeeded
     failures: int = 0
     strikes: int = 0
@@ -50,7 +50,7 @@ class HttpCall:
 class Dispatcher:
     """Used from one thread. A call is waiting, running, unjudged, delayed or done."""
 
-    def __init__(self, connection: Connection, most: int) -> None:
+    def __init__(self, connection: HttpSender, most: int) -> None:
         self.base = connection.base
         self.repeats = 0
         self._connection = connection
@@ -70,7 +70,7 @@ class Dispatcher:
         self._stop: RowmillError | None = None
         self._threads = 0
         self._outbox: SimpleQueue[HttpCall | None] = SimpleQueue()
-        self._inbox: SimpleQueue[tuple[HttpCall, Exchange | Exception]] = SimpleQueue()
+        self._inbox: SimpleQueue[tuple[HttpCall, HttpExchange | Exception]] = SimpleQueue()
 
     @property
     def hungry(self) -> bool:
@@ -147,7 +147,7 @@ class Dispatcher:
                 except Exception as error:  # or the job would wait for ever
                     self._inbox.put((call, error))
 
-    def _settle(self, call: HttpCall, exchange: Exchange | Exception) -> None:
+    def _settle(self, call: HttpCall, exchange: HttpExchange | Exception) -> None:
         if call not in self._running:
             return
         if isinstance(exchange, Exception):

@@ -14,8 +14,8 @@ from rowmill.engine.request import EngineStats, Event, Request, Result, Sample
 from rowmill.executors.executor import Events
 from rowmill.executors.local import LocalExecutor
 from rowmill.openai.client import printable
-from rowmill.openai.remote.connection import Connection, Exchange
-from rowmill.openai.remote.dialect import USUAL_CONTEXT, Dialect
+from rowmill.openai.remote.connection import HttpExchange, HttpSender
+from rowmill.openai.remote.dialect import USUAL_CONTEXT, ServerDialect
 from rowmill.openai.remote.dispatch import Dispatcher, HttpCall
 from rowmill.openai.remote.labels import label_probabilities, written_label
 from rowmill.openai.remote.shapes import Counted, Written
@@ -29,7 +29,7 @@ GROUP_CHARACTERS = 100_000
 
 
 @dataclass(frozen=True)
-class _Asked:
+class _InFlight:
     requests: Sequence[Request]  # several only to embed
     calls: Sequence[HttpCall]  # several only for samples
 
@@ -43,15 +43,15 @@ class RemoteEngine:
 
     def __init__(self, options: Options, labelled: bool) -> None:
         self._options, self._labelled = options, labelled
-        connection = Connection(options.url or "", options.api_key, options.timeout)
+        connection = HttpSender(options.url or "", options.api_key, options.timeout)
         self._dispatcher = Dispatcher(connection, options.concurrency)
         self._open: dict[int, Request] = {}
-        self._asked: dict[HttpCall, _Asked] = {}
+        self._asked: dict[HttpCall, _InFlight] = {}
         self._to_embed: list[Request] = []
         self._warned = False
 
     def connect(self) -> None:
-        self._dialect = dialect = Dialect(self._dispatcher, self._options, self._labelled)
+        self._dialect = dialect = ServerDialect(self._dispatcher, self._options, self._labelled)
         self.description, self.context = dialect.description, dialect.context
 
     @property
@@ -101,7 +101,7 @@ class RemoteEngine:
         self._dispatcher.close()
 
     def _ask(self, requests: Sequence[Request], calls: Sequence[HttpCall]) -> None:
-        self._asked |= dict.fromkeys(calls, _Asked(requests, calls))
+        self._asked |= dict.fromkeys(calls, _InFlight(requests, calls))
         for call in calls:
             self._dispatcher.submit(call)
 
@@ -113,7 +113,7 @@ class RemoteEngine:
     def _embed(self, requests: Sequence[Request]) -> None:
         self._ask(requests, [self._dialect.embedding([text_of(r.prompt) for r in requests])])
 
-    def _results(self, asked: _Asked) -> list[Result]:
+    def _results(self, asked: _InFlight) -> list[Result]:
         request, calls = asked.requests[0], asked.calls
         result = _counted(request.id, [call.reply for call in calls if call.reply is not None])
         if request.pooling is not None:
@@ -131,7 +131,7 @@ class RemoteEngine:
             return [self._labelled_result(request, written[0], result)]
         return [replace(result, samples=tuple(map(self._sample, written)))]
 
-    def _embeddings(self, asked: _Asked, counted: Result) -> list[Result]:
+    def _embeddings(self, asked: _InFlight, counted: Result) -> list[Result]:
         requests, [call] = asked.requests, asked.calls
         if call.reply is not None and len(call.reply.data) == len(requests):
             vectors = (each.embedding for each in sorted(call.reply.data, key=lambda v: v.index))
@@ -169,7 +169,7 @@ class RemoteEngine:
         return replace(result, chosen_label=chosen)
 
 
-def _has_response(exchange: Exchange) -> bool:
+def _has_response(exchange: HttpExchange) -> bool:
     return exchange.status is not None and (exchange.fault is None or exchange.status >= 400)
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from rowmill.openai.remote.connection import Exchange
+from rowmill.openai.remote.connection import HttpExchange
 
 
 class Pacer:
@@ -21,7 +21,7 @@ class Pacer:
     def limit(self, now: float) -> int:
         return 0 if now < self._paused_until else int(min(self._capacity, self._health))
 
-    def note(self, exchange: Exchange, sent: float, now: float) -> None:
+    def note(self, exchange: HttpExchange, sent: float, now: float) -> None:
         if exchange.retry_after is not None:
             self._paused_until = max(self._paused_until, now + exchange.retry_after)
         if exchange.fault is None:
