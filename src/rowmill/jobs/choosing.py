@@ -52,7 +52,7 @@ def choose_task(options: Options, find_text: FindText) -> tuple[RowTask, Options
     options = replace(options, max_new_tokens=None if most == usual_new_tokens(options) else most)
     is_scored = options.labels and options.label_mode == "score"
     if is_scored and (options.question is not None or options.examples is not None):
-        task = LabelTask(template, _one_choice(options, template), options)
+        task = LabelTask(template, one_choice(options, template), options)
     return task, options
 
 
@@ -85,7 +85,7 @@ def _as_prompt(options: Options, template: RowTemplate) -> tuple[Options, RowTem
     return options, wording.written_prompt(template, question)
 
 
-def _one_choice(options: Options, template: RowTemplate) -> ScoredAsker:
+def one_choice(options: Options, template: RowTemplate) -> ScoredAsker:
     labels, style = options.labels, style_of(options)
     descriptions = options.descriptions or (None,) * len(labels)
     question = Question("label", "choice", options.question or "", labels, descriptions)
@@ -166,7 +166,8 @@ def warn_of_idle_options(options: Options, task: Task) -> None:
     scored = any(verdict.probs for verdict in task.verdicts)
     if options.thinking == "on" and scored:
         log.warning("Labels are scored at once, so the model does not think before them.")
-    if scored and options.task is None and (idle := options.given(*SAMPLING)):
+    unused = [name for name in SAMPLING if name != "seed" or options.proxy is None]
+    if scored and options.task is None and (idle := options.given(*unused)):
         log.warning(
             "Labels are scored and nothing is generated, so %s will change nothing. "
             "--label-mode generate has the model write them.",

@@ -20,10 +20,11 @@ from rowmill.models.sentence_config import sentence_files
 from rowmill.options import Options, group
 
 # These are compared by digest, which is not worth showing.
-_CONTENTS = ("input", "documents", "questions", "task", "examples", "model_files", "adapter")
+_CONTENTS = ("input", "documents", "questions", "task", "examples", "adapter")
+_FILES = ("model_files", "proxy_files")
 _NAMES = {"input": "the input", "model_files": "the model's files"}
 _NAMES |= {"documents": "the documents", "questions": "the questions"}
-_NAMES |= {"embed": "the command embed"}
+_NAMES |= {"embed": "the command embed", "proxy_files": "the proxy's files"}
 _MODEL_FILES = (".json", ".jinja", ".safetensors")
 
 
@@ -34,6 +35,9 @@ def identity(job: Job) -> dict[str, Any]:
         value = getattr(options, name)
         if option.identity and value not in (option.default, ""):
             settings[name] = _function_name(value) if callable(value) else value
+    if options.proxy is not None:
+        settings |= {"proxy": plain_name(options.proxy), "agreement": options.agreement}
+        settings |= {} if options.mock else {"proxy_files": _model_digest(options.proxy)}
     if options.mock:
         return {name: value for name, value in settings.items() if name not in group("model")}
     if options.url:  # not its address, which may change when the server is started again
@@ -89,6 +93,8 @@ def check_same_job(journal: Journal, job: Job, executor: Executor) -> None:
             names.remove(name)
     if "model" in names or "model_files" not in before.keys() & now.keys():
         names = [name for name in names if name != "model_files"]
+    if "proxy" in names:
+        names = [name for name in names if name not in ("proxy_files", "agreement")]
     if names:
         changes = "; ".join(_change(name, before.get(name), now.get(name)) for name in names)
         raise RefusedError(
@@ -114,7 +120,7 @@ def _default(job: Job, executor: Executor, name: str) -> object:
 
 
 def _change(name: str, before: object, now: object) -> str:
-    if name in _CONTENTS and before is not None and now is not None:
+    if name in (*_CONTENTS, *_FILES) and before is not None and now is not None:
         return f"{_NAMES.get(name) or flag(name)} changed"
     said = _NAMES.get(name) or flag(name)
     return f"{said} was {_shown(name, before)} and is now {_shown(name, now)}"

@@ -15,6 +15,8 @@ from rowmill.options import Options
 from rowmill.tasks.task import Fields, Task
 from rowmill.tasks.verdicts import Verdict
 
+ANSWERED_BY = "answered_by"  # with a proxy: "model" or "proxy", and null for a bad row
+
 Write = Callable[[Writer, int, Row, Fields], None]
 
 
@@ -36,8 +38,8 @@ class Job:
     @property
     def added(self) -> tuple[str, ...]:
         """The task's fields, as the output names them."""
-        prefix = self.options.output_prefix
-        return () if self.write else tuple(prefix + name for name in self.task.fields)
+        names = (*self.task.fields, *[ANSWERED_BY] * (self.options.proxy is not None))
+        return () if self.write else tuple(self.options.output_prefix + name for name in names)
 
     def place(self, row: Row) -> str:
         return row.place or f"{self.unit} {row.line}"

@@ -4,7 +4,9 @@ Format 1, which every later release must open (`PRAGMA user_version`):
 
     meta(key, value)      JSON values: "settings" (those not at their defaults), "date" (the chat
                           template's today) and "backend"; and since release 0.1.0, which has
-                          neither, "fits" (each question's Fit) and "label_rule"
+                          neither, "fits" (each question's Fit) and "label_rule". With --proxy:
+                          "proxy" (its fits and threshold), "proxy_rows" (how many it answered, once
+                          it has read them all) and "proxy_unused" (why it cannot pay)
     answers(row, fields)  a row's index in the input, and its added fields as a JSON object
 """
 

@@ -1,12 +1,14 @@
 """A row's way: from the source, through the task and the executor, to the journal and the sink."""
 
+import json
 import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rowmill.errors import PromptError
 from rowmill.executors.answering import WINDOW_ITEMS, Outcomes
@@ -14,17 +16,20 @@ from rowmill.executors.executor import Assignment, Executor, backends_of
 from rowmill.formats.output import open_writer
 from rowmill.jobs.checks import MonotonyCheck
 from rowmill.jobs.identity import check_same_job
-from rowmill.jobs.job import Job
+from rowmill.jobs.job import ANSWERED_BY, Job
 from rowmill.jobs.journal import Journal
 from rowmill.jobs.preparing import prepare
 from rowmill.jobs.report import Report, rate
-from rowmill.jobs.reuse.answering import Reuser
+from rowmill.jobs.reuse.answering import Turns
 from rowmill.jobs.reuse.cache import AnswerCache, open_store
 from rowmill.jobs.sink import Sink
 from rowmill.jobs.summary import count
 from rowmill.jobs.tally import Tally
 from rowmill.models.hub import plain_name
 from rowmill.tasks.questions.fit import Fit
+
+if TYPE_CHECKING:
+    from rowmill.jobs.proxy.stage import ProxyStage
 
 log = logging.getLogger(__name__)
 
@@ -43,12 +48,13 @@ class Route:
         self._watch = watch
         self._assignment = Assignment(job.task, journal.date, as_json=True)
         self._resumed = journal.rows
+        self._announced = False
         self._monotony = MonotonyCheck(job)
         self._prompt_tokens = self._computed_tokens = self._output_tokens = 0
 
     def run(self, target: Path | None, total: int) -> tuple[Report, Tally]:
         """Answer the rows that the journal lacks, and write all `total` of them."""
-        job, journal = self._job, self._journal
+        job, journal, proxy = self._job, self._journal, self._proxy()
         check_same_job(journal, job, self._executor)
         if self._resumed:
             log.info("Resuming: %s of %s are done.", f"{self._resumed:,}", count(total))
@@ -61,22 +67,40 @@ class Route:
             for worker in self._executor.workers:
                 worker.rows = 0  # those were not the job's rows
             writer = stack.enter_context(open_writer(target, job.source, job.added))
-            sink, prepared, announced = Sink(job, journal, writer), time.perf_counter(), False
-            with closing(reuser.stream(self._unfinished())) as turns:
-                for outcomes in turns:
-                    if not announced and (announced := self._executor.started is not None):
-                        self._announce()
-                    self._record(outcomes)
-                    if sink.write_some() and target is None:
-                        sys.stdout.flush()
+            sink, prepared = Sink(job, journal, writer), time.perf_counter()
+            take = partial(self._take, sink, target is None)
+            if proxy is not None:
+                proxy.run(reuser, cache, self._unfinished, take)
+            take(reuser.stream(self._unfinished()), "model")
             ended = time.perf_counter()
-            self._commit()
             self._executor.close()
             tally = sink.finish(total)
         for note in writer.notes:
             log.info("%s", note)
         self._monotony.finish()
-        return self._report(tally, fits, reuser, began, prepared, ended), tally
+        report = self._report(tally, fits, began, prepared, ended)
+        report["reused_rows"] = reuser.reused + (proxy.reused if proxy else 0)
+        report["partly_reused_rows"] = reuser.partly_reused
+        report["proxy"] = proxy and proxy.figures(total)
+        return report, tally
+
+    def _proxy(self) -> "ProxyStage | None":
+        if self._job.options.proxy is None:
+            return None
+        from rowmill.jobs.proxy.stage import ProxyStage
+
+        return ProxyStage(self._job, self._journal)
+
+    def _take(self, sink: Sink, flushes: bool, turns: Turns, answerer: str) -> None:
+        """Record all of a stream's outcomes, and write those whose turn has come."""
+        with closing(turns):
+            for outcomes in turns:
+                if not self._announced and self._executor.started is not None:
+                    self._announce()
+                self._record(outcomes, answerer)
+                if sink.write_some() and flushes:
+                    sys.stdout.flush()
+        self._commit()
 
     def _unfinished(self) -> Iterator[tuple[int, Any]]:
         """Bad rows go straight to the journal."""
@@ -89,13 +113,14 @@ class Route:
                     yield index, job.item(row)
                 except PromptError as error:
                     fields = job.task.failure(f"Bad input ({job.place(row)}). {error}")
-                    self._record([(index, self._assignment.outcome(fields))])
+                    self._record([(index, self._assignment.outcome(fields))], None)
             elif not has_canary and (has_canary := not journal.answers(index, 1)[0]["error"]):
                 self._executor.set_canary(index, job.item(row), self._assignment)
 
-    def _record(self, outcomes: Outcomes) -> None:
+    def _record(self, outcomes: Outcomes, answerer: str | None) -> None:
+        end = self._job.options.proxy is not None and f',"{ANSWERED_BY}":{json.dumps(answerer)}}}'
         for index, (fields, prompt, computed, output) in outcomes:
-            self._journal.add(index, fields)
+            self._journal.add(index, fields[:-1] + end if end else fields)
             self._prompt_tokens += prompt
             self._computed_tokens += computed
             self._output_tokens += output
@@ -110,19 +135,13 @@ class Route:
         self._journal.commit()
 
     def _announce(self) -> None:
-        backend = backends_of(self._executor)
+        self._announced, backend = True, backends_of(self._executor)
         log.info("Running on %s, with %s.", backend, count(len(self._executor.workers), "worker"))
         if (before := self._journal.setdefault("backend", backend)) != backend:
             log.warning("The finished rows ran on %s, so their last digits may differ.", before)
 
     def _report(
-        self,
-        tally: Tally,
-        fits: Mapping[str, Fit],
-        reuser: Reuser,
-        began: float,
-        prepared: float,
-        ended: float,
+        self, tally: Tally, fits: Mapping[str, Fit], began: float, prepared: float, ended: float
     ) -> Report:
         """Times and tokens are those of this run alone, not of those that it resumes."""
         options, started = self._job.options, self._executor.started
@@ -132,8 +151,6 @@ class Route:
             rows=tally.rows,
             failed_rows=tally.failed,
             resumed_rows=self._resumed,
-            reused_rows=reuser.reused,
-            partly_reused_rows=reuser.partly_reused,
             load_seconds=0.0 if started is None else max(0.0, started - began),
             inference_seconds=seconds,
             rows_per_second=rate(tally.rows - self._resumed, seconds),

@@ -1,5 +1,7 @@
 """The closing summary, as plain text."""
 
+import math
+
 from rowmill.jobs.report import Report
 from rowmill.jobs.tally import NO_LABEL, LabelCounts, Tally
 from rowmill.tasks.verdicts import DOUBTFUL_BELOW
@@ -67,6 +69,16 @@ def savings(report: Report) -> list[str]:
         lines.append(f"{report.reused_rows:,} of them reused an answer, and cost nothing.")
     if report.partly_reused_rows:
         lines.append(f"{report.partly_reused_rows:,} of them reused the answers to some questions.")
+    if (proxy := report.proxy) and proxy["unused"]:
+        lines.append(f"The proxy was not used. {proxy['unused']}")
+    elif proxy:
+        least = math.floor(1000 * proxy["agreement_bound"] + 1e-6) / 1000
+        likely = proxy["expected_agreement"]
+        lines.append(
+            f"The proxy answered {proxy['share']:.1%} of them, and --model the other "
+            f"{proxy['model_share']:.1%}. With {proxy['confidence']:.0%} confidence, at least "
+            f"{least:.1%} of all answers are --model's (probably {likely:.1%})."
+        )
     return lines
 
 

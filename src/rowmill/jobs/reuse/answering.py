@@ -18,6 +18,7 @@ WAITING_CHARACTERS = 2 * WINDOW_CHARACTERS
 _ROW_CHARACTERS = WINDOW_CHARACTERS // WINDOW_ITEMS  # what any row counts for, beside its text
 
 Entry = tuple[int, Any]  # a row's index, and its item
+Turns = Generator[Outcomes, None, None]
 
 
 @dataclass(slots=True)
@@ -60,7 +61,7 @@ class Reuser:
         self._ready: Outcomes = []
         self._ready_size = 0
 
-    def stream(self, entries: Iterable[Entry]) -> Generator[Outcomes, None, None]:
+    def stream(self, entries: Iterable[Entry]) -> Turns:
         """As `answer_stream`."""
         wanted = self._to_compute(entries) if self._parts else entries
         with closing(answer_stream(self._executor, self._assignment, wanted)) as turns:

@@ -39,11 +39,15 @@ class AnswerCache:
         self._executor = executor
         self._date = date
 
+    def of(self, options: Options, executor: Executor) -> "AnswerCache":
+        """Another model's, in the same store."""
+        return AnswerCache(self._store, options, executor, self._date)
+
     @cached_property
     def _model(self) -> str:
         """Ask only while no item is in flight."""
         if not self.lasts:
-            return self._options.model
+            return self._options.model  # which parts the proxy's answers from --model's
         return model_key(self._options, self._executor, self._date)
 
     def reuser(self, assignment: Assignment, repeats: Repeats) -> Reuser:

@@ -27,7 +27,7 @@ from rowmill.tasks.task import Fields, ModelView, Task, Work
 _LEAST_WEIGHT = 0.01  # where nothing tells the labels apart, the odds say so
 
 
-class _StatesTask(Task):
+class StatesTask(Task):
     """On a language model it computes nothing, and gives neither states nor an error."""
 
     def __init__(self, form: Form) -> None:
@@ -52,7 +52,7 @@ class _StatesTask(Task):
 def fit_to_embeddings(asker: ScoredAsker, given: Sequence[Example], measure: Measure) -> Fit | None:
     """None if the model is a language model. Only a worker can tell, since it has the files."""
     wording, examples = asker.wording, interleaved(given)[:MOST_FITTED]
-    task, count = _StatesTask(form := wording.forms[EMBEDDED]), len(wording.labels)
+    task, count = StatesTask(form := wording.forms[EMBEDDED]), len(wording.labels)
     [first] = measure(task, [examples[0][0]])
     if first["states"] is None and first["error"] is None:
         return None
