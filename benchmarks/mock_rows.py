@@ -29,11 +29,26 @@ class Run:
     megabytes: float  # the peak of the largest process
 
 
+def write_distinct(path: Path, rows: int) -> None:
+    """Each review gets its number, since a job computes equal rows once."""
+    write_sample(sample := path.with_name("sample.jsonl"), rows)
+    with sample.open(encoding="utf-8") as lines, path.open("w", encoding="utf-8") as file:
+        for row in map(json.loads, lines):
+            print(json.dumps(row | {"review": f"{row['review']} {row['id']}"}), file=file)
+
+
 def measure(folder: Path, rows: int, workers: int) -> Run:
     source, output = folder / "in.jsonl", folder / "out.jsonl"
-    write_sample(source, rows)
+    write_distinct(source, rows)
+    run = time_job(source, output, rows, "--devices", *["cpu"] * workers)
+    check(output, rows)
+    output.unlink()
+    return run
+
+
+def time_job(source: Path, output: Path, rows: int, *flags: str) -> Run:
     command = [sys.executable, "-m", "rowmill", "run", str(source), "-o", str(output), "--mock"]
-    command += ["--devices", *["cpu"] * workers]
+    command += flags
     peak, cpu = 0, dict[int, float]()
     with tempfile.TemporaryFile("w+") as messages:
         started = time.perf_counter()
@@ -49,8 +64,6 @@ def measure(folder: Path, rows: int, workers: int) -> Run:
         messages.seek(0)
         if not output.exists():
             raise SystemExit(f"The job failed:\n{messages.read()}")
-    check(output, rows)
-    output.unlink()
     return Run(rows, seconds, sum(cpu.values()), peak / 1e6)
 
 

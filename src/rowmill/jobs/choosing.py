@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from rowmill.declarations import flag
+from rowmill.engine.request import check_number
 from rowmill.errors import RefusedError
 from rowmill.formats.decoding import read_text
+from rowmill.models.kinds import DEFAULT_EMBEDDING_MODEL
 from rowmill.options import SAMPLING, Options
 from rowmill.tasks.embedding import EmbeddingTask
 from rowmill.tasks.prompt import TemplateTask, style_of, usual_new_tokens
@@ -35,6 +37,9 @@ def choose_task(options: Options, find_text: FindText) -> tuple[RowTask, Options
     """The task, and the options as it runs them. Raises RefusedError where they contradict."""
     options = _with_files_read(options)
     _check_labels(options)
+    check_number("--agreement", options.agreement, 0.5, 0.9999)
+    if "agreement" in options.named and options.proxy is None:
+        raise RefusedError(f"--agreement needs --proxy, such as {DEFAULT_EMBEDDING_MODEL}.")
     if options.task is not None:
         return _several_questions(options, find_text)
     if options.question is not None:

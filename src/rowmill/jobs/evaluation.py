@@ -14,7 +14,7 @@ from rowmill.jobs.opening import open_job
 from rowmill.jobs.preparing import engine_settings
 from rowmill.jobs.progress import ProgressBar
 from rowmill.jobs.route import Route
-from rowmill.jobs.summary import count, printable
+from rowmill.jobs.summary import count, printable, savings
 from rowmill.jobs.survey import check_input
 from rowmill.options import Options
 from rowmill.planning.launch import check_pool_fits, open_pool
@@ -25,6 +25,7 @@ from rowmill.tasks.task import Fields
 log = logging.getLogger(__name__)
 
 _FROM_REPORT = ("model", "backend", "rows", "failed_rows", "rows_per_second", "fit_seconds")
+_SAVINGS = ("reused_rows", "proxy")
 
 
 def evaluate(input: Sequence[str] | None, each_model: Sequence[Options]) -> dict[str, Any]:
@@ -94,9 +95,11 @@ def _run(given: Job, model: str, tests: int) -> dict[str, Any]:
         check_pool_fits(options, settings, executor)
         route = Route(job, executor, journal, lambda found: progress.advance(len(found)))
         report, _ = route.run(None, tests)
+    for line in savings(report):
+        log.info("%s", line)
     questions = {
         verdict.name: report.questions[verdict.name] | metrics(verdict, found)
         for verdict, found in zip(verdicts, judged, strict=True)
         if found
     }
-    return {name: report[name] for name in _FROM_REPORT} | {"questions": questions}
+    return {name: report[name] for name in (*_FROM_REPORT, *_SAVINGS)} | {"questions": questions}

@@ -66,16 +66,16 @@ def summary(report: Report, tally: Tally, destination: str) -> str:
 def savings(report: Report) -> list[str]:
     lines = []
     if report.reused_rows:
-        lines.append(f"{report.reused_rows:,} of them reused an answer, and cost nothing.")
+        lines.append(f"{count(report.reused_rows)} reused an answer, and cost nothing.")
     if report.partly_reused_rows:
-        lines.append(f"{report.partly_reused_rows:,} of them reused the answers to some questions.")
+        lines.append(f"{count(report.partly_reused_rows)} reused the answers to some questions.")
     if (proxy := report.proxy) and proxy["unused"]:
         lines.append(f"The proxy was not used. {proxy['unused']}")
     elif proxy:
         least = math.floor(1000 * proxy["agreement_bound"] + 1e-6) / 1000
         likely = proxy["expected_agreement"]
         lines.append(
-            f"The proxy answered {proxy['share']:.1%} of them, and --model the other "
+            f"The proxy answered {proxy['share']:.1%} of the rows, and --model the other "
             f"{proxy['model_share']:.1%}. With {proxy['confidence']:.0%} confidence, at least "
             f"{least:.1%} of all answers are --model's (probably {likely:.1%})."
         )

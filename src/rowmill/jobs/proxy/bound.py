@@ -14,7 +14,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rowmill.jobs.proxy.sampling import Draw
+from rowmill.jobs.proxy.sampling import RowSample
 
 RISK = 0.05
 
@@ -26,7 +26,7 @@ class Threshold:
     expected: float  # the agreement that the test points to
 
 
-def set_threshold(draw: Draw, mistakes: Sequence[float], agreement: float) -> Threshold:
+def set_threshold(draw: RowSample, mistakes: Sequence[float], agreement: float) -> Threshold:
     """`mistakes` has the doubt of each tested row on which the proxy is wrong."""
     tested = len(draw.tested)
 

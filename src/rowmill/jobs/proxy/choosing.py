@@ -22,7 +22,8 @@ def proxy_options(options: Options) -> Options:
     """It runs on this machine, at its own default precision, wherever --model runs."""
     own = ("adapter", "precision", "backend", "url", "ray", "workers", "thinking")
     changes: dict[str, Any] = dict.fromkeys([*own, *["devices"] * bool(options.ray)])
-    return replace(options, **changes | {"model": options.proxy})
+    changes["model"] = options.proxy
+    return replace(options, **changes)
 
 
 def proxy_task(job: Job, options: Options) -> QuestionsTask:

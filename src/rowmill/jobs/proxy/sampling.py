@@ -15,7 +15,7 @@ Digests = NDArray[np.uint64]
 
 
 @dataclass(frozen=True)
-class Draw:
+class RowSample:
     """Rows are named by a digest of their text, so that equal rows go the same way."""
 
     rows: int
@@ -25,7 +25,7 @@ class Draw:
     pool: int  # the rows that those were drawn from
 
 
-def draw(digests: Digests, labels: int, agreement: float, seed: int) -> Draw:
+def draw(digests: Digests, labels: int, agreement: float, seed: int) -> RowSample:
     """The start of a random order of all the rows.
 
     A row's place follows from its text, the seed and how many equal rows precede it. So the file's
@@ -43,7 +43,7 @@ def draw(digests: Digests, labels: int, agreement: float, seed: int) -> Draw:
         fitted.update(dict.fromkeys(more))
         drawn += len(more)
     tested = ordered[drawn : drawn + _tested_rows(len(ordered), agreement)].tolist()
-    return Draw(len(ordered), len(texts), list(fitted), tested, len(ordered) - drawn)
+    return RowSample(len(ordered), len(texts), list(fitted), tested, len(ordered) - drawn)
 
 
 def _fitted_rows(texts: int, labels: int) -> int:

@@ -28,7 +28,7 @@ from rowmill.jobs.journal import Journal
 from rowmill.jobs.preparing import items_of
 from rowmill.jobs.proxy.bound import RISK, set_threshold
 from rowmill.jobs.proxy.choosing import proxy_options, proxy_task, relative_cost
-from rowmill.jobs.proxy.sampling import Draw, draw
+from rowmill.jobs.proxy.sampling import RowSample, draw
 from rowmill.jobs.reuse.answering import Entry, Reuser, Turns
 from rowmill.jobs.reuse.cache import AnswerCache
 from rowmill.jobs.summary import count, printable
@@ -116,7 +116,7 @@ class ProxyStage:
         }
 
     @cached_property
-    def _draw(self) -> Draw:
+    def _draw(self) -> RowSample:
         options = self._job.options
         digests = np.fromiter(map(_digest, items_of(self._job)), np.uint64)
         labels = max(len(verdict.labels) for verdict in self._task.verdicts)

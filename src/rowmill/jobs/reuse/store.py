@@ -22,10 +22,7 @@ APPLICATION_ID = 0x526F7752  # "RowR"
 WAIT_SECONDS = 60.0  # for another job's lock
 _HEADER = struct.Struct(">16s44xI4xI")  # SQLite's: its name, user_version and application_id
 _KEYS_A_QUERY = 900  # older builds of SQLite take 999 values
-_TABLE = (
-    "CREATE TABLE IF NOT EXISTS answers "
-    "(key BLOB NOT NULL UNIQUE, value TEXT NOT NULL, checksum INTEGER NOT NULL)"
-)
+_COLUMNS = "key BLOB NOT NULL UNIQUE, value TEXT NOT NULL, checksum INTEGER NOT NULL"
 
 
 class Store:
@@ -78,7 +75,9 @@ class Store:
         is_new = not db.execute("PRAGMA user_version").fetchone()[0]
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")  # which shows that we can write
         db.execute(f"PRAGMA user_version = {VERSION}")
-        db.execute(_TABLE)
+        if is_new:
+            db.execute(f"CREATE TABLE answers ({_COLUMNS})")
+        db.execute("SELECT key, value, checksum FROM answers LIMIT 0")
         db.execute("COMMIT" if is_new else "ROLLBACK")
 
     def __enter__(self) -> Self:
