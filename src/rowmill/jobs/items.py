@@ -18,7 +18,10 @@ def item_of(task: Task, row: Row) -> Any:
     if row.problem is not None:
         raise PromptError(row.problem)
     fields = row.fields | row.shown if row.shown else row.fields
-    return task.item(fields, [_key(row, name) for name in task.needs])
+    for name in task.needs:
+        if name not in fields:
+            return task.item(fields, [_key(row, name) for name in task.needs])
+    return task.item(fields, task.needs)
 
 
 def only_text_field(name: str, rows: Iterable[Row], answers: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from rowmill.errors import PromptError
@@ -50,13 +51,21 @@ class Job:
 
     def known_answer(self, verdict: Verdict, row: Row) -> str | None:
         """What the row itself says that the answer is. A row among the examples is no test."""
-        names = [] if verdict.field == "predicted_label" else [verdict.field]
-        if len(self.task.verdicts) == 1:
-            names.insert(0 if "label_field" in self.options.named else 1, self.options.label_field)
-        for name in names:
+        for name in self._answer_fields[verdict.field]:
             if (key := row.key(name)) is not None:
-                return None if self.is_example(row) else verdict.read(row.fields[key])
+                is_example = self.examples.keys and self.is_example(row)
+                return None if is_example else verdict.read(row.fields[key])
         return None
+
+    @cached_property
+    def _answer_fields(self) -> dict[str, list[str]]:
+        """For each verdict's field, where the input may have the answer, the likeliest first."""
+        found, options = {}, self.options
+        for verdict in self.task.verdicts:
+            names = found[verdict.field] = [verdict.field] * (verdict.field != "predicted_label")
+            if len(self.task.verdicts) == 1:
+                names.insert(0 if "label_field" in options.named else 1, options.label_field)
+        return found
 
     def is_example(self, row: Row) -> bool:
         try:

@@ -227,7 +227,10 @@ class ScoredAsker:
 
     def part(self, thinking: bool) -> Reusable:
         fit = replace(self.fit, way="none", examples=0, accuracy=None)  # those only describe it
-        return Reusable(("scored", self.wording, fit, thinking))
+        used = {*fit.weights, *([fit.head.form] if fit.head else ())}
+        used |= {LISTED_AFTER} if LISTED in used else set()
+        forms = {name: self.wording.forms[name] for name in sorted(used)}
+        return Reusable(("scored", self.wording.labels, forms, fit, thinking))
 
 
 class WritingAsker:

@@ -26,7 +26,7 @@ _ANSWERS = "_answers"  # the one field of a _Narrowed item
 class _Narrowed(tuple[str, ...]):
     """An item that gets only some questions, and gives their answers one by one.
 
-    An answer is a Decision's value, error and cut, and then whether the state was truncated.
+    An answer is a list: whether the state was truncated, and then a Decision's fields.
     """
 
     askers: Sequence[int]
@@ -114,7 +114,7 @@ class QuestionsTask(Task):
         if isinstance(item, _Narrowed):
             cuts = (isinstance(a, dict) and any(p.truncated for p in a.values()) for a in asked)
             pairs = zip(decisions, cuts, strict=True)
-            return {_ANSWERS: [(d.value, d.error, d.cut, truncated) for d, truncated in pairs]}
+            return {_ANSWERS: [(truncated, *vars(each).values()) for each, truncated in pairs]}
         fields = self._fields(decisions)
         if self._truncates:
             fields["truncated"] = any(posed.truncated for posed in forms)
@@ -136,16 +136,16 @@ class QuestionsTask(Task):
         found = json.loads(fields)
         if list(found) != [_ANSWERS]:
             return [(fields, True)] * count
-        return [(json.dumps(answer), answer[1] is not None) for answer in found[_ANSWERS]]
+        return [(json.dumps(answer), answer[2] is not None) for answer in found[_ANSWERS]]
 
     def joined(self, answers: Sequence[str], item: Item, row: int, date: datetime.date) -> str:
         for answer in answers:
             if answer[0] == "{":
                 return answer
         found = json.loads(f"[{','.join(answers)}]")
-        fields = self._fields([Decision(*answer[:3]) for answer in found])
+        fields = self._fields([Decision(*answer[1:]) for answer in found])
         if self._truncates:
-            fields["truncated"] = any(answer[3] for answer in found)
+            fields["truncated"] = any(answer[0] for answer in found)
         return json.dumps(fields)
 
     def failure(self, message: str) -> Fields:
