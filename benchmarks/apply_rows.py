@@ -51,6 +51,7 @@ def main() -> int:
                 started = time.perf_counter()
                 result = rowmill.apply(data, mock=True)
                 seconds[name].append(time.perf_counter() - started)
+                print(f"{name}: {seconds[name][-1] / seconds['run'][-1]:.2f}", flush=True)
                 if pl.DataFrame(result)["predicted_label"].to_list() != labels:
                     raise SystemExit(f"The labels of {name} are not those of run.")
                 del result

@@ -91,13 +91,14 @@ class SpooledTable:
         return paths
 
 
-def _flatten(path: KeyPath, value: Any) -> Iterator[tuple[KeyPath, Any]]:
+def branches(path: KeyPath, value: Any) -> Mapping[Any, Any]:
     """Objects become columns at any depth. So does a field that lists objects, as samples does."""
-    if isinstance(value, dict) and value:
-        for key, item in value.items():
-            yield from _flatten((*path, str(key)), item)
-    elif len(path) == 1 and isinstance(value, list) and value and isinstance(value[0], dict):
-        for index, item in enumerate(value):
-            yield from _flatten((*path, str(index)), item)
-    else:
-        yield path, value
+    if len(path) == 1 and isinstance(value, list) and value and isinstance(value[0], dict):
+        return dict(enumerate(value))
+    return value if isinstance(value, dict) else {}
+
+
+def _flatten(path: KeyPath, value: Any) -> list[tuple[KeyPath, Any]]:
+    if not (isinstance(value, (dict, list)) and (parts := branches(path, value))):
+        return [(path, value)]
+    return [leaf for key, item in parts.items() for leaf in _flatten((*path, str(key)), item)]

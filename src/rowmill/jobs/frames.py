@@ -3,25 +3,24 @@
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from io import BytesIO
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import xxhash
 
 from rowmill.errors import RefusedError
+from rowmill.formats.limits import COLUMNS_A_FIELD
 from rowmill.formats.notes import Notes
 from rowmill.formats.protocol import OpenedFile, Source
-from rowmill.formats.row import Row, spellings
-from rowmill.formats.shapes import MIXED, fitted, widened
-from rowmill.formats.table import SpooledTable
+from rowmill.formats.row import Row, spellings, unused_name
+from rowmill.formats.shapes import MIXED, fitted, valid, widened
+from rowmill.formats.table import KeyPath, branches
 from rowmill.tasks.task import Fields
 
 log = logging.getLogger(__name__)
 
 _PAGE_ROWS = 4096
-_NO_ROW = Row(0, {})
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _DTYPES = {str: nw.String, int: nw.Int64, float: nw.Float64, bool: nw.Boolean}
 _NULLABLE = {(int,): "Int64", (int, float): "Int64", (bool,): "boolean", (float,): "float64"}
@@ -105,12 +104,15 @@ class FrameSource(ListSource):
     def with_answers(self, answers: list[Fields], added: Sequence[str]) -> Any:
         """Objects become columns, as in any table that a job writes."""
         frame, notes = self._frame.head(len(answers)), Notes(self.name)
-        table = SpooledTable(BytesIO(), OpenedFile(self._rows), added, notes)
-        for fields in answers:
-            table.add(_NO_ROW, fields)
-        names = table.outputs()
-        cells = list(zip(*(values for _, values in table.rows()), strict=True)) or [()] * len(names)
-        columns = {name: _typed(name, cells[at], notes) for at, name in enumerate(names)}
+        columns: dict[str, tuple[Any, list[Any]]] = {}
+        for field in added:
+            values = [fields[field] for fields in answers]
+            spread = list(islice(_spread((field,), values), COLUMNS_A_FIELD + 1))
+            if len(spread) > COLUMNS_A_FIELD:
+                notes.add(f"{field} has over {COLUMNS_A_FIELD:,} parts, so it is one column.")
+                spread = [(field, values)]
+            for name, cells in spread:
+                columns[unused_name(name, columns)] = _typed(name, cells, notes)
         for note in notes.sentences():
             log.warning("%s", note)
         if not frame.implementation.is_pandas():
@@ -155,7 +157,22 @@ def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if isinstance(value, list) else value
 
 
-def _typed(name: str, values: Sequence[Any], notes: Notes) -> tuple[Any, list[Any]]:
+def _spread(path: KeyPath, values: list[Any]) -> Iterator[tuple[str, list[Any]]]:
+    """A column at a time, which is several times as fast as a row at a time."""
+    nested = not _PLAIN.issuperset(map(type, values))
+    parts = [branches(path, value) for value in values] if nested else []
+    if keys := dict.fromkeys(chain.from_iterable(parts)):
+        values = [None if part else value for value, part in zip(values, parts, strict=True)]
+    if not keys or any(value is not None for value in values):
+        yield ".".join(path), values
+    for key in keys:
+        yield from _spread((*path, str(key)), [part.get(key) for part in parts])
+
+
+def _typed(name: str, values: list[Any], notes: Notes) -> tuple[Any, list[Any]]:
+    kinds = tuple(set(map(type, values)) - {type(None)})
+    if kinds in ((float,), (bool,), (), (str,)):
+        return kinds, [v and valid(v, notes) for v in values] if str in kinds else values
     shape = None
     for value in values:
         shape = widened(shape, value)
