@@ -32,6 +32,7 @@ else()
 endif()
 
 # Ask the compiler, since the host says nothing about a cross build.
+include(CheckCXXCompilerFlag)
 include(CheckCXXSourceCompiles)
 function(targets result condition)
   check_cxx_source_compiles("#if !(${condition})\n#error\n#endif\nint main() {}" ${result})
@@ -62,9 +63,24 @@ if(ROWMILL_X86)
   set_source_files_properties(csrc/isa/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
   set_source_files_properties(csrc/isa/avx512_vnni.cpp
     PROPERTIES COMPILE_OPTIONS "${avx512};${vnni}")
+  check_cxx_compiler_flag(-mavxvnni ROWMILL_AVX_VNNI)  # from GCC 11 and Clang 12
+  if(ROWMILL_AVX_VNNI OR (CMAKE_CXX_COMPILER_ID STREQUAL "MSVC" AND MSVC_VERSION GREATER_EQUAL 1930))
+    target_compile_definitions(core PRIVATE ROWMILL_AVX_VNNI)
+    target_sources(core PRIVATE csrc/isa/avx_vnni.cpp)
+    set_source_files_properties(csrc/isa/avx_vnni.cpp
+      PROPERTIES COMPILE_OPTIONS "${avx2};$<$<BOOL:${ROWMILL_AVX_VNNI}>:-mavxvnni>")
+  endif()
 elseif(ROWMILL_NEON)
   target_compile_definitions(core PRIVATE ROWMILL_NEON)
   target_sources(core PRIVATE csrc/isa/neon.cpp)
+  set(dot -march=armv8.2-a+dotprod)
+  check_cxx_compiler_flag(${dot}+i8mm ROWMILL_NEON_BYTES)  # from GCC 10 and Clang 11
+  if(ROWMILL_NEON_BYTES AND CMAKE_SYSTEM_NAME MATCHES "Linux|Darwin")
+    target_compile_definitions(core PRIVATE ROWMILL_NEON_BYTES)
+    target_sources(core PRIVATE csrc/isa/neon_dot.cpp csrc/isa/neon_i8mm.cpp)
+    set_source_files_properties(csrc/isa/neon_dot.cpp PROPERTIES COMPILE_OPTIONS ${dot})
+    set_source_files_properties(csrc/isa/neon_i8mm.cpp PROPERTIES COMPILE_OPTIONS ${dot}+i8mm)
+  endif()
 endif()
 
 add_executable(pool_test EXCLUDE_FROM_ALL csrc/tests/pool_test.cpp)

@@ -16,6 +16,7 @@ import numpy as np
 
 from rowmill.backends.cpu import kernels
 from rowmill.backends.cpu.backend import CpuBackend
+from rowmill.backends.cpu.formats import fastest_format
 from rowmill.backends.protocol import PAGE_SIZE, Network
 from rowmill.backends.step import Draw, Step
 from rowmill.backends.weights import Linear
@@ -76,7 +77,9 @@ def row(name: str, config: Mapping[str, Any], threads: int, rounds: int) -> str:
     pairs = (shape.layers - 1) * (CHUNK * start + CHUNK * (CHUNK + 1) // 2)
     figures = []
     for _ in range(rounds):
-        peak = kernels.extension().peak_ops_per_second(kernels.instruction_set(), True, threads)
+        peak = kernels.extension().peak_ops_per_second(
+            kernels.instruction_set(), fastest_format("int8").name, threads
+        )
         long, wide = timed(backend, prefill), timed(backend, decode)
         figures.append(
             (

@@ -47,6 +47,10 @@ Enum to_enum(const std::string& name, std::initializer_list<const char*> names) 
   return static_cast<Enum>(found - names.begin());
 }
 
+inline Format to_format(const std::string& name) {
+  return to_enum<Format>(name, {"float32", "w8a16", "w16a16", "w8a8"});
+}
+
 inline Matrix to_matrix(nb::handle packed) {
   const Array<uint8_t> blocks = array<uint8_t>(packed.attr("blocks"));
   return {reinterpret_cast<const char*>(blocks.data()),
@@ -61,7 +65,7 @@ inline Matrix to_matrix(nb::handle packed) {
               field<std::string>(packed, "activation"),
               {"none", "gelu_tanh", "gelu", "sigmoid", "swiglu", "geglu", "clamped_swiglu"}),
           field<float>(packed, "limit"),
-          field<bool>(packed, "wide")};
+          to_format(field<std::string>(packed, "format"))};
 }
 
 inline Norm to_norm(nb::handle norm) {

@@ -6,6 +6,10 @@
 #include <intrin.h>
 #elif defined(ROWMILL_X86)
 #include <cpuid.h>
+#elif defined(ROWMILL_NEON_BYTES) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(ROWMILL_NEON_BYTES)
+#include <sys/auxv.h>
 #endif
 
 namespace rowmill {
@@ -16,14 +20,14 @@ struct Leaf {
   unsigned a = 0, b = 0, c = 0, d = 0;
 };
 
-Leaf cpuid(unsigned number) {
+Leaf cpuid(unsigned number, unsigned part = 0) {
   Leaf leaf;
 #if defined(_MSC_VER)
   int words[4];
-  __cpuidex(words, static_cast<int>(number), 0);
+  __cpuidex(words, static_cast<int>(number), static_cast<int>(part));
   leaf = {unsigned(words[0]), unsigned(words[1]), unsigned(words[2]), unsigned(words[3])};
 #else
-  __cpuid_count(number, 0, leaf.a, leaf.b, leaf.c, leaf.d);
+  __cpuid_count(number, part, leaf.a, leaf.b, leaf.c, leaf.d);
 #endif
   return leaf;
 }
@@ -59,7 +63,27 @@ void add_x86(std::vector<const Kernels*>& usable) {
     if (has(features.c, {kVnni})) usable.push_back(&kAvx512Vnni);
     usable.push_back(&kAvx512);
   }
+#if defined(ROWMILL_AVX_VNNI)
+  enum { kVexVnni = 4 };  // leaf 7, part 1, eax
+  if (features.a >= 1 && has(cpuid(7, 1).a, {kVexVnni})) usable.push_back(&kAvxVnni);
+#endif
   usable.push_back(&kAvx2);
+}
+#elif defined(ROWMILL_NEON_BYTES)
+void add_neon_bytes(std::vector<const Kernels*>& usable) {
+#if defined(__APPLE__)
+  const auto has = [](const char* name) {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
+  };
+  const bool dot = true, i8mm = has("hw.optional.arm.FEAT_I8MM");  // every Arm Mac has the first
+#else
+  enum { kAsimdDp = 20, kI8mm = 13 };  // Linux's HWCAP_ASIMDDP and HWCAP2_I8MM
+  const bool dot = getauxval(AT_HWCAP) >> kAsimdDp & 1, i8mm = getauxval(AT_HWCAP2) >> kI8mm & 1;
+#endif
+  if (dot && i8mm) usable.push_back(&kNeonI8mm);
+  if (dot) usable.push_back(&kNeonDot);
 }
 #endif
 
@@ -70,6 +94,9 @@ std::vector<const Kernels*> usable_kernels() {
 #if defined(ROWMILL_X86)
   add_x86(usable);
 #elif defined(ROWMILL_NEON)
+#if defined(ROWMILL_NEON_BYTES)
+  add_neon_bytes(usable);
+#endif
   usable.push_back(&kNeon);
 #endif
   usable.push_back(&kPortable);

@@ -93,7 +93,7 @@ void Router::multiply(const Wave& wave, Matrix Expert::* which, Tensor x, const 
   const size_t planes = divide_up(any.inputs, any.group);
   const Operand operand{words_.reserve<Word>(planes * wave.count * kGroupWords),
                         scales_.reserve<float>(wave.count), wave.count};
-  for (Buffer& scratch : scratch_) scratch.reserve<float>(round_up(any.inputs, 32));
+  for (Buffer& scratch : scratch_) scratch.reserve<float>(row_floats(any.inputs));
   {
     const Timed timed(seconds_.rounding);
     const auto input = [&](int at) { return x.row(rows ? rows[at] : at); };
@@ -102,8 +102,9 @@ void Router::multiply(const Wave& wave, Matrix Expert::* which, Tensor x, const 
           wave.groups, wave.groups + wave.group_count,
           [&](const Group& own) { return own.first + own.count <= wave.first + at; });
       const size_t to_next = input(std::min(at + 1, wave.count - 1)) - input(at);
-      arithmetic_.prepare(group->expert->*which, {}, input(at), to_next, operand, at,
-                          scratch_[thread].as<float>());
+      const Matrix& matrix = group->expert->*which;
+      products_for(kernels_, matrix.format)
+          .prepare(matrix, {}, input(at), to_next, operand, at, scratch_[thread].as<float>());
     });
   }
 
@@ -112,9 +113,11 @@ void Router::multiply(const Wave& wave, Matrix Expert::* which, Tensor x, const 
   pool_.run(wave.group_count * tasks, [&](int task, int) {
     const Group& group = wave.groups[task / tasks];
     const int block = task % tasks * 2;
-    arithmetic_.multiply(
-        {&(group.expert->*which), operand, out.data, out.stride, false, nullptr, 0},
-        group.first - wave.first, group.count, block, std::min(2, any.block_count - block), block);
+    const Matrix& matrix = group.expert->*which;
+    products_for(kernels_, matrix.format)
+        .multiply({&matrix, operand, out.data, out.stride, false, nullptr, 0},
+                  group.first - wave.first, group.count, block,
+                  std::min(2, any.block_count - block), block);
   });
 }
 

@@ -23,12 +23,11 @@ struct Experts {
 
 class Router {
  public:
-  Router(const Kernels& kernels, const Arithmetic& arithmetic, Pool& pool, Seconds& seconds)
+  Router(const Kernels& kernels, Pool& pool, Seconds& seconds)
       : kernels_(kernels),
-        arithmetic_(arithmetic),
         pool_(pool),
         seconds_(seconds),
-        exact_(kernels.float32, pool, seconds.routing),
+        exact_(kernels, pool, seconds.routing),
         scratch_(pool.threads()) {}
 
   // `out` may be x.
@@ -62,7 +61,6 @@ class Router {
   void add_results(const Wave& wave, Tensor results, int active, int width, Tensor out);
 
   const Kernels& kernels_;
-  const Arithmetic& arithmetic_;
   Pool& pool_;
   Seconds& seconds_;
   Multiplier exact_;

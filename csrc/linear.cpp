@@ -47,15 +47,16 @@ void Multiplier::apply(const Linear& linear, Tensor x, const Ints& adapter_start
 void Multiplier::multiply(const Norm& norm, Tensor x, int rows, Product product, double& seconds,
                           const Ints* blocks) {
   const Matrix& matrix = *product.matrix;
+  const Products& products = products_for(kernels_, matrix.format);
   const size_t groups = divide_up(matrix.inputs, matrix.group);
   product.x = {words_.reserve<Word>(groups * rows * kGroupWords), scales_.reserve<float>(rows),
                rows};
-  for (Buffer& scratch : scratch_) scratch.reserve<float>(round_up(matrix.inputs, 32));
+  for (Buffer& scratch : scratch_) scratch.reserve<float>(row_floats(matrix.inputs));
   {
     const Timed timed(rounding_seconds_);
     pool_.each(rows, kRowsWorthATask, [&](int row, int thread) {
-      arithmetic_.prepare(matrix, norm, x.row(row), x.stride, product.x, row,
-                          scratch_[thread].as<float>());
+      products.prepare(matrix, norm, x.row(row), x.stride, product.x, row,
+                       scratch_[thread].as<float>());
     });
   }
 
@@ -72,8 +73,8 @@ void Multiplier::multiply(const Norm& norm, Tensor x, int rows, Product product,
     const Part share = part_of(columns, task / tasks % shares, shares);
     const int done = task % tasks * grain, column = share.first + done;
     if (done < share.count) {
-      arithmetic_.multiply(product, part.first, part.count, blocks ? (*blocks)[column] : column,
-                           std::min(grain, share.count - done), column);
+      products.multiply(product, part.first, part.count, blocks ? (*blocks)[column] : column,
+                        std::min(grain, share.count - done), column);
     }
   });
 }

@@ -19,7 +19,7 @@ struct Tensor {
 };
 
 // Rows a multiple of 4 KB apart would fight over one set of the L1 cache.
-inline size_t stride_for(int width) { return round_up(width, 32) + kLanes; }
+inline size_t stride_for(int width) { return row_floats(width) + kLanes; }
 
 inline Tensor tensor_in(Buffer& buffer, int rows, int width) {
   return {buffer.reserve<float>(rows * stride_for(width)), stride_for(width)};
@@ -37,8 +37,8 @@ struct Linear {
 
 class Multiplier {
  public:
-  Multiplier(const Arithmetic& arithmetic, Pool& pool, double& rounding_seconds)
-      : arithmetic_(arithmetic),
+  Multiplier(const Kernels& kernels, Pool& pool, double& rounding_seconds)
+      : kernels_(kernels),
         pool_(pool),
         rounding_seconds_(rounding_seconds),
         scratch_(pool.threads()) {}
@@ -52,7 +52,7 @@ class Multiplier {
   void multiply(const Norm& norm, Tensor x, int rows, Product product, double& seconds,
                 const Ints* blocks);
 
-  const Arithmetic& arithmetic_;
+  const Kernels& kernels_;
   Pool& pool_;
   double& rounding_seconds_;
   std::vector<Buffer> scratch_;  // for each thread

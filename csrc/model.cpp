@@ -11,37 +11,15 @@ constexpr int kTokensWorthATask = 4;
 constexpr int kRowsWorthATask = 8;
 constexpr int kLogitRows = 64;  // at a time: 39 MB for a vocabulary of 150,000
 
-// An embedding is packed as an output head is, so that a tied pair is stored once.
-void unpack_column(const Matrix& matrix, bool int8, int column, float* out) {
-  const char* group = matrix.blocks + column / kColumns * matrix.block_bytes;
-  const int lane = column % kColumns;
-  if (!int8) {
-    const float* weights = reinterpret_cast<const float*>(group) + lane;
-    for (int at = 0; at < matrix.inputs; ++at) out[at] = weights[at * kColumns];
-    return;
-  }
-  for (int first = 0; first < matrix.inputs; first += matrix.group) {
-    const float scale = reinterpret_cast<const float*>(group)[lane];
-    const auto* weights = reinterpret_cast<const int8_t*>(group + kColumns * sizeof(float));
-    for (int at = 0; at < std::min(matrix.group, matrix.inputs - first); ++at) {
-      out[first + at] = scale * weights[(at / 2 * kColumns + lane) * 2 + at % 2];
-    }
-    group += kColumns * (sizeof(float) + matrix.group);
-  }
-  for (int at = 0; matrix.balance && at < matrix.inputs; ++at) out[at] *= matrix.balance[at];
-  for (int at = 0; matrix.centre && at < matrix.inputs; ++at) out[at] += matrix.centre[at];
-}
-
 }  // namespace
 
 Model::Model(const Kernels& kernels, bool int8, int threads, Shape shape)
     : kernels_(kernels),
-      arithmetic_(int8 ? kernels.int8 : kernels.float32),
-      int8_(int8),
+      attending_(int8 ? kernels.int16_cache : kernels.float32_cache),
       shape_(shape),
       pool_(threads),
-      multiplier_(arithmetic_, pool_, seconds_.rounding),
-      router_(kernels, arithmetic_, pool_, seconds_),
+      multiplier_(kernels, pool_, seconds_.rounding),
+      router_(kernels, pool_, seconds_),
       recurrences_(kernels, pool_),
       plain_(int8 ? 2 : 1),
       windowed_(int8 ? 2 : 1),
@@ -197,6 +175,12 @@ void Model::fill_rotations(Batch& batch) {
   });
 }
 
+// An embedding is packed as an output head is, so that a tied pair is stored once.
+void Model::unpack(const Matrix& matrix, int column, float* out) const {
+  products_for(kernels_, matrix.format).unpack(matrix, column, out);
+  for (int at = 0; matrix.centre && at < matrix.inputs; ++at) out[at] += matrix.centre[at];
+}
+
 void Model::embed(const Embedding& embedding, const Slot& out, const Batch& batch) {
   const Timed timed(seconds_.embedding);
   for (const Token& token : batch.all.tokens) {
@@ -209,7 +193,7 @@ void Model::embed(const Embedding& embedding, const Slot& out, const Batch& batc
   pool_.each(batch.all.count(), kTokensWorthATask, [&](int row, int) {
     const int position = batch.all.tokens[row].position;
     float* x = out.tensor().row(row);
-    unpack_column(embedding.tokens, int8_, batch.ids[row], x);
+    unpack(embedding.tokens, batch.ids[row], x);
     for (int at = 0; embedding.positions && at < out.width; ++at) {
       x[at] += embedding.positions[static_cast<size_t>(position) * out.width + at];
     }
@@ -219,7 +203,7 @@ void Model::embed(const Embedding& embedding, const Slot& out, const Batch& batc
 void Model::store_keys(const Attend& job, const Cache::Layer& layer, const Step& step) {
   const Timed timed(seconds_.caching);
   pool_.each(static_cast<int>(step.tokens.size()), kTokensWorthATask,
-             [&](int token, int) { arithmetic_.store(job, token); });
+             [&](int token, int) { attending_.store(job, token); });
   const bool windowed = job.attention->window > 0;
   const Paging& paging = step.paging(windowed);
   pool_.each(static_cast<int>(paging.copy_to.size()), kLanes, [&](int copy, int) {
@@ -240,7 +224,7 @@ void Model::attend(Attend job, const Rows& rows) {
   const int chunks = std::max({divide_up(queries, kChunkRows), to_balance, to_employ});
   pool_.run(heads * chunks, [&](int task, int thread) {
     const Part part = part_of(queries, chunks - 1 - task % chunks, chunks);  // the longest first
-    arithmetic_.attend(job, task / chunks, part.first, part.count, scratch_[thread].as<float>());
+    attending_.attend(job, task / chunks, part.first, part.count, scratch_[thread].as<float>());
   });
 }
 
@@ -261,16 +245,26 @@ void Model::pool_states(const Slot& x, int layer, const Step& step, const Batch&
   });
 }
 
-// Adds to each probed logit what rounding took from its row of the head.
+// Takes the rounding out of each probed logit. An adapter's term is known only as a part of the
+// logit, so then, or where the input has 16 bits, only what the weights lost is added back.
 void Model::refine(Query& query, const float* x, float* scratch) const {
-  const int size = head_->matrix.inputs;
-  float* const rounded = scratch + round_up(size, 32);
-  kernels_.normalise(x, size, head_->norm, scratch);
+  const Matrix& matrix = head_->matrix;
+  const bool afresh = matrix.format == Format::w8a8 &&
+                      std::none_of(head_->adapters.begin(), head_->adapters.end(),
+                                   [](const auto& term) { return term.has_value(); });
+  float* const rounded = scratch + row_floats(matrix.inputs);
+  kernels_.normalise(x, matrix.inputs, head_->norm, scratch);
   for (size_t index = 0; index < query.probed.size(); ++index) {
-    unpack_column(head_->matrix, int8_, query.probed[index], rounded);
+    const int token = query.probed[index];
+    if (afresh) {
+      query.logits[index] = matrix.bias ? matrix.bias[token] : 0;
+    } else {
+      unpack(matrix, token, rounded);
+    }
+    const float* const counted = afresh ? matrix.centre : rounded;
     float missing = 0;
-    for (int at = 0; at < size; ++at)
-      missing += scratch[at] * (query.exact_rows[index][at] - rounded[at]);
+    for (int at = 0; at < matrix.inputs; ++at)
+      missing += scratch[at] * (query.exact_rows[index][at] - counted[at]);
     query.logits[index] += missing;
   }
 }

@@ -67,6 +67,7 @@ class Model {
 
   void reserve_scratch(size_t floats);
   void fill_rotations(Batch& batch);
+  void unpack(const Matrix& matrix, int column, float* out) const;
   void embed(const Embedding& embedding, const Slot& out, const Batch& batch);
   void store_keys(const Attend& job, const Cache::Layer& layer, const Step& step);
   void attend(Attend job, const Rows& rows);
@@ -76,8 +77,7 @@ class Model {
   void answer(const Batch& batch, int first, int rows, std::vector<Query>& queries);
 
   const Kernels& kernels_;
-  const Arithmetic& arithmetic_;
-  bool int8_;
+  const Attending& attending_;
   Shape shape_;
   Seconds seconds_;
   Pool pool_;

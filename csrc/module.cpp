@@ -157,13 +157,14 @@ double best_rate(int threads, int rounds, const Work& work) {
   return best;
 }
 
-double peak_ops_per_second(const std::string& isa, bool int8, int threads) {
-  const Arithmetic& arithmetic = int8 ? kernels_named(isa).int8 : kernels_named(isa).float32;
+double peak_ops_per_second(const std::string& isa, const std::string& format, int threads) {
+  const Products& products = products_for(kernels_named(isa), to_format(format));
+  if (!products.spin) throw std::invalid_argument(isa + " has no " + format);
   return best_rate(threads, 5, [&](Pool& pool) {
     std::vector<double> operations(64 * threads);
     pool.run(64 * threads, [&](int task, int) {
       float sink[2 * kLanes] = {};
-      operations[task] = arithmetic.spin(1 << 16, sink);
+      operations[task] = products.spin(1 << 16, sink);
     });
     return operations[0] * static_cast<double>(operations.size());
   });
@@ -257,6 +258,10 @@ NB_MODULE(_kernels, module) {
   rowmill::bind_model(module);
   module.def("peak_ops_per_second", rowmill::peak_ops_per_second);
   module.def("bytes_per_second", rowmill::bytes_per_second);
+  module.def("byte_layout", [](const std::string& isa) {
+    const rowmill::ByteLayout layout = rowmill::kernels_named(isa).bytes;
+    return nb::make_tuple(layout.run, layout.offset);
+  });
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const rowmill::Kernels* kernels : rowmill::usable_kernels())

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/bytes.h"
 #include "kernels/limits.h"
 #include "kernels/matmul.h"
 #include "kernels/sampler.h"
@@ -11,13 +12,18 @@ namespace rowmill {
 namespace {
 
 template <class A>
-constexpr Arithmetic kArithmetic = {prepare<A>, multiply<A>, store_token<A>, attend<A>, spin<A>};
+constexpr Products kProducts = {prepare<A>, multiply<A>, unpack<A>, spin<A>};
+
+template <class A>
+constexpr Attending kAttending = {store_token<A>, attend<A>};
 
 // The table must be a constant: code that filled it in would run on every processor, at import.
 constexpr Kernels all_kernels(const char* name) {
   return {name,
-          kArithmetic<Int16>,
-          kArithmetic<Float32>,
+          {kProducts<Float32>, kProducts<Int16>, kProducts<Wide>, kByteProducts},
+          kByteLayout,
+          kAttending<Int16>,
+          kAttending<Float32>,
           {largest, find, exponentiate, total, threshold},
           normalise,
           silu_row,

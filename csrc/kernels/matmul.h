@@ -4,6 +4,8 @@
 // over it. Meanwhile the next group is fetched from memory, at a pace that ends with this one.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/math.h"
 
 namespace rowmill {
@@ -213,10 +215,6 @@ void multiply_blocks(const Product& product, int first_row, int rows, int block,
 template <class A>
 void multiply(const Product& product, int first_row, int rows, int block, int blocks,
               int out_block) {
-  if constexpr (A::widens) {
-    if (product.matrix->wide)
-      return multiply<Wide>(product, first_row, rows, block, blocks, out_block);
-  }
   if constexpr (kTilePanels == 4) {
     if (blocks == 2 && rows > kRows<1>) {
       return multiply_blocks<A, 2>(product, first_row, rows, block, out_block);
@@ -225,6 +223,24 @@ void multiply(const Product& product, int first_row, int rows, int block, int bl
   for (int index = 0; index < blocks; ++index) {
     multiply_blocks<A, 1>(product, first_row, rows, block + index, out_block + index);
   }
+}
+
+template <class A>
+void unpack(const Matrix& matrix, int column, float* out) {
+  using Stored =
+      std::conditional_t<A::widens, int8_t, std::conditional_t<A::rounds, int16_t, float>>;
+  const char* group = matrix.blocks + column / kColumns * matrix.block_bytes;
+  const int lane = column % kColumns;
+  for (int first = 0; first < matrix.inputs; first += matrix.group) {
+    const float scale = A::rounds ? reinterpret_cast<const float*>(group)[lane] : 1;
+    const auto* weights = reinterpret_cast<const Stored*>(group + (A::rounds ? kColumns * 4 : 0));
+    for (int at = 0; at < smaller(matrix.group, matrix.inputs - first); ++at) {
+      const int word = at / A::per_word * kColumns + lane;
+      out[first + at] = scale * weights[word * A::per_word + at % A::per_word];
+    }
+    group = reinterpret_cast<const char*>(weights + kColumns * matrix.group);
+  }
+  for (int at = 0; matrix.balance && at < matrix.inputs; ++at) out[at] *= matrix.balance[at];
 }
 
 }  // namespace

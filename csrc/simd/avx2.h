@@ -1,4 +1,4 @@
-// AVX2 with FMA: a vector is two registers.
+// AVX2 with FMA, and with AVX-VNNI if ROWMILL_VNNI is defined: a vector is two registers.
 #pragma once
 
 #include <immintrin.h>
@@ -120,7 +120,12 @@ ROWMILL_INLINE W widen_pairs(const char* p) {
 }
 ROWMILL_INLINE Pair splat_pair(const Word* p) { return _mm256_set1_epi32(bits<int32_t>(*p)); }
 ROWMILL_INLINE __m256i dot_eight(__m256i sums, __m256i w, __m256i x) {
-#if defined(__GNUC__)  // left to itself, GCC hoists the products, and spills the sums
+#if defined(__GNUC__) && defined(ROWMILL_VNNI)
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(w), "x"(x));
+  return sums;
+#elif defined(ROWMILL_VNNI)
+  return _mm256_dpwssd_avx_epi32(sums, w, x);
+#elif defined(__GNUC__)  // left to itself, GCC hoists the products, and spills the sums
   __m256i product;
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(product) : "x"(w), "x"(x));
   return sums;
@@ -136,6 +141,54 @@ ROWMILL_INLINE __m256i rounded(F x) {
   return _mm256_permute4x64_epi64(packed, 0xD8);
 }
 ROWMILL_INLINE void store_rounded(Word* p, F a, F b) { store_pairs(p, {rounded(a), rounded(b)}); }
+
+#if defined(ROWMILL_VNNI)
+#define ROWMILL_BYTES
+constexpr ByteLayout kByteLayout = {4, 128};
+using Q = I;  // unsigned
+using Quad = __m256i;
+
+template <int Distance>
+ROWMILL_INLINE __m256 eight_swapped(__m256 x) {
+  if constexpr (Distance == 4) return _mm256_permute2f128_ps(x, x, 1);
+  return _mm256_permute_ps(x, Distance == 1 ? 0xB1 : 0x4E);
+}
+template <int Distance>
+ROWMILL_INLINE F swapped(F x) {
+  if constexpr (Distance == 8) return {x.b, x.a};
+  return {eight_swapped<Distance>(x.a), eight_swapped<Distance>(x.b)};
+}
+ROWMILL_INLINE I splat_sums(int32_t x) { return {_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }
+ROWMILL_INLINE int32_t sum_of(I x) {
+  const __m256i eight = _mm256_add_epi32(x.a, x.b);
+  const __m128i four =
+      _mm_add_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
+  const __m128i two = _mm_add_epi32(four, _mm_shuffle_epi32(four, 0x4E));
+  return _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_shuffle_epi32(two, 0xB1)));
+}
+ROWMILL_INLINE Q load_quads(const char* p) { return load_pairs(reinterpret_cast<const Word*>(p)); }
+ROWMILL_INLINE Quad splat_quad(const Word* p) { return splat_pair(p); }
+ROWMILL_INLINE __m256i dot_eight_quads(__m256i sums, __m256i w, __m256i x) {
+#if defined(__GNUC__)
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(w), "x"(x));
+  return sums;
+#else
+  return _mm256_dpbusd_avx_epi32(sums, w, x);
+#endif
+}
+ROWMILL_INLINE I dot_quads(I sums, Q w, Quad x) {
+  return {dot_eight_quads(sums.a, w.a, x), dot_eight_quads(sums.b, w.b, x)};
+}
+ROWMILL_INLINE __m256i bytes_of(F x, F y) {
+  return _mm256_permute4x64_epi64(_mm256_packs_epi16(rounded(x), rounded(y)), 0xD8);
+}
+ROWMILL_INLINE I store_bytes(Word* p, const F* x, I sums) {
+  const I bytes = {bytes_of(x[0], x[1]), bytes_of(x[2], x[3])};
+  const __m256i offset = _mm256_set1_epi8(-128);
+  store_pairs(p, bytes);
+  return {dot_eight_quads(sums.a, offset, bytes.a), dot_eight_quads(sums.b, offset, bytes.b)};
+}
+#endif
 
 }  // namespace
 }  // namespace rowmill

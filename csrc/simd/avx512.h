@@ -86,5 +86,41 @@ ROWMILL_INLINE void store_rounded(Word* p, F a, F b) {
   store_pairs(p, _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), packed));
 }
 
+#if defined(ROWMILL_VNNI)
+#define ROWMILL_BYTES
+constexpr ByteLayout kByteLayout = {4, 128};
+using Q = __m512i;  // unsigned
+using Quad = __m512i;
+
+// Lane i gets lane i ^ Distance.
+template <int Distance>
+ROWMILL_INLINE F swapped(F x) {
+  if constexpr (Distance == 1) return _mm512_permute_ps(x, 0xB1);
+  if constexpr (Distance == 2) return _mm512_permute_ps(x, 0x4E);
+  return _mm512_shuffle_f32x4(x, x, Distance == 4 ? 0xB1 : 0x4E);
+}
+ROWMILL_INLINE I splat_sums(int32_t x) { return _mm512_set1_epi32(x); }
+ROWMILL_INLINE int32_t sum_of(I x) { return _mm512_reduce_add_epi32(x); }
+ROWMILL_INLINE Q load_quads(const char* p) { return _mm512_loadu_si512(p); }
+ROWMILL_INLINE Quad splat_quad(const Word* p) { return _mm512_set1_epi32(bits<int32_t>(*p)); }
+ROWMILL_INLINE I dot_quads(I sums, Q w, Quad x) {
+#if defined(__GNUC__)
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(x));
+  return sums;
+#else
+  return _mm512_dpbusd_epi32(sums, w, x);
+#endif
+}
+// Rounds 64 floats to int8. Returns `sums` plus the offset times those, spread over the lanes.
+ROWMILL_INLINE I store_bytes(Word* p, const F* x, I sums) {
+  const __m512i low = _mm512_packs_epi32(_mm512_cvtps_epi32(x[0]), _mm512_cvtps_epi32(x[1]));
+  const __m512i high = _mm512_packs_epi32(_mm512_cvtps_epi32(x[2]), _mm512_cvtps_epi32(x[3]));
+  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  const __m512i bytes = _mm512_permutexvar_epi32(order, _mm512_packs_epi16(low, high));
+  _mm512_storeu_si512(p, bytes);
+  return dot_quads(sums, _mm512_set1_epi8(-128), bytes);
+}
+#endif
+
 }  // namespace
 }  // namespace rowmill

@@ -1,4 +1,5 @@
-// NEON on AArch64: a vector is four registers.
+// NEON on AArch64: a vector is four registers. ROWMILL_DOT adds the 8-bit dot product, and
+// ROWMILL_I8MM the 8-bit matrix product as well.
 #pragma once
 
 #include <arm_neon.h>
@@ -132,6 +133,93 @@ ROWMILL_INLINE void store_rounded(Word* p, F x, F y) {
   vst1q_s16(values + 16, rounded(y.a, y.b));
   vst1q_s16(values + 24, rounded(y.c, y.d));
 }
+
+#if defined(ROWMILL_DOT)
+#define ROWMILL_BYTES
+#if defined(ROWMILL_I8MM)
+constexpr ByteLayout kByteLayout = {8, 0};
+#else
+constexpr ByteLayout kByteLayout = {4, 0};
+#endif
+struct Q {
+  int8x16_t a, b, c, d;  // signed
+};
+using Quad = int8x8_t;  // in lane 0
+
+ROWMILL_INLINE float32x4_t halves_swapped(float32x4_t x) { return vextq_f32(x, x, 2); }
+template <int Distance>
+ROWMILL_INLINE F swapped(F x) {
+  if constexpr (Distance == 1) return ROWMILL_EACH(vrev64q_f32, x);
+  if constexpr (Distance == 2) return ROWMILL_EACH(halves_swapped, x);
+  return Distance == 4 ? F{x.b, x.a, x.d, x.c} : F{x.c, x.d, x.a, x.b};
+}
+ROWMILL_INLINE I splat_sums(int32_t x) {
+  const int32x4_t four = vdupq_n_s32(x);
+  return {four, four, four, four};
+}
+ROWMILL_INLINE int32_t sum_of(I x) {
+  return vaddvq_s32(vaddq_s32(vaddq_s32(x.a, x.b), vaddq_s32(x.c, x.d)));
+}
+ROWMILL_INLINE Q load_quads(const char* p) {
+  const auto* bytes = reinterpret_cast<const int8_t*>(p);
+  return {vld1q_s8(bytes), vld1q_s8(bytes + 16), vld1q_s8(bytes + 32), vld1q_s8(bytes + 48)};
+}
+ROWMILL_INLINE Quad splat_quad(const Word* p) {
+  return vreinterpret_s8_s32(vdup_n_s32(bits<int32_t>(*p)));
+}
+ROWMILL_INLINE I dot_quads(I sums, Q w, Quad x) {
+  return {vdotq_lane_s32(sums.a, w.a, x, 0), vdotq_lane_s32(sums.b, w.b, x, 0),
+          vdotq_lane_s32(sums.c, w.c, x, 0), vdotq_lane_s32(sums.d, w.d, x, 0)};
+}
+ROWMILL_INLINE I store_bytes(Word* p, const F* x, I sums) {
+  for (int index = 0; index < 4; ++index) {
+    const F y = x[index];
+    vst1q_s8(reinterpret_cast<int8_t*>(p) + index * kLanes,
+             vcombine_s8(vqmovn_s16(rounded(y.a, y.b)), vqmovn_s16(rounded(y.c, y.d))));
+  }
+  return sums;
+}
+#endif
+
+#if defined(ROWMILL_I8MM)
+#define ROWMILL_OWN_BYTE_TILE
+// As the ByteTile of kernels/bytes.h. An smmla multiplies 8 inputs of two rows by two columns, so 6
+// rows of 16 columns take 24 registers, which leaves 3 for the inputs and 5 for weights.
+template <int Rows, int Panels>
+struct ByteTile {
+  static_assert(Panels == 1);
+  static constexpr int kPairs = (Rows + 1) / 2;
+  int32x4_t pairs[kPairs][kLanes / 2];
+
+  ROWMILL_INLINE void start(int row, int32_t) {
+    ROWMILL_UNROLL for (int at = 0; at < kLanes / 2; ++at) pairs[row / 2][at] = vdupq_n_s32(0);
+  }
+
+  ROWMILL_INLINE void step(const Word* x, int stride, const char* weights, size_t) {
+    int8x16_t left[kPairs];
+    ROWMILL_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
+      const Word *first = x + 2 * pair * stride, *second = first + (2 * pair + 1 < Rows) * stride;
+      left[pair] = vcombine_s8(vld1_s8(reinterpret_cast<const int8_t*>(first)),
+                               vld1_s8(reinterpret_cast<const int8_t*>(second)));
+    }
+    ROWMILL_UNROLL for (int at = 0; at < kLanes / 2; ++at) {
+      const int8x16_t right = vld1q_s8(reinterpret_cast<const int8_t*>(weights) + 16 * at);
+      ROWMILL_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
+        pairs[pair][at] = vmmlaq_s32(pairs[pair][at], left[pair], right);
+      }
+    }
+  }
+
+  ROWMILL_INLINE I sums(int row, int) const {
+    const auto four = [&](int at) {
+      const int32x4_t a = pairs[row / 2][at], b = pairs[row / 2][at + 1];
+      return row % 2 ? vcombine_s32(vget_high_s32(a), vget_high_s32(b))
+                     : vcombine_s32(vget_low_s32(a), vget_low_s32(b));
+    };
+    return {four(0), four(2), four(4), four(6)};
+  }
+};
+#endif
 
 }  // namespace
 }  // namespace rowmill

@@ -16,7 +16,8 @@ from rowmill.models.synthetic import RandomWeights
 
 # The mean row's error, as a share of its logits' spread. Rounding a uniform weight to int8 errs
 # by 0.4%, and each of up to five matrices adds as much. Sharp attention magnifies it in a few rows.
-TOLERANCE = {"float32": 1e-5, "int8": 0.015}
+# 8-bit activations add as much again.
+TOLERANCE = {"float32": 1e-5, "w8a16": 0.015, "int8": 0.03}
 
 
 def logits(backend, network, chunks, adapter=0):
@@ -73,7 +74,10 @@ def test_the_extension_was_built():
 
 
 def test_a_setting_forces_the_instruction_set(isa):
-    assert CpuBackend("int8", 1).description == f"cpu ({isa}, int8)"
+    has_bytes = any(name in isa for name in ("vnni", "dot", "i8mm"))
+    arithmetic = " with 8-bit activations" if has_bytes else ""
+    assert CpuBackend("int8", 1).description == f"cpu ({isa}, int8{arithmetic})"
+    assert CpuBackend("w8a16", 1).description == f"cpu ({isa}, w8a16)"
 
 
 def test_an_instruction_set_that_is_not_here_is_refused(monkeypatch):

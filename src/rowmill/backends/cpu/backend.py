@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from rowmill.backends.cpu import kernels
-from rowmill.backends.cpu.contents import Contents, Packed, has_wide_matrices
+from rowmill.backends.cpu.contents import Contents, Packed
+from rowmill.backends.cpu.formats import fastest_format
 from rowmill.backends.cpu.packed import open_packed, pack_in_memory
-from rowmill.backends.cpu.packing import Matrix, pack_whole
+from rowmill.backends.cpu.packing import FLOAT32, W8A16, Format, Matrix, pack_whole
 from rowmill.backends.cpu.replay import load_program
 from rowmill.backends.features import check_features
 from rowmill.backends.memory import default_cache_bytes
@@ -22,6 +23,7 @@ from rowmill.errors import DeviceMemoryError, RefusedError
 
 MAX_HEAD_SIZE = 512
 MAX_EXACT = 256  # tokens in a Probe; a wider one gets the same logits as a Draw
+_ARITHMETIC = {"w8a8": " with 8-bit activations", "w16a16": " with 16-bit matrices"}
 OPERATIONS = (
     "embedding",
     "rounding",
@@ -56,7 +58,7 @@ class CpuBackend:
         self._weights: dict[Weight | None, Packed | None] = {}  # the model points into these
         self._terms: dict[Linear, list[PackedTerm | None]] = {}
         self.precision = precision
-        self.description = f"cpu ({self._isa}, {precision})"
+        self.description = self._described(fastest_format(precision))
 
     def load(
         self, network: Network, source: WeightSource, adapters: Sequence[Adapter] = ({},)
@@ -68,10 +70,9 @@ class CpuBackend:
                 f"takes up to {MAX_HEAD_SIZE}. Use --backend torch."
             )
         self.close()
-        wide = " with 16-bit matrices" if has_wide_matrices(network, self.precision) else ""
-        self.description = f"cpu ({self._isa}, {self.precision}{wide})"
         self._shape, head = network.shape, network.head
         contents = Contents(network, self.precision, tied=bool(head and source.shares(head)))
+        self.description = self._described(contents.formats.layers)
         if self._on_disk:
             packed = open_packed(network, source, self.precision)
             self._mapped_bytes = contents.size
@@ -84,7 +85,7 @@ class CpuBackend:
             if isinstance(weight, Linear)
         }
         self._model = kernels.extension().Model(
-            self._isa, self.precision == "int8", self._threads, network.shape, len(adapters)
+            self._isa, self.precision != "float32", self._threads, network.shape, len(adapters)
         )
         load_program(self._model, network, self._weights, self._terms)
         self._head_row = lru_cache(4 * MAX_EXACT)(partial(_head_row, head, source))
@@ -133,9 +134,16 @@ class CpuBackend:
         self._model = None
         self._weights, self._terms = {}, {}
 
+    def _described(self, format: Format) -> str:
+        return f"cpu ({self._isa}, {self.precision}{_ARITHMETIC.get(format.name, '')})"
+
     def _exact_rows(self, query: Query) -> list[Floats]:
         """A label's row of the head errs the same way for every prompt, so it is not rounded."""
-        if isinstance(query, Probe) and self.precision == "int8" and len(query.tokens) <= MAX_EXACT:
+        if (
+            isinstance(query, Probe)
+            and self.precision != "float32"
+            and len(query.tokens) <= MAX_EXACT
+        ):
             return [self._head_row(token) for token in query.tokens]
         return []
 
@@ -158,4 +166,5 @@ def _packed_term(weight: Linear, adapter: Adapter, precision: str) -> PackedTerm
             up[row : row + part.outputs, column : column + len(term.down)] = term.up
             column += len(term.down)
         row += part.outputs
-    return PackedTerm(pack_whole(down, precision), pack_whole(up, precision, paired=weight.gated))
+    format = FLOAT32 if precision == "float32" else W8A16
+    return PackedTerm(pack_whole(down, format), pack_whole(up, format, paired=weight.gated))

@@ -4,6 +4,7 @@ Both follow from the weights, with no calibration data. On GPT-2 they take the o
 of the KL divergence from 0.017 to 0.0002.
 """
 
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,25 +20,34 @@ class Conditioning:
     """The packed matrix is (weights - centre) / balance. Both are [padded inputs]."""
 
     centre: Floats  # the mean row of an output head, which shifts every logit alike
-    balance: Floats  # moves range from the int8 weights to the int16 inputs, which can spare it
+    balance: Floats  # moves range from the int8 weights to the inputs
 
 
-def condition(geometry: Geometry, rows: Rows, head_gain: Floats | None) -> Conditioning:
+def condition(geometry: Geometry, rows: Rows, gain: Floats | None, *, head: bool) -> Conditioning:
     """Evens out the columns' spreads, so that no few columns set their whole group's step.
 
-    `head_gain` marks an output head. Its inputs have huge outliers, which the final norm's gain
-    foretells; the square root minimises the product of the weights' step and the inputs' size.
+    `gain` is that of the norm before the matrix. An output head's inputs have huge outliers, which
+    it foretells; the square root minimises the product of the weights' step and the inputs' size.
+    The same holds where inputs have 8 bits too. There half the gain's effect measured best.
     """
     sums, squares = np.zeros((2, geometry.padded_inputs))
     for blocks in geometry.arranged(rows):
         sums += blocks.sum(axis=(0, 1))
         squares += np.einsum("bck,bck->k", blocks, blocks)
-    centre = sums / geometry.outputs if head_gain is not None else np.zeros_like(sums)
+    centre = sums / geometry.outputs if head else np.zeros_like(sums)
     balance = _against_typical(np.sqrt(np.abs(squares / geometry.outputs - centre**2)))
-    if head_gain is not None:
-        balance[: len(head_gain)] /= _against_typical(np.abs(head_gain))
+    if head or geometry.format.rotated:
+        if gain is not None:
+            balance[: len(gain)] /= _against_typical(np.abs(gain)) ** (1 if head else 0.5)
         balance = np.sqrt(balance)
+    if geometry.format.rotated:  # or what a run's inputs have in common would land in one place
+        balance *= _signs(len(balance))
     return Conditioning(centre.astype(np.float32), balance.astype(np.float32))
+
+
+def _signs(count: int) -> np.ndarray:
+    """As good as random, and the same with every release of NumPy."""
+    return np.where(np.frombuffer(hashlib.shake_128().digest(count), np.uint8) % 2, -1, 1)
 
 
 def _against_typical(sizes: np.ndarray) -> np.ndarray:

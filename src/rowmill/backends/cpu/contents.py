@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowmill.backends.cpu.balance import condition
-from rowmill.backends.cpu.packing import COLUMNS, Bytes, Geometry, Matrix, padded, round_up
-from rowmill.backends.cpu.program import Dispatch, Embed, Program
+from rowmill.backends.cpu.formats import formats_of
+from rowmill.backends.cpu.packing import COLUMNS, FLOAT32, Bytes, Geometry, Matrix, padded, round_up
+from rowmill.backends.cpu.program import Dispatch, Embed, Multiply, Program
 from rowmill.backends.protocol import Network
 from rowmill.backends.weights import Floats, Linear, Norm, Table, Vector, Weight, WeightSource
 
@@ -25,11 +26,6 @@ class PackedNorm:
 Packed = Matrix | PackedNorm | Floats
 
 
-def has_wide_matrices(network: Network, precision: str) -> bool:
-    """An encoder never decodes, so arithmetic bounds it, and 16-bit weights cost it no speed."""
-    return precision == "int8" and not network.shape.causal
-
-
 class Contents:
     """Every array is a multiple of 64 bytes long.
 
@@ -39,8 +35,7 @@ class Contents:
     """
 
     def __init__(self, network: Network, precision: str, *, tied: bool) -> None:
-        self._precision = precision
-        self._matrices = "wide" if has_wide_matrices(network, precision) else precision
+        self.formats = formats_of(network, precision)
         self._head = network.head
         self._final_norm = network.final_norm
         self._alias = network.head.tied if tied and network.head else None
@@ -48,6 +43,9 @@ class Contents:
         operations = Program(network).operations
         self._plain = {op.positions for op in operations if isinstance(op, Embed)}
         self._routers = {op.experts.router for op in operations if isinstance(op, Dispatch)}
+        self._norms: dict[Weight, Norm | None] = {
+            op.weight: op.norm for op in operations if isinstance(op, Multiply)
+        }
         self.size = sum(sum(self._sizes(weight).values()) for weight in self._weights)
 
     def pack(self, source: WeightSource) -> Iterator[NDArray[Any]]:
@@ -67,12 +65,12 @@ class Contents:
         geometry, rows = self._geometry(weight), partial(source.rows, weight)
         if isinstance(weight, Linear) and weight.bias:
             yield geometry.arranged_bias(source.bias(weight))
-        if geometry.precision != "int8":
+        if geometry.format.weight_bytes > 1:
             yield from geometry.pack(rows)
             return
         is_head = weight is self._head
-        gain = source.gain(self._final_norm) if is_head and self._final_norm else None
-        found = condition(geometry, rows, gain)
+        norm = self._final_norm if is_head else self._norms.get(weight)
+        found = condition(geometry, rows, source.gain(norm) if norm else None, head=is_head)
         yield from (found.balance, found.centre) if is_head else (found.balance,)
         centre, balance = found.centre[: geometry.inputs], found.balance[: geometry.inputs]
         yield from geometry.pack(lambda start, stop: (rows(start, stop) - centre) / balance)
@@ -98,12 +96,12 @@ class Contents:
                     arrays["blocks"].view(np.uint8).reshape(geometry.blocks, -1),
                     geometry.inputs,
                     geometry.group,
+                    geometry.format.name,
                     linear.activation if linear else "none",
                     arrays.get("bias"),
                     arrays.get("balance"),
                     arrays.get("centre"),
                     linear.limit if linear else 0.0,
-                    geometry.precision == "wide",
                 )
         if self._alias and self._head:
             views[self._alias] = views[self._head]
@@ -120,7 +118,7 @@ class Contents:
         geometry, sizes = self._geometry(weight), {}
         if isinstance(weight, Linear) and weight.bias:
             sizes["bias"] = 4 * COLUMNS * geometry.blocks
-        if geometry.precision == "int8":
+        if geometry.format.weight_bytes == 1:
             sizes["balance"] = 4 * geometry.padded_inputs
             if weight is self._head:
                 sizes["centre"] = 4 * geometry.padded_inputs
@@ -128,6 +126,11 @@ class Contents:
 
     def _geometry(self, weight: Linear | Table) -> Geometry:
         if isinstance(weight, Table):
-            return Geometry(weight.rows, weight.width, self._precision)
-        precision = "float32" if weight in self._routers else self._matrices
-        return Geometry(weight.outputs, weight.inputs, precision, weight.gated)
+            return Geometry(weight.rows, weight.width, self.formats.head)
+        format = self.formats.head if weight is self._head else self.formats.layers
+        return Geometry(
+            weight.outputs,
+            weight.inputs,
+            FLOAT32 if weight in self._routers else format,
+            weight.gated,
+        )

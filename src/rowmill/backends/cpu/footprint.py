@@ -18,7 +18,7 @@ def weights_bytes(network: Network, precision: str) -> int:
 
 def page_bytes(shape: Shape, precision: str) -> int:
     """Over all of `shape.caches`, with a window or without."""
-    value_bytes = 2 if precision == "int8" else 4
+    value_bytes = 4 if precision == "float32" else 2
     return PAGE_SIZE * sum(
         cache.kv_heads * (2 * round_up(cache.head_size, 16) * value_bytes + 4 * _SCALES_A_TOKEN)
         for cache in shape.caches

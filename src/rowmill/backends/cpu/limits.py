@@ -9,6 +9,7 @@ import numpy as np
 
 from rowmill.backends.cpu import kernels
 from rowmill.backends.cpu.backend import CpuBackend
+from rowmill.backends.cpu.formats import fastest_format
 from rowmill.backends.memory import available_bytes
 from rowmill.backends.protocol import PAGE_SIZE, Ops, Shape, T
 from rowmill.backends.step import Step
@@ -37,7 +38,7 @@ def measure(precision: str, threads: int) -> Rates:
         extension.bytes_per_second(isa, threads, min(_READ_BYTES, available_bytes() // 4)),
         matmul,
         attention,
-        extension.peak_ops_per_second(isa, precision == "int8", threads),
+        extension.peak_ops_per_second(isa, fastest_format(precision).name, threads),
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from rowmill.backends.cpu.contents import Contents, Packed
+from rowmill.backends.cpu.formats import formats_of
 from rowmill.backends.cpu.packing import Bytes, aligned_bytes
 from rowmill.backends.protocol import Network
 from rowmill.backends.weights import Weight, WeightSource
@@ -17,14 +18,14 @@ from rowmill.folders import cache_folder
 
 log = logging.getLogger(__name__)
 
-FORMAT = 3  # raise it whenever the same checkpoint would pack to other bytes
+FORMAT = 4  # raise it whenever the same checkpoint would pack to other bytes
 _CHECKSUM_BYTES = 16  # at the end: of the file's name, and of all that comes before
 _HUGE_PAGE = 2**21  # written in these, a file is cached in them, and can be mapped in them
 
 
 def packed_path(network: Network, source: WeightSource, precision: str) -> Path:
     key = xxhash.xxh3_128_hexdigest(f"{source.key} {list(network.weights)}".encode())
-    return cache_folder() / "weights" / f"{key}-{precision}-v{FORMAT}.bin"
+    return cache_folder() / "weights" / f"{key}-{formats_of(network, precision).name}-v{FORMAT}.bin"
 
 
 def open_packed(network: Network, source: WeightSource, precision: str) -> dict[Weight, Packed]:

@@ -1,7 +1,8 @@
-"""A matrix in the layout that the kernels read, which csrc/kernels.h describes."""
+"""A matrix in the layout that the kernels read, which csrc/matrix.h describes."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ Bytes = NDArray[np.uint8]
 Rows = Callable[[int, int], Floats]  # of the stacked matrix, from a start to a stop
 
 COLUMNS = 32
-_GROUP = {"int8": 256, "wide": 256, "float32": 128}  # the most inputs: 128 words of the kernels
+ROTATION = 64
 _VALUES_AT_ONCE = 2**20
 # A wide group's magnitudes sum to this before each gains up to a half from rounding. Inputs are
 # under 2**15, so the group's products sum inside an int32.
@@ -28,36 +29,57 @@ def padded(values: Floats) -> Floats:
 
 
 @dataclass(frozen=True)
+class Format:
+    """How a matrix is stored and multiplied. A name gives the bits of weights and activations."""
+
+    name: str
+    weight_bytes: int
+    run: int  # neighbouring inputs of one output, which one instruction takes together
+    offset: int = 0  # added to each weight, where the instruction wants one side unsigned
+
+    @property
+    def rotated(self) -> bool:
+        return self.name == "w8a8"
+
+
+FLOAT32, W8A16, W16A16 = Format("float32", 4, 1), Format("w8a16", 1, 2), Format("w16a16", 2, 2)
+
+
+@dataclass(frozen=True)
 class Matrix:
     """What the extension is handed."""
 
     blocks: Bytes  # [blocks, bytes]
     inputs: int
     group: int
-    activation: Activation
+    format: str
+    activation: Activation = "none"
     bias: Floats | None = None
     balance: Floats | None = None
     centre: Floats | None = None
     limit: float = 0.0
-    wide: bool = False
 
 
 @dataclass(frozen=True)
 class Geometry:
     outputs: int
     inputs: int
-    precision: str  # or "wide": the arithmetic of int8, on weights stored as int16
+    format: Format
     paired: bool = False  # a block has 16 rows from each half of the matrix, for a gated one
 
     @property
+    def _step(self) -> int:
+        return ROTATION if self.format.rotated else 32
+
+    @property
     def padded_inputs(self) -> int:
-        return round_up(self.inputs, 32)
+        return round_up(self.inputs, self._step)
 
     @property
     def group(self) -> int:
         """As even as they can be: 576 inputs are three groups of 192."""
-        groups = -(-self.padded_inputs // _GROUP[self.precision])
-        return round_up(-(-self.padded_inputs // groups), 32)
+        groups = -(-self.padded_inputs // (128 if self.format == FLOAT32 else 256))
+        return round_up(-(-self.padded_inputs // groups), self._step)
 
     @property
     def blocks(self) -> int:
@@ -65,10 +87,8 @@ class Geometry:
 
     @property
     def block_bytes(self) -> int:
-        if self.precision == "float32":
-            return COLUMNS * 4 * self.padded_inputs
-        weights = self.padded_inputs * (2 if self.precision == "wide" else 1)
-        return COLUMNS * (weights + 4 * -(-self.padded_inputs // self.group))
+        scales = 0 if self.format == FLOAT32 else -(-self.padded_inputs // self.group)
+        return COLUMNS * (self.padded_inputs * self.format.weight_bytes + 4 * scales)
 
     def arranged(self, rows: Rows) -> Iterator[Floats]:
         """A few blocks at a time, padded with zeros: [blocks, COLUMNS, padded inputs]."""
@@ -85,36 +105,54 @@ class Geometry:
             yield by_block.reshape(-1, COLUMNS, self.padded_inputs)
 
     def arranged_bias(self, bias: Floats) -> Floats:
-        column = Geometry(self.outputs, 1, self.precision, self.paired)
+        column = replace(self, inputs=1)
         blocks = column.arranged(lambda start, stop: bias[start:stop, None])
         return np.concatenate([block[:, :, 0].ravel() for block in blocks])
 
     def pack(self, rows: Rows) -> Iterator[Bytes]:
         """A few blocks at a time: [blocks, block_bytes]."""
         for weights in self.arranged(rows):
-            if self.precision == "float32":
+            if self.format == FLOAT32:
                 yield _bytes_by_block(weights.swapaxes(1, 2))
                 continue
+            if self.format.rotated:
+                weights = _rotated(weights)
             pieces = []
             for start in range(0, self.padded_inputs, self.group):
-                pieces += _quantised(
-                    weights[:, :, start : start + self.group], self.precision == "wide"
-                )
+                pieces += _quantised(weights[:, :, start : start + self.group], self.format)
             yield np.concatenate(pieces, axis=1)
 
 
-def _quantised(group: Floats, wide: bool) -> list[Bytes]:
-    """The scales, then the weights as [pairs of inputs, COLUMNS, 2]."""
-    sizes = np.abs(group)
+@cache
+def _inverse_rotation() -> NDArray[np.float64]:
+    """Of the Hadamard matrix that csrc/kernels/bytes.h applies to the inputs."""
+    matrix = np.ones((1, 1))
+    while len(matrix) < ROTATION:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return matrix / ROTATION
+
+
+def _rotated(weights: Floats) -> Floats:
+    """In float64, so that the result does not depend on the order in which a BLAS adds."""
+    with np.errstate(invalid="ignore"):
+        runs = weights.reshape(-1, COLUMNS, ROTATION).astype(np.float64) @ _inverse_rotation()
+    return runs.astype(np.float32).reshape(weights.shape)
+
+
+def _quantised(group: Floats, format: Format) -> list[Bytes]:
+    """The scales, then the weights as [runs of inputs, COLUMNS, run]."""
+    sizes, wide = np.abs(group), format == W16A16
     scales = sizes.max(axis=2, keepdims=True) / np.float32(32767 if wide else 127)
     if wide:
         totals = sizes.sum(axis=2, keepdims=True, dtype=np.float64).astype(np.float32)
         scales = np.maximum(scales, totals / np.float32(_WIDE_TOTAL))
     with np.errstate(invalid="ignore"):  # a weight that is not finite leaves its scale so
         steps = np.rint(group / np.maximum(scales, np.float32(1e-30)))
-        steps = np.ascontiguousarray(steps, np.int16 if wide else np.int8)
-    pairs = steps.view(np.int32 if wide else np.int16)
-    return [_bytes_by_block(scales), _bytes_by_block(pairs.swapaxes(1, 2))]
+        steps = np.ascontiguousarray(steps, f"i{format.weight_bytes}")
+    runs = (steps.view(np.uint8) + np.uint8(format.offset)).view(
+        f"i{format.weight_bytes * format.run}"
+    )
+    return [_bytes_by_block(scales), _bytes_by_block(runs.swapaxes(1, 2))]
 
 
 def _bytes_by_block(values: NDArray[np.generic]) -> Bytes:
@@ -128,9 +166,9 @@ def aligned_bytes(count: int) -> Bytes:
     return spare[start : start + count]
 
 
-def pack_whole(weights: Floats, precision: str, *, paired: bool = False) -> Matrix:
+def pack_whole(weights: Floats, format: Format, *, paired: bool = False) -> Matrix:
     """For a small matrix that is not cached, such as an adapter's."""
-    geometry = Geometry(len(weights), weights.shape[1], precision, paired)
+    geometry = Geometry(len(weights), weights.shape[1], format, paired)
     blocks = aligned_bytes(geometry.blocks * geometry.block_bytes).reshape(geometry.blocks, -1)
     np.concatenate(list(geometry.pack(lambda start, stop: weights[start:stop])), out=blocks)
-    return Matrix(blocks, geometry.inputs, geometry.group, "none")
+    return Matrix(blocks, geometry.inputs, geometry.group, format.name)
