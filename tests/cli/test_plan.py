@@ -165,3 +165,10 @@ def test_each_line_of_an_openai_batch_file_brings_its_own_settings(planned, tiny
 def test_a_plan_that_makes_no_sense_is_refused(words, message, capsys):
     assert main(["plan", "--model", "gpt2-large", *words]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_w8a16_is_planned_on_a_cpu_and_refused_on_a_gpu(planned, capsys):
+    found = planned(*LARGE, "--precision", "w8a16")
+    assert found["precisions"]["w8a16"]["weights_bytes"] == pytest.approx(71e9, rel=0.02)
+    assert main(["plan", "--precision", "w8a16", "--hardware", "A100"]) == 2
+    assert "Only the cpu backend has w8a16" in capsys.readouterr().err

@@ -88,6 +88,7 @@ def test_each_gpu_gets_a_worker_unless_the_cpu_is_asked_for():
 
     assert devices() == ["cuda:0"] * 4
     assert devices("cpu") == devices(backend="cpu") == devices(precision="int8") == ["cpu"] * 2
+    assert devices(precision="w8a16") == ["cpu"] * 2
 
 
 def test_more_workers_than_there_is_room_for_is_said(caplog):

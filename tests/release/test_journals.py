@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from support.jobs import read_rows
 
+from rowmill.backends.cpu import kernels
+
 JOBS = json.loads((Path(__file__).parent / "journals" / "jobs.json").read_text("utf-8"))
 
 
@@ -43,3 +45,15 @@ def test_another_job_is_refused_by_name_and_the_journal_stays(name, change, fold
     done = command("run", *JOBS[name], *change, "-o", "out.jsonl")
     assert done.status == 2 and change[0] in done.err and "--restart" in done.err
     assert (folder / "out.jsonl.journal").exists()
+
+
+@pytest.mark.parametrize("precision", ["int8", "w8a16"])
+def test_w8a16_keeps_to_the_arithmetic_of_the_releases_int8(precision, folder, command):
+    stored, isa = restore(folder, "model_int8"), kernels.instruction_set()
+    with closing(sqlite3.connect(folder / "out.jsonl.journal")) as db, db:
+        db.execute("UPDATE meta SET value = replace(value, 'avx2', ?)", [isa])
+    words = [precision if word == "int8" else word for word in JOBS["model_int8"]]
+    done = command("run", *words, "-o", "out.jsonl")
+    assert read_rows(folder / "out.jsonl")[0].items() >= stored[0].items(), done.err
+    differs = precision == "int8" and bool(kernels.extension().byte_layout(isa)[0])
+    assert ("may differ" in done.err, "--precision w8a16 keeps" in done.err) == (differs, differs)

@@ -10,6 +10,7 @@ from rowmill.errors import RefusedError
 DEFAULT_MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
 BACKENDS = ("cpu", "torch", "reference", "transformers")
 PRECISIONS = ("int8", "w8a16", "float32", "bfloat16", "float16")
+CPU_ONLY = ("w8a16",)  # the precisions that only the cpu backend has
 
 # A job frees the pages that no waiting row shares. The library keeps a few for the next call.
 # A server keeps all that fit, and takes short steps so that its streams stay smooth.

@@ -10,7 +10,7 @@ from rowmill.backends.features import check_features
 from rowmill.backends.protocol import Backend, Network
 from rowmill.engine.engine import Engine
 from rowmill.engine.protocol import Stepper
-from rowmill.engine.settings import EngineSettings
+from rowmill.engine.settings import CPU_ONLY, EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.devices import usable_cores
 from rowmill.extras import require
@@ -25,8 +25,8 @@ from rowmill.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-# The first is the backend's default. PyTorch takes every precision.
-_PRECISIONS = {"cpu": ("int8", "float32"), "reference": ("float32",)}
+# The first is the backend's default. PyTorch takes every precision but those of CPU_ONLY.
+_PRECISIONS = {"cpu": ("int8", *CPU_ONLY, "float32"), "reference": ("float32",)}
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ def resolve(settings: EngineSettings) -> EngineSettings:
     if backend == "cpu" and not kernels.available():
         raise RefusedError(f"The cpu backend cannot run. {kernels.why_missing()}")
     precision = settings.precision or _default_precision(backend, settings.device)
+    if precision in CPU_ONLY and backend != "cpu":
+        raise RefusedError(
+            f"Only the cpu backend has {precision}, and this would run on the {backend} backend, "
+            f"on {settings.device}. Leave --precision out, or use --backend cpu --devices cpu."
+        )
     if precision not in _PRECISIONS.get(backend, (precision,)):
         known = " or ".join(_PRECISIONS[backend])
         raise RefusedError(f"The {backend} backend runs in {known}, not in {precision}.")

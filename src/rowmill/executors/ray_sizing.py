@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from rowmill.engine.settings import EngineSettings
+from rowmill.engine.settings import CPU_ONLY, EngineSettings
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,10 @@ def divide(
 ) -> tuple[EngineSettings, ...]:
     """One worker for each GPU, or for each group of cores. A group never spans two nodes."""
     gpus = sum(node.gpus for node in nodes)
-    needs_cpu = settings.backend in ("cpu", "reference") or settings.precision == "int8"
+    needs_cpu = settings.backend in ("cpu", "reference") or settings.precision in (
+        "int8",
+        *CPU_ONLY,
+    )
     if kind == "cuda" or (kind is None and gpus and not needs_cpu):
         replica, room = replace(settings, device="cuda:0"), gpus  # Ray shows an actor only its own
         each = "one GPU"

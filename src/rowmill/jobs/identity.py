@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from rowmill.models.hub import locate, locate_adapter, plain_name
 from rowmill.models.sentence_config import sentence_files
 from rowmill.options import Options, group
 
+log = logging.getLogger(__name__)
+
 # These are compared by digest, which is not worth showing.
 _CONTENTS = ("input", "documents", "questions", "task", "examples", "adapter")
 _FILES = ("model_files", "proxy_files")
@@ -26,6 +29,7 @@ _NAMES = {"input": "the input", "model_files": "the model's files"}
 _NAMES |= {"documents": "the documents", "questions": "the questions"}
 _NAMES |= {"embed": "the command embed", "proxy_files": "the proxy's files"}
 _MODEL_FILES = (".json", ".jinja", ".safetensors")
+_BYTES = " with 8-bit activations"  # in a backend's description
 
 
 def identity(job: Job) -> dict[str, Any]:
@@ -91,6 +95,8 @@ def check_same_job(journal: Journal, job: Job, executor: Executor) -> None:
             name not in now and before[name] == _default(job, executor, name)
         ):
             names.remove(name)
+    if "precision" in names and now.get("precision") == "w8a16" and _ran_in_w8a16(journal):
+        names.remove("precision")
     if "model" in names or "model_files" not in before.keys() & now.keys():
         names = [name for name in names if name != "model_files"]
     if "proxy" in names:
@@ -109,6 +115,20 @@ def _ran_with(journal: Journal, name: str, value: str) -> bool:
         return True
     backend, *details = re.findall(r"\w+", description)
     return value == backend if name == "backend" else value in details
+
+
+def _ran_in_w8a16(journal: Journal) -> bool:
+    """It is what int8 means in release 0.1.0, and on a processor with no 8-bit product."""
+    description = journal.get("backend") or ""
+    return bool(re.match(r"cpu \([\w-]+, int8", description)) and _BYTES not in description
+
+
+def warn_of_other_arithmetic(before: str, now: str) -> None:
+    """Both are descriptions of a backend: that of a journal's rows, and that of this run."""
+    if before.replace("w8a16", "int8") != now.replace("w8a16", "int8"):
+        same_but_for_bytes = before == now.replace(_BYTES, "")
+        way = " --precision w8a16 keeps to their arithmetic." if same_but_for_bytes else ""
+        log.warning("The finished rows ran on %s, so their last digits may differ.%s", before, way)
 
 
 def _default(job: Job, executor: Executor, name: str) -> object:

@@ -15,7 +15,7 @@ from rowmill.executors.answering import WINDOW_ITEMS, Outcomes
 from rowmill.executors.executor import Assignment, Executor, backends_of
 from rowmill.formats.output import open_writer
 from rowmill.jobs.checks import MonotonyCheck
-from rowmill.jobs.identity import check_same_job
+from rowmill.jobs.identity import check_same_job, warn_of_other_arithmetic
 from rowmill.jobs.job import ANSWERED_BY, Job
 from rowmill.jobs.journal import Journal
 from rowmill.jobs.preparing import prepare
@@ -137,8 +137,7 @@ class Route:
     def _announce(self) -> None:
         self._announced, backend = True, backends_of(self._executor)
         log.info("Running on %s, with %s.", backend, count(len(self._executor.workers), "worker"))
-        if (before := self._journal.setdefault("backend", backend)) != backend:
-            log.warning("The finished rows ran on %s, so their last digits may differ.", before)
+        warn_of_other_arithmetic(self._journal.setdefault("backend", backend), backend)
 
     def _report(
         self, tally: Tally, fits: Mapping[str, Fit], began: float, prepared: float, ended: float

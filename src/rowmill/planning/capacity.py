@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from rowmill.backends.protocol import PAGE_SIZE, Network
-from rowmill.engine.settings import EngineSettings
+from rowmill.engine.settings import CPU_ONLY, EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.models.adapter import adapter_bytes
 from rowmill.models.architectures import build_network
@@ -190,6 +190,8 @@ class Site:
 def named_site(network: Network, settings: EngineSettings, gpu: Hardware) -> Site:
     if settings.backend in ("cpu", "reference"):
         raise RefusedError(f"The {settings.backend} backend cannot run on a GPU. Use torch.")
+    if settings.precision in CPU_ONLY:
+        raise RefusedError(f"Only the cpu backend has {settings.precision}. On a GPU, use int8.")
     if settings.precision == "bfloat16" and gpu.precision != "bfloat16":
         raise RefusedError(f"The {gpu.name} has no bfloat16. Use --precision {gpu.precision}.")
     settings = replace(

@@ -12,7 +12,8 @@ from rowmill.engine.settings import EngineSettings
 from rowmill.planning.caching import CacheSizes
 from rowmill.planning.subject import trace_of
 
-WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}  # bytes a weight, widest first
+# Bytes a weight, widest first.
+WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "w8a16": 1}
 
 # What the libraries take, whatever the model.
 COMMAND_BYTES = 25 * 10**6  # the process that reads and writes rows
