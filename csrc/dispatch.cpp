@@ -50,6 +50,12 @@ bool has(unsigned word, std::initializer_list<int> bits) {
   return true;
 }
 
+#if defined(ROWMILL_EMULATE_VNNI)
+constexpr bool kEmulated = true;
+#else
+constexpr bool kEmulated = false;
+#endif
+
 void add_x86(std::vector<const Kernels*>& usable) {
   enum { kFma = 12, kPopcnt = 23, kXsave = 27, kAvx = 28 };         // leaf 1, ecx
   enum { kAvx2Bit = 5, kF = 16, kDq = 17, kBw = 30, kVl = 31 };     // leaf 7, ebx
@@ -60,12 +66,13 @@ void add_x86(std::vector<const Kernels*>& usable) {
   const unsigned saved = saved_registers();
   if (!has(saved, {kXmm, kYmm}) || !has(features.b, {kAvx2Bit})) return;
   if (has(saved, {kMasks, kZmm, kHighZmm}) && has(features.b, {kF, kDq, kBw, kVl})) {
-    if (has(features.c, {kVnni})) usable.push_back(&kAvx512Vnni);
+    if (kEmulated || has(features.c, {kVnni})) usable.push_back(&kAvx512Vnni);
     usable.push_back(&kAvx512);
   }
 #if defined(ROWMILL_AVX_VNNI)
   enum { kVexVnni = 4 };  // leaf 7, part 1, eax
-  if (features.a >= 1 && has(cpuid(7, 1).a, {kVexVnni})) usable.push_back(&kAvxVnni);
+  const bool vex_vnni = features.a >= 1 && has(cpuid(7, 1).a, {kVexVnni});
+  if (kEmulated || vex_vnni) usable.push_back(&kAvxVnni);
 #endif
   usable.push_back(&kAvx2);
 }

@@ -120,10 +120,10 @@ ROWMILL_INLINE W widen_pairs(const char* p) {
 }
 ROWMILL_INLINE Pair splat_pair(const Word* p) { return _mm256_set1_epi32(bits<int32_t>(*p)); }
 ROWMILL_INLINE __m256i dot_eight(__m256i sums, __m256i w, __m256i x) {
-#if defined(__GNUC__) && defined(ROWMILL_VNNI)
+#if defined(__GNUC__) && defined(ROWMILL_REAL_VNNI)
   asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(w), "x"(x));
   return sums;
-#elif defined(ROWMILL_VNNI)
+#elif defined(ROWMILL_REAL_VNNI)
   return _mm256_dpwssd_avx_epi32(sums, w, x);
 #elif defined(__GNUC__)  // left to itself, GCC hoists the products, and spills the sums
   __m256i product;
@@ -169,7 +169,11 @@ ROWMILL_INLINE int32_t sum_of(I x) {
 ROWMILL_INLINE Q load_quads(const char* p) { return load_pairs(reinterpret_cast<const Word*>(p)); }
 ROWMILL_INLINE Quad splat_quad(const Word* p) { return splat_pair(p); }
 ROWMILL_INLINE __m256i dot_eight_quads(__m256i sums, __m256i w, __m256i x) {
-#if defined(__GNUC__)
+#if !defined(ROWMILL_REAL_VNNI)  // the even bytes and then the odd ones, as int16
+  const __m256i even = _mm256_srai_epi16(_mm256_slli_epi16(x, 8), 8);
+  sums = dot_eight(sums, _mm256_and_si256(w, _mm256_set1_epi16(0xFF)), even);
+  return dot_eight(sums, _mm256_srli_epi16(w, 8), _mm256_srai_epi16(x, 8));
+#elif defined(__GNUC__)
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(w), "x"(x));
   return sums;
 #else

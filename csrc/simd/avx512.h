@@ -67,14 +67,14 @@ ROWMILL_INLINE W widen_pairs(const char* p) {
 ROWMILL_INLINE Pair splat_pair(const Word* p) { return _mm512_set1_epi32(bits<int32_t>(*p)); }
 ROWMILL_INLINE I dot(I sums, W w, Pair x) {
 // Given the intrinsics, GCC copies every sum in and out of its register, or spills it.
-#if defined(__GNUC__) && defined(ROWMILL_VNNI)
+#if defined(__GNUC__) && defined(ROWMILL_REAL_VNNI)
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(x));
   return sums;
 #elif defined(__GNUC__)
   I product;
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(product) : "v"(w), "v"(x));
   return sums;
-#elif defined(ROWMILL_VNNI)
+#elif defined(ROWMILL_REAL_VNNI)
   return _mm512_dpwssd_epi32(sums, w, x);
 #else
   return _mm512_add_epi32(sums, _mm512_madd_epi16(w, x));
@@ -104,7 +104,11 @@ ROWMILL_INLINE int32_t sum_of(I x) { return _mm512_reduce_add_epi32(x); }
 ROWMILL_INLINE Q load_quads(const char* p) { return _mm512_loadu_si512(p); }
 ROWMILL_INLINE Quad splat_quad(const Word* p) { return _mm512_set1_epi32(bits<int32_t>(*p)); }
 ROWMILL_INLINE I dot_quads(I sums, Q w, Quad x) {
-#if defined(__GNUC__)
+#if !defined(ROWMILL_REAL_VNNI)  // the even bytes and then the odd ones, as int16
+  const __m512i even = _mm512_srai_epi16(_mm512_slli_epi16(x, 8), 8);
+  sums = dot(sums, _mm512_and_si512(w, _mm512_set1_epi16(0xFF)), even);
+  return dot(sums, _mm512_srli_epi16(w, 8), _mm512_srai_epi16(x, 8));
+#elif defined(__GNUC__)
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(x));
   return sums;
 #else

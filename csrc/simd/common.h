@@ -29,6 +29,11 @@
 #define ROWMILL_UNROLL
 #endif
 
+// With ROWMILL_EMULATE_VNNI, older instructions give VNNI's exact results, for .ci/emulate-vnni.
+#if defined(ROWMILL_VNNI) && !defined(ROWMILL_EMULATE_VNNI)
+#define ROWMILL_REAL_VNNI
+#endif
+
 namespace rowmill {
 namespace {
 

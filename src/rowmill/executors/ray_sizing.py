@@ -20,10 +20,8 @@ def divide(
 ) -> tuple[EngineSettings, ...]:
     """One worker for each GPU, or for each group of cores. A group never spans two nodes."""
     gpus = sum(node.gpus for node in nodes)
-    needs_cpu = settings.backend in ("cpu", "reference") or settings.precision in (
-        "int8",
-        *CPU_ONLY,
-    )
+    quantised = settings.precision in ("int8", *CPU_ONLY)
+    needs_cpu = quantised or settings.backend in ("cpu", "reference")
     if kind == "cuda" or (kind is None and gpus and not needs_cpu):
         replica, room = replace(settings, device="cuda:0"), gpus  # Ray shows an actor only its own
         each = "one GPU"

@@ -188,7 +188,7 @@ def test_a_few_labels_are_scored_with_unrounded_rows_of_the_head(isa):
     class CoarseHead(RandomWeights):
         def rows(self, weight, start, stop):
             rows = super().rows(weight, start, stop)
-            return rows if weight is network.head else np.ones_like(rows)  # which round exactly
+            return rows * np.float32(weight is not network.tokens)  # positions are not rounded
 
     def errors(tokens):
         found, expected = (
@@ -199,7 +199,7 @@ def test_a_few_labels_are_scored_with_unrounded_rows_of_the_head(isa):
         )
         return np.std(np.subtract(found()[0].logits, expected()[0].logits))
 
-    network = Bench(40, vocabulary=333)
+    network = Bench(40, vocabulary=333, places=1)
     assert errors((332, 5, 100, 101, 200)) < 2e-4 < 2e-3 < errors(tuple(range(333)))
 
 
