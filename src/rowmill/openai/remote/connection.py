@@ -102,13 +102,9 @@ class HttpSender:
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             return HttpExchange(fault="unreachable", reason=f"no connection ({self._said(error)})")
         except httpx2.TimeoutException:
-            return HttpExchange(
-                fault="timeout", reason=f"no reply in {self.timeout:g} s (--timeout)"
-            )
+            return HttpExchange(fault="timeout", reason=f"no reply in {self.timeout:g} s")
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
-            return HttpExchange(
-                fault="broken", reason=f"the connection broke ({self._said(error)})"
-            )
+            return HttpExchange(fault="broken", reason=f"a lost connection ({self._said(error)})")
         return self._judged(response, bytes(data))
 
     def _judged(self, response: httpx2.Response, data: bytes) -> HttpExchange:

@@ -65,13 +65,13 @@ class ServerDialect:
         self._limit_name = "max_tokens"
         self._alternatives = ALTERNATIVES[0]
         self._constrains = not options.raw  # whether a label is asked for as JSON
-        self._label_tokens = ANSWER_TOKENS
+        self._thought_tokens = 0  # more for a label or a probe, where the model must think first
         self._tried: set[object] = set()
         self._listed: list[ListedModel] = []
         self._card = self._find_model()
         self._name_checked = self._card is not None
         self._extras = _EXTRAS.get(self._card.owned_by or "", {}) if self._card else {}
-        self.context = (self._card and self._card.max_model_len) or USUAL_CONTEXT
+        self.context = (self._card and self._card.context) or USUAL_CONTEXT
         for name in options.given("top_k", "repetition_penalty", "min_new_tokens"):
             if name not in self._extras and getattr(options, name) != getattr(Sampling(), name):
                 raise RefusedError(
@@ -108,7 +108,8 @@ class ServerDialect:
         sampling, messages = request.sampling, messages_of(request.prompt)
         most, schema, scores = sampling.max_new_tokens, sampling.schema, 0
         if labels := [text_of(label) for label in request.labels]:
-            most = self._label_tokens + max(len(as_answer(label).encode()) for label in labels)
+            most = max(len(as_answer(label).encode()) for label in labels)
+            most += ANSWER_TOKENS + self._thought_tokens
             schema, scores = label_schema(labels) if self._constrains else None, self._alternatives
             for message in messages if schema else ():
                 if message["role"] == "assistant":
@@ -158,10 +159,11 @@ class ServerDialect:
         written = self._probe(request, settles_labels=True).choices[0]
         thoughts, text = written.parts(True)
         if thoughts or (not text.strip() and written.finish_reason == "length"):
-            log.warning("%s thinks before each label, and cannot be told not to.", self._where)
-            self._label_tokens += THINKING_TOKENS
+            self._thought_tokens = THINKING_TOKENS
             written = self._probe(request, settles_labels=True).choices[0]
             text = written.parts(True)[1]
+        if self._thought_tokens:
+            log.warning("%s thinks before each label, and cannot be told not to.", self._where)
         self._constrains &= text.lstrip().startswith("{") and '"answer"' in text
         if self._constrains and written_label(text, _PROBE_LABELS) is not None:
             scored = label_probabilities(written.tokens, _PROBE_LABELS) is not None
@@ -192,8 +194,9 @@ class ServerDialect:
 
     def _try_route(self, path: str, shape: type[BaseModel]) -> None:
         def call() -> HttpCall:
-            given = _BATCH_PROBES[path].items()
-            body = {self._limit_name if k == "max_tokens" else k: value for k, value in given}
+            body = dict(_BATCH_PROBES[path])
+            if "max_tokens" in body:
+                body[self._limit_name] = body.pop("max_tokens") + self._thought_tokens
             return self._call(path, body, shape)
 
         if path not in self._tried:
@@ -224,6 +227,10 @@ class ServerDialect:
         body, said = call.body or {}, call.exchange.reason.lower()
         if "max_tokens" in body and "max_completion_tokens" in said:
             self._limit_name = "max_completion_tokens"
+            return True
+        is_our_limit = settles_labels or request is None
+        if "higher max_tokens" in said and is_our_limit and not self._thought_tokens:
+            self._thought_tokens = THINKING_TOKENS  # OpenAI's words, when thoughts took them all
             return True
         if request is None:
             return False

@@ -162,7 +162,7 @@ class RemoteEngine:
             scores = tuple(map(math.log, probs))
             return replace(result, label_probs=tuple(probs), label_scores=scores)
         if (chosen := written_label(text, labels)) is None:
-            return replace(result, error=f"The model wrote {text!r:.80}, which is not a label.")
+            return replace(result, error=f"The model wrote {text[:80]!r}, which is not a label.")
         if expected and not self._warned:
             self._warned = True
             log.warning("Some replies lack log-probabilities, so their probabilities are null.")

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import AliasChoices, BaseModel, Field, model_validator
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, model_validator
 
 _THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(.*)|\s*<think>(.*)", re.DOTALL)
 
@@ -15,7 +15,9 @@ class ListedModel(BaseModel):
     id: str
     owned_by: str | None = None
     aliases: list[str] | None = None  # llama.cpp's
-    max_model_len: int | None = None  # vLLM's and ours
+    context: int | None = Field(  # vLLM's and ours, or llama.cpp's
+        None, validation_alias=AliasChoices("max_model_len", AliasPath("meta", "n_ctx"))
+    )
 
 
 class ModelList(BaseModel):
