@@ -59,7 +59,7 @@ def test_tables_are_joined_by_name_and_an_unreadable_file_is_an_error_row(capsys
 
 def test_a_document_is_one_row_and_its_name_is_not_taken_for_the_text():
     Path("e").mkdir()
-    Path("e/my notes.txt").write_text("One line.\nAnother.")
+    Path("e/my notes.txt").write_text("One line.\nAnother.\n\n")
     write_pdf(Path("e/scan 1.pdf"), ["A page."])
     assert rows_of("e", question="Why?") == [
         {"text": "One line.\nAnother.", "source": "e/my notes.txt"},
@@ -67,6 +67,11 @@ def test_a_document_is_one_row_and_its_name_is_not_taken_for_the_text():
     ]
     assert rows_of("e/scan 1.pdf")[0]["text"] == "A page."
     assert len(rows_of("e/*.txt", format="txt")) == 2
+
+
+def test_another_jobs_reuse_file_is_not_taken_for_a_document():
+    rowmill.run("d/a.csv", "out.csv", mock=True, reuse="d/z.db")
+    assert rows_of("d")[-1] == {"source": "d/z.db"}
 
 
 def test_a_source_column_of_the_users_own_is_kept():

@@ -131,7 +131,7 @@ class JoinedSource(Source):
             elif problem is None:
                 from rowmill.formats.documents.reading import read_document
 
-                text = read_document(file.name, self._reading.encoding).text
+                text = read_document(file.name, self._reading.encoding).text.strip()
                 self._contents.update(ascii(text).encode())
                 self._documents += 1
                 yield Row(1, {"text": text}, place=place)

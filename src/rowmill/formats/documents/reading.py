@@ -24,6 +24,7 @@ _PICTURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*")
 _OTHER_KINDS = {
     b"\xd0\xcf\x11\xe0": "an old Office file, or one with a password",
     b"{\\rtf": "an RTF file",
+    b"SQLite format 3\0": "a database",
 }
 _NOT_TEXT = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f\ufeff]|\x1b\\[[0-9;]*m")  # or a log's colours
 
