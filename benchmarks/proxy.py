@@ -1,19 +1,10 @@
 """What --proxy gains on topics-10000.csv, and how many of its answers are the model's.
 
-The job at --agreement 0.9 is timed whole, from start to exit. To spare the machine, the others
-share its --reuse file, and are given the time that they would have taken alone:
-
-- At 0.95, the job's own work is added to that at 0.9, nearly all of which it would also do.
-- Without a proxy, the time for a row comes from --rows that only the proxy has answered, in runs
-  of neighbours in sorted order, so that they share prefixes as they do in the whole file. They
-  also give the agreement on such rows. The rest of the time is that of the job at 0.9, up to the
-  end of its fit to the examples.
-
-With --whole, each job runs whole and alone, and the agreement is exact.
+Each job is a whole command, timed from start to exit, so loading and every fit are included. The
+agreement is counted on all rows, against the job without a proxy.
 """
 
 import argparse
-import csv
 import json
 import subprocess
 import sys
@@ -21,46 +12,41 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 LEAST_GAIN = 2.5
 AGREEMENTS = (0.9, 0.95)
-NEIGHBOURS = 20
 
 
 @dataclass(frozen=True)
 class Run:
     seconds: float
     report: dict[str, Any]
-    rows: list[dict[str, Any]]
+    labels: list[str]
 
 
-def run_job(source: Path, folder: Path, flags: list[Any]) -> Run:
-    output, report = folder / "out.jsonl", folder / "report.json"
-    words = ["-m", "rowmill", "run", source, "-o", output, "--report", report, *flags]
+def run_job(output: Path, flags: list[Any]) -> Run:
+    report = output.with_suffix(".json")
+    words = [sys.executable, "-m", "rowmill", "run", *flags, "-o", output, "--report", report]
     started = time.perf_counter()
-    subprocess.run([sys.executable, *map(str, words)], check=True)
+    subprocess.run([*map(str, words)], check=True)
     seconds = time.perf_counter() - started
-    rows = list(map(json.loads, output.read_text("utf-8").splitlines()))
-    return Run(seconds, json.loads(report.read_text()), rows)
+    with output.open(encoding="utf-8") as lines:
+        labels = [json.loads(line)["predicted_label"] for line in lines]
+    return Run(seconds, json.loads(report.read_text()), labels)
 
 
-def write_some(texts: list[str], count: int, path: Path) -> Path:
-    runs, texts = max(1, count // NEIGHBOURS), sorted(texts)
-    starts = (run * len(texts) // runs for run in range(runs))
-    chosen = dict.fromkeys(text for start in starts for text in texts[start : start + NEIGHBOURS])
-    with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([text] for text in ["text", *chosen])
-    return path
-
-
-def agreement(run: Run, known: dict[str, str], checked: dict[str, str]) -> float:
-    """`checked` has the model's labels for a sample of the texts that are not `known`."""
-    pairs = [(row["text"], row["predicted_label"]) for row in run.rows]
-    wrong = sum(known.get(text, label) != label for text, label in pairs)
-    sampled = [checked[text] != label for text, label in pairs if text in checked]
-    others = sum(text not in known for text, _ in pairs)
-    return 1 - (wrong + others * sum(sampled) / max(1, len(sampled))) / len(pairs)
+def figures(run: Run, plain: Run) -> str:
+    rate = len(run.labels) / run.seconds
+    line = f"{run.seconds:5.1f} s, {rate:5.1f} rows/s, accuracy {run.report['accuracy']:.1%}"
+    if (proxy := run.report["proxy"]) is None:
+        return line
+    agreement = fmean(a == b for a, b in zip(run.labels, plain.labels, strict=True))
+    return (
+        f"{line}, {plain.seconds / run.seconds:.2f} times, by the proxy {proxy['share']:.1%}, "
+        f"bound {proxy['agreement_bound']:.1%}, agreement {agreement:.1%}"
+    )
 
 
 def main() -> int:
@@ -68,50 +54,27 @@ def main() -> int:
     parser.add_argument("tasks", type=Path, help="the folder with tasks.json")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--proxy", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--rows", type=int, default=600, help="on which the model alone is timed")
-    parser.add_argument("--whole", action="store_true", help="estimate nothing")
-    parser.add_argument("--keep", type=Path, help="a new folder for the files, which then stay")
+    parser.add_argument("--keep", type=Path, help="a folder for the outputs and reports")
     args = parser.parse_args()
     task = json.loads((args.tasks / "tasks.json").read_text())["topics"]
-    source = args.tasks / "topics-10000.csv"
+    flags = [args.tasks / "topics-10000.csv", "--question", task["instructions"]]
+    flags += ["--labels", *task["labels"]]
     with tempfile.TemporaryDirectory() as name:
-        if args.keep:
-            args.keep.mkdir()
-        folder = args.keep or Path(name)
-        flags = ["--question", task["instructions"], "--labels", *task["labels"]]
-        flags += ["--examples", args.tasks / "topics-examples.csv", "--model", args.model]
-        flags += [] if args.whole else ["--reuse", folder / "answers.db"]
-        loose, strict = runs = [
-            run_job(source, folder, [*flags, "--proxy", args.proxy, "--agreement", share])
-            for share in AGREEMENTS
-        ]
-        rows = [row for run in runs for row in run.rows if row["answered_by"] == "model"]
-        known = {row["text"]: row["predicted_label"] for row in rows}
-        others = [row["text"] for row in loose.rows if row["text"] not in known]
-        some = source if args.whole else write_some(others, args.rows, folder / "some.csv")
-        plain = run_job(some, folder, flags)
-    checked = {row["text"]: row["predicted_label"] for row in plain.rows}
-    total, times, alone = len(loose.rows), [run.seconds for run in runs], plain.seconds
-    if args.whole:
-        known, checked = checked, {}
-    else:
-        times[1] = loose.seconds + strict.report["inference_seconds"]
-        start = loose.seconds - loose.report["inference_seconds"]
-        alone = start + total / plain.report["rows_per_second"]
-    print(
-        f"{plain.report['backend']}; the fit to the examples: {loose.report['fit_seconds']:.0f} s"
-    )
-    print(f"no proxy: {alone:4.0f} s, {total / alone:5.1f} rows/s, from {len(plain.rows):,} rows")
-    for share, run, seconds in zip(AGREEMENTS, runs, times, strict=True):
-        proxy = run.report["proxy"]
-        print(
-            f"{share:8}: {seconds:4.0f} s, {total / seconds:5.1f} rows/s, {alone / seconds:.2f} "
-            f"times; by the proxy {proxy['share']:.1%}; bound {proxy['agreement_bound']:.1%}, "
-            f"agreement {agreement(run, known, checked):.1%}; accuracy {run.report['accuracy']:.1%}"
-        )
-    met = alone / times[0] >= LEAST_GAIN
-    print(f"{'met   ' if met else 'MISSED'} {alone / times[0]:.2f} times (target: {LEAST_GAIN})")
-    return 0 if met else 1
+        (folder := args.keep or Path(name)).mkdir(exist_ok=True)
+        examples = ["--examples", args.tasks / "topics-examples.csv"]
+        # So that no timed job downloads or packs a model.
+        for model in (["--model", args.model], ["--model", args.proxy, *examples]):
+            run_job(folder / "first.jsonl", [*flags, *model, "--limit", 1])
+        flags += ["--model", args.model, *examples]
+        plain = run_job(folder / "plain.jsonl", flags)
+        flags += ["--proxy", args.proxy, "--agreement"]
+        runs = [run_job(folder / f"at-{share}.jsonl", [*flags, share]) for share in AGREEMENTS]
+    print(plain.report["backend"])
+    for title, run in zip(("no proxy", *AGREEMENTS), (plain, *runs), strict=True):
+        print(f"{title:>8}: {figures(run, plain)}")
+    gain = plain.seconds / runs[0].seconds
+    print(f"{'met   ' if gain >= LEAST_GAIN else 'MISSED'} {gain:.2f} times (target: {LEAST_GAIN})")
+    return 0 if gain >= LEAST_GAIN else 1
 
 
 if __name__ == "__main__":
