@@ -26,6 +26,10 @@ from rowmill.text.template import RowTemplate
 
 log = logging.getLogger(__name__)
 
+# Raise it when a release gives a real model's rows other answers, beyond their last digits. The
+# release's own number is no part of a key, so that an upgrade does not cost every stored answer.
+ANSWER_RULES = "1"
+
 _ANOTHER_DAY = datetime.date(2001, 2, 3)
 
 
@@ -55,11 +59,8 @@ def model_key(options: Options, executor: Executor, date: datetime.date) -> str:
     backends = sorted({worker.backend for worker in executor.workers if worker.backend})
     if options.mock:
         return text_digest(*backends)
-
-    from importlib.metadata import version
-
-    if options.url is not None:
-        return text_digest(version("rowmill"), *backends, options.url.rstrip("/"), options.model)
+    if options.url is not None:  # its backend has the address, and the way in which labels are read
+        return text_digest(ANSWER_RULES, *backends, options.model)
     [found] = answer_list(executor, _ModelTask(options), [()], date=date)
     if found["error"] is not None:
         raise RefusedError(f"--reuse cannot read the model's files. {found['error']}")
@@ -68,7 +69,7 @@ def model_key(options: Options, executor: Executor, date: datetime.date) -> str:
             "This model's chat template puts today's date in the prompt, so --reuse takes only "
             "today's answers."
         )
-    return text_digest(version("rowmill"), *backends, found["files"], *found["dated"])
+    return text_digest(ANSWER_RULES, *backends, found["files"], *found["dated"])
 
 
 class _ModelTask(Task):
