@@ -87,6 +87,14 @@ def test_a_model_counts_by_its_content_and_its_arithmetic(tmp_path, tiny_model, 
     assert len({usual, *others, key(tiny_model)}) == 6
 
 
+@pytest.mark.parametrize("name", ["config", "generation_config", "tokenizer_config"])
+def test_each_file_of_settings_counts(tmp_path, tiny_model, name):
+    path = shutil.copytree(tiny_model, tmp_path / "copy") / f"{name}.json"
+    before = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(before | {"rms_norm_eps": 0.1}))
+    assert key(path.parent) != key(tiny_model)
+
+
 def test_the_date_counts_where_the_chat_template_writes_it(tmp_path, tiny_model):
     dated = shutil.copytree(tiny_model, tmp_path / "dated")
     (dated / "chat_template.jinja").write_text("{{ strftime_now('%d %b') }}" + CHAT_TEMPLATE)

@@ -9,11 +9,13 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support.jobs import reviews, write_rows
+from support.frozen_model import write_frozen_adapter, write_frozen_model
+from support.jobs import read_rows, reviews, write_rows
 
 import rowmill
 from rowmill.errors import RefusedError, RowmillError
 from rowmill.jobs.reuse import store as stores
+from rowmill.jobs.reuse.keys import ANSWER_RULES
 from rowmill.jobs.reuse.store import Store
 
 FROZEN = Path(__file__).parents[1] / "fixtures" / "reuse_v1.sql"
@@ -59,6 +61,25 @@ def test_a_file_of_format_1_gives_its_answers(run, path, computed, settings):
     output = path.with_name("out.jsonl").read_bytes()
     run(2, **settings, reuse=None)
     assert path.with_name("out.jsonl").read_bytes() == output
+
+
+def model_jobs(folder):
+    model = {"model": write_frozen_model(folder / "model"), "backend": "reference", "mock": None}
+    written = {"prompt": "Sum up: {review}", "max_new_tokens": 3}
+    adapted = written | {"adapter": write_frozen_adapter(folder / "adapter")}
+    return [model | job for job in (*JOBS[:2], written, adapted)]
+
+
+def test_a_models_stored_answers_are_found_and_are_still_what_it_answers(run, path):
+    """If the answers differ on purpose, raise ANSWER_RULES and add a file for the new number."""
+    execute(path, FROZEN.with_stem(f"reuse_v1_rules{ANSWER_RULES}").read_text())
+    for settings in model_jobs(path.parent):
+        assert run(2, **settings).reused_rows == 2
+        stored = read_rows(path.with_name("out.jsonl"))
+        run(2, **settings, reuse=None)
+        for row, fresh in zip(stored, read_rows(path.with_name("out.jsonl")), strict=True):
+            probs = pytest.approx(fresh.pop("label_probs", None), abs=1e-3)
+            assert (row.pop("label_probs", None), row) == (probs, fresh)
 
 
 def rewritten(change):

@@ -112,7 +112,7 @@ def _files_digest(folder: Path) -> str:
     from rowmill.models.files import weight_files
     from rowmill.models.sentence_config import sentence_files
 
-    small = [folder / name for name in (*CONFIG, *_COMPANIONS, *sentence_files(folder))]
+    small = [folder / name for name in (CONFIG, *_COMPANIONS, *sentence_files(folder))]
     if not (folder / "tokenizer.json").is_file():
         small += (folder / name for name in _OLDER_TOKENIZER)
     return text_digest(*map(file_digest, [*filter(Path.is_file, small), *weight_files(folder)]))
