@@ -6,9 +6,10 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rowmill.errors import RefusedError, RowmillError
+from rowmill.executors.spawning import spare_process
 
 DONE = 0
 FAILED = 1
@@ -25,11 +26,13 @@ COMMANDS = {
     "plan": "Say whether a model will fit, and how long it will take. Loads no weights.",
     "sweep": "Time a prompt against the number of samples, and explain the result.",
 }
+_JOBS = ("run", "eval", "embed", "ask")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    with _messages_on_stderr():
+    is_job = argv is None and len(words) > 1 and words[0] in _JOBS and "--help" not in words
+    with _messages_on_stderr(), spare_process() if is_job else nullcontext():
         try:
             return _dispatch(words)
         except RowmillError as error:

@@ -13,6 +13,7 @@ from rowmill.executors.worker import Inbox, work
 from rowmill.interpreter import tune_for_rows
 
 _PR_SET_PDEATHSIG = 1
+_THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _PARENT_GONE = (EOFError, OSError, pickle.UnpicklingError)  # the last, if it went in mid-message
 
 
@@ -36,6 +37,8 @@ def main() -> NoReturn:
         spec = pickle.load(commands)
     except _PARENT_GONE:
         os._exit(0)
+    if spec.settings.threads is not None:  # NumPy and PyTorch read these as they are imported
+        os.environ.update(dict.fromkeys(_THREAD_SETTINGS, str(spec.settings.threads)))
     if spec.settings.use == "server":  # a service manager signals every process; the parent drains
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     else:

@@ -1,10 +1,8 @@
 """A worker in a fresh local process, with a pair of pipes of its own."""
 
-import os
 import pickle
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,8 +10,7 @@ from queue import SimpleQueue
 from typing import IO
 
 from rowmill.executors.protocol import GREETING, Command, Deliver, Ended, WorkerSpec
-
-_THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+from rowmill.executors.spawning import worker_process
 
 
 class ProcessLink:
@@ -46,7 +43,7 @@ class ProcessLink:
 
     def _live(self, spec: WorkerSpec, deliver: Deliver, started: threading.Event) -> None:
         try:
-            process = self._process = _start(spec)
+            process = self._process = worker_process()
         except OSError as error:
             deliver(Ended(f"its process could not be started ({error})"))
             return
@@ -74,21 +71,6 @@ class ProcessLink:
             while (value := self._outbox.get()) is not None:
                 commands.write(pickle.dumps(value))
                 commands.flush()
-
-
-def _start(spec: WorkerSpec) -> subprocess.Popen[bytes]:
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    if spec.settings.threads is not None:
-        environment |= dict.fromkeys(_THREAD_SETTINGS, str(spec.settings.threads))
-    # A session or group of its own keeps the terminal's Ctrl-C from it while it starts.
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", "rowmill.executors.child"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=environment,
-        start_new_session=os.name == "posix",
-        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-    )
 
 
 def _describe_exit(code: int) -> str:

@@ -13,6 +13,7 @@ from rowmill.executors.placement import replicas
 from rowmill.executors.pool import Pool
 from rowmill.executors.process import ProcessLink
 from rowmill.executors.protocol import Launch, Loader, WorkerSpec
+from rowmill.executors.spawning import end_spare
 from rowmill.executors.supervisor import BATCH_POLICY, SERVER_POLICY, Supervisor
 from rowmill.models.hub import on_disk, pin
 from rowmill.options import Options
@@ -31,6 +32,8 @@ def open_pool(
     They import their libraries at once, and load nothing until the first call for events. So a
     caller can check its input meanwhile, and then call `check_pool_fits`.
     """
+    if options.url is not None or options.ray is not None:
+        end_spare()
     if options.url is not None:
         from rowmill.openai.remote.engine import RemoteExecutor
 
