@@ -202,7 +202,7 @@ class ProxyStage:
                 kept = [
                     pair for pair in outcomes if self._doubt(json.loads(pair[1].fields)) < limit
                 ]
-                self.reused += sum(not outcome.prompt_tokens for _, outcome in kept)
+                self.reused += sum(not outcome.computed_prompt_tokens for _, outcome in kept)
                 yield [(index, Outcome(outcome.fields)) for index, outcome in kept]
 
     def _doubt(self, guess: Fields) -> float:

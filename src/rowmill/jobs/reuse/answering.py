@@ -1,5 +1,6 @@
 """Takes items through an executor, but for the answers that are stored or already on their way."""
 
+import json
 from collections.abc import Container, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ LOOKUP_ROWS = 512
 # The input is read no further while this much waits for the answers of equal rows.
 WAITING_CHARACTERS = 2 * WINDOW_CHARACTERS
 _ROW_CHARACTERS = WINDOW_CHARACTERS // WINDOW_ITEMS  # what any row counts for, beside its text
+_TOKENS = b"#"  # after a row's first key, in a temporary store: its counts of tokens
 
 Entry = tuple[int, Any]  # a row's index, and its item
 Turns = Generator[Outcomes, None, None]
@@ -30,13 +32,14 @@ class _Pending:
     keys: list[bytes]  # of each part
     answers: list[Any]  # of each part, or None
     asked: Sequence[int] = ()  # the parts that it computes, for itself and for its equals
-    tokens: Sequence[int] = ()  # the counts of its own Outcome
+    tokens: Sequence[int] = ()  # the counts of its Outcome
 
 
 class Reuser:
     """For one task, once it is fitted. `model` is its `model_key`.
 
-    Only the items that are `looked_up` meet the store, and None stands for all.
+    Only the items that are `looked_up` meet the store, and None stands for all. A row that repeats
+    another of this run has that row's tokens in its Outcome, as none that were computed.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class Reuser:
         self._assignment = assignment
         self._task = task = assignment.task
         self._store = store
+        self._counts_tokens = store.path is None  # --reuse's rows count none, as resumed ones do
         self._looked_up = looked_up
         self._parts = [(key_of(model, part.settings), part.samples) for part in task.parts()]
         self._asking: dict[int, _Pending] = {}  # by index
@@ -91,9 +95,13 @@ class Reuser:
         """Those that must be computed. It is a list, since no answer may come in between."""
         keyed = [self._keys(item, index) for index, item in batch]
         stored, wanted = self._store.get({key for keys in keyed for key in keys}), []
+        repeated = {keys[0] for keys in keyed if keys[0] in stored} if self._counts_tokens else ()
+        counts = self._store.get({key + _TOKENS for key in repeated})
         for (index, item), keys in zip(batch, keyed, strict=True):
             row = _Pending(index, item, keys, [*map(stored.get, keys)])
             if None not in row.answers:
+                if counts:
+                    row.tokens = json.loads(counts.get(keys[0] + _TOKENS, "[]"))
                 self._finish(row)
                 continue
             for part, key in enumerate(keys):
@@ -127,6 +135,9 @@ class Reuser:
 
     def _share(self, asker: _Pending, outcome: Outcome) -> None:
         asker.tokens = outcome[1:]
+        repeated = (outcome.prompt_tokens, 0, outcome.output_tokens) if self._counts_tokens else ()
+        if repeated and 0 in asker.asked:
+            self._store.put(asker.keys[0] + _TOKENS, json.dumps(repeated))
         answers = self._task.split(outcome.fields, len(asker.asked))
         for part, (answer, failed) in zip(asker.asked, answers, strict=True):
             key = asker.keys[part]
@@ -137,6 +148,7 @@ class Reuser:
                 row.answers[next(n for n, pair in pairs if pair == (key, None))] = answer
                 if None not in row.answers:
                     if not row.asked:
+                        row.tokens = repeated
                         self._waiting_size -= _ROW_CHARACTERS + self._task.size(row.item)
                     self._finish(row)
 
