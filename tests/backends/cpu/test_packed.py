@@ -1,13 +1,15 @@
 """The cache of packed weights."""
 
 import logging
+import os
 import subprocess
 import sys
+import time
 
 import pytest
 from support.kernels import Bench, step_of
 
-from rowmill.backends.cpu import footprint
+from rowmill.backends.cpu import eviction, footprint
 from rowmill.backends.cpu.backend import CpuBackend
 from rowmill.backends.cpu.packed import packed_path
 from rowmill.backends.step import Draw
@@ -91,6 +93,36 @@ def test_without_a_usable_folder_it_packs_in_memory_and_says_so(folder, monkeypa
     monkeypatch.setenv("ROWMILL_CACHE_DIR", str(folder / "file"))
     assert answer(RandomWeights(NETWORK)) == expected
     assert "ROWMILL_CACHE_DIR" in caplog.text
+
+
+def aged(folder, name, days, size=1):
+    path = folder / "weights" / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(bytes(size))
+    os.utime(path, (time.time() - days * 86400,) * 2)
+    return path
+
+
+def test_packing_removes_the_files_that_no_one_has_used_for_30_days(folder):
+    used = RandomWeights(NETWORK, 1)
+    answer(used)
+    os.utime(packed_path(NETWORK, used, "int8"), (0, 0))
+    answer(used)
+    idle = [aged(folder, name, 31) for name in ("a-v3.bin", "a-v3.lock", "b.partial")]
+    others = [aged(folder, "c.bin", 29), aged(folder, "notes.txt", 99)]
+    answer(RandomWeights(NETWORK))
+    assert not any(path.exists() for path in idle)
+    assert all(path.exists() for path in (*others, packed_path(NETWORK, used, "int8")))
+
+
+@pytest.mark.parametrize(("limit", "left"), [(2_500_000, "cd"), (1, "d")])
+def test_past_the_limit_the_least_lately_used_go_unless_just_used(folder, monkeypatch, limit, left):
+    monkeypatch.setattr(eviction, "MAX_BYTES", limit)
+    files = [
+        aged(folder, f"{n}.bin", d, 10**6) for n, d in {"b": 2, "a": 3, "c": 1, "d": 0}.items()
+    ]
+    answer(RandomWeights(NETWORK))
+    assert "".join(path.stem for path in files if path.exists()) == left
 
 
 def run_python(code, *args):

@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from rowmill.backends.cpu.contents import Contents, Packed
+from rowmill.backends.cpu.eviction import make_room, mark_used
 from rowmill.backends.cpu.formats import formats_of
 from rowmill.backends.cpu.packing import Bytes, aligned_bytes
 from rowmill.backends.protocol import Network
@@ -18,7 +19,7 @@ from rowmill.folders import cache_folder
 
 log = logging.getLogger(__name__)
 
-FORMAT = 4  # raise it whenever the same checkpoint would pack to other bytes
+FORMAT = 5  # raise it whenever the same checkpoint would pack to other bytes
 _CHECKSUM_BYTES = 16  # at the end: of the file's name, and of all that comes before
 _HUGE_PAGE = 2**21  # written in these, a file is cached in them, and can be mapped in them
 
@@ -32,6 +33,7 @@ def open_packed(network: Network, source: WeightSource, precision: str) -> dict[
     path = packed_path(network, source, precision)
     contents = Contents(network, precision, tied=bool(network.head and source.shares(network.head)))
     if views := _mapped(path, contents):
+        mark_used(path)
         return views
 
     from filelock import FileLock
@@ -45,6 +47,7 @@ def open_packed(network: Network, source: WeightSource, precision: str) -> dict[
                 log.warning("The packed weights in %s are damaged. Packing them again.", path)
             else:
                 log.info("Packing the weights as %s, once, into %s.", precision, path.parent)
+            make_room(path.parent, contents.size)
             _write(path, contents, source)
             return contents.views(_map(path))
     except OSError as error:
