@@ -102,7 +102,9 @@ def check_labels(args: argparse.Namespace) -> bool:
         with (args.data / "tasks" / f"{name}.csv").open(encoding="utf-8", newline="") as file:
             rows = list(islice(csv.DictReader(file), args.rows))
         asked = (task["instructions"], task["labels"], [row["text"] for row in rows])
-        exact = kept(args.keep, (args.model, asked), partial(probabilities, args, "float32", *asked))
+        exact = kept(
+            args.keep, (args.model, asked), partial(probabilities, args, "float32", *asked)
+        )
         found, truths = probabilities(args, args.precision, *asked), [row["label"] for row in rows]
         table[name] = [
             np.mean(found.argmax(1) == exact.argmax(1)),

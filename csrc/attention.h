@@ -8,6 +8,10 @@ namespace rowmill {
 constexpr int kBlockPages = 4;  // attention folds keys in blocks of this many pages
 constexpr int kMaxHeadSize = 512;
 
+// kernels/cached.h defines them. With int8, a head is a multiple of 64 values.
+enum class CacheFormat { float32, int16, int8, count };
+static constexpr int per_word(CacheFormat format) { return 1 << static_cast<int>(format); }
+
 // One head's share of one page in one layer, with `width` the head size rounded up to 16:
 //   Word keys[width / per_word][16 tokens], Word values[16 tokens / per_word][width], TokenScales
 struct TokenScales {
@@ -29,6 +33,7 @@ struct Attention {
   int window;
   const float* sinks;
   bool causal, gated, borrowed;
+  CacheFormat format;
   size_t offset;  // of this layer in a page
   size_t head_bytes;
 };

@@ -1,5 +1,6 @@
 #include "cache.h"
 
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
@@ -16,9 +17,9 @@ void copy_strided(const char* from, char* to, int count, size_t stride) {
 }  // namespace
 
 Cache::Layer Cache::add_layer(const LayerCache& layer) {
-  const int width = round_up(layer.head_size, kLanes);
-  const size_t head_bytes = 2 * kLanes * width / per_word_ * sizeof(Word) + sizeof(TokenScales);
-  layers_.push_back({layer.kv_heads, width, page_bytes_, head_bytes});
+  const int width = round_up(layer.head_size, kLanes), packed = per_word(layer.format);
+  const size_t head_bytes = 2 * kLanes * width / packed * sizeof(Word) + sizeof(TokenScales);
+  layers_.push_back({layer.kv_heads, width, packed, page_bytes_, head_bytes});
   page_bytes_ += layer.kv_heads * head_bytes;
   return layers_.back();
 }
@@ -42,26 +43,42 @@ void Cache::read(int page, int tokens, char* out) const {
   const char* source = pages_.at(page);
   if (tokens >= kLanes) {
     std::memcpy(out, source, page_bytes());
-    return;
+  } else {
+    std::memset(out, 0, page_bytes());
+    for (const Layer& layer : layers_) {
+      for (int slot = 0; slot < tokens; ++slot) copy_token(layer, source, slot, out, slot);
+    }
   }
-  std::memset(out, 0, page_bytes());
-  for (const Layer& layer : layers_) {
-    for (int slot = 0; slot < tokens; ++slot) copy_token(layer, source, slot, out, slot);
-  }
+  flip_keys(out, std::min(tokens, kLanes));
 }
 
 void Cache::write(int page, const char* data) {
   reach(page);
-  if (!layers_.empty()) std::memcpy(pages_[page], data, page_bytes());
+  if (layers_.empty()) return;
+  std::memcpy(pages_[page], data, page_bytes());
+  flip_keys(pages_[page], kLanes);
+}
+
+// 8-bit keys travel without their offset, so that an x86 and an Arm machine can exchange pages.
+void Cache::flip_keys(char* page, int tokens) const {
+  for (const Layer& layer : layers_) {
+    for (int head = 0; layer.per_word == 4 && head < layer.kv_heads; ++head) {
+      char* line = page + layer.offset + head * layer.head_bytes;
+      for (int step = 0; step < layer.width / 4; ++step, line += kLanes * sizeof(Word)) {
+        for (int at = 0; at < tokens * 4; ++at) line[at] ^= key_offset_;
+      }
+    }
+  }
 }
 
 void Cache::copy_token(const Layer& layer, const char* from, int from_slot, char* to,
                        int to_slot) const {
   constexpr size_t kWord = sizeof(Word), kLine = kLanes * kWord;
-  const int key_steps = layer.width / per_word_;
+  const int key_steps = layer.width / layer.per_word;
   const size_t values = key_steps * kLine;
   const auto value = [&](int slot) {
-    return values + slot / per_word_ * layer.width * kWord + slot % per_word_ * kWord / 2;
+    return values + slot / layer.per_word * layer.width * kWord +
+           slot % layer.per_word * kWord / layer.per_word;
   };
   const size_t from_value = value(from_slot), to_value = value(to_slot);
   from += layer.offset, to += layer.offset;
@@ -72,7 +89,9 @@ void Cache::copy_token(const Layer& layer, const char* from, int from_slot, char
     copy_strided<kWord>(from_lane, to_lane, key_steps, kLine);
     copy_strided<kWord>(from_lane + 2 * values, to_lane + 2 * values, sizeof(TokenScales) / kLine,
                         kLine);
-    if (per_word_ == 2) {
+    if (layer.per_word == 4) {
+      copy_strided<kWord / 4>(from + from_value, to + to_value, layer.width, kWord);
+    } else if (layer.per_word == 2) {
       copy_strided<kWord / 2>(from + from_value, to + to_value, layer.width, kWord);
     } else {
       copy_strided<kWord>(from + from_value, to + to_value, layer.width, kWord);

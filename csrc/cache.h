@@ -11,17 +11,18 @@ namespace rowmill {
 struct LayerCache {
   int kv_heads, head_size;
   bool windowed;
+  CacheFormat format;
 };
 
 // One numbering of pages. A model has two: for the layers with a window, and for the others.
 class Cache {
  public:
   struct Layer {
-    int kv_heads, width;
+    int kv_heads, width, per_word;
     size_t offset, head_bytes;
   };
 
-  explicit Cache(int per_word) : per_word_(per_word) {}
+  explicit Cache(ByteLayout bytes) : key_offset_(static_cast<char>(bytes.offset)) {}
 
   Layer add_layer(const LayerCache& layer);  // before any page is reached
   size_t page_bytes() const { return page_bytes_; }
@@ -34,8 +35,9 @@ class Cache {
 
  private:
   void copy_token(const Layer& layer, const char* from, int from_slot, char* to, int to_slot) const;
+  void flip_keys(char* page, int tokens) const;
 
-  int per_word_;
+  char key_offset_;
   std::vector<Layer> layers_;
   size_t page_bytes_ = 0;
   std::vector<Buffer> slabs_;

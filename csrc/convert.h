@@ -53,6 +53,7 @@ inline Format to_format(const std::string& name) {
 
 inline Matrix to_matrix(nb::handle packed) {
   const Array<uint8_t> blocks = array<uint8_t>(packed.attr("blocks"));
+  const nb::object remainders = packed.attr("remainders");
   return {reinterpret_cast<const char*>(blocks.data()),
           floats_or_null(packed.attr("bias")),
           floats_or_null(packed.attr("balance")),
@@ -65,7 +66,9 @@ inline Matrix to_matrix(nb::handle packed) {
               field<std::string>(packed, "activation"),
               {"none", "gelu_tanh", "gelu", "sigmoid", "swiglu", "geglu", "clamped_swiglu"}),
           field<float>(packed, "limit"),
-          to_format(field<std::string>(packed, "format"))};
+          to_format(field<std::string>(packed, "format")),
+          remainders.is_none() ? nullptr
+                               : reinterpret_cast<const char*>(array<uint8_t>(remainders).data())};
 }
 
 inline Norm to_norm(nb::handle norm) {
@@ -85,11 +88,13 @@ inline Linear to_linear(nb::handle matrix, nb::handle norm, nb::handle adapters)
   return linear;
 }
 
-inline Shape to_shape(nb::handle shape, int adapters) {
+inline Shape to_shape(nb::handle shape, const std::vector<std::string>& formats, int adapters) {
   std::vector<LayerCache> caches;
   for (nb::handle cache : shape.attr("caches")) {
-    caches.push_back({field<int>(cache, "kv_heads"), field<int>(cache, "head_size"),
-                      field<int>(cache, "window") > 0});
+    caches.push_back(
+        {field<int>(cache, "kv_heads"), field<int>(cache, "head_size"),
+         field<int>(cache, "window") > 0,
+         to_enum<CacheFormat>(formats.at(caches.size()), {"float32", "int16", "int8"})});
   }
   return {field<int>(shape, "layers"),
           field<int>(shape, "narrow_from"),

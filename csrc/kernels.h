@@ -45,7 +45,7 @@ struct Kernels {
   const char* name;
   Products products[static_cast<int>(Format::count)];  // null for w8a8, if `bytes` has no run
   ByteLayout bytes;
-  Attending int16_cache, float32_cache;
+  Attending attending[static_cast<int>(CacheFormat::count)];  // likewise null for int8
   Sampler sampler;
   // Writes norm(x), padded with zeros to a multiple of 32.
   void (*normalise)(const float* x, int size, const Norm&, float* out);
@@ -58,6 +58,10 @@ struct Kernels {
 
 static inline const Products& products_for(const Kernels& kernels, Format format) {
   return kernels.products[static_cast<int>(format)];
+}
+
+static inline const Attending& attending_for(const Kernels& kernels, CacheFormat format) {
+  return kernels.attending[static_cast<int>(format)];
 }
 
 extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeon, kNeonDot, kNeonI8mm;

@@ -26,7 +26,9 @@ inline Tensor tensor_in(Buffer& buffer, int rows, int width) {
 }
 
 struct LowRank {
-  Matrix down, up;  // `up` has the columns of the layer's own matrix
+  // `up` has the columns of the layer's own matrix. In w8a8, `down` has that one's balance, and so
+  // reads the same rounded inputs.
+  Matrix down, up;
 };
 
 struct Linear {
@@ -44,19 +46,27 @@ class Multiplier {
         scratch_(pool.threads()) {}
 
   // Rows `adapter_starts[a]` to `adapter_starts[a + 1]` have adapter a. With `blocks`, only those
-  // blocks of the matrix are computed, and `out` gets them side by side.
-  void apply(const Linear& linear, Tensor x, const Ints& adapter_starts, Tensor out,
-             bool accumulate, double& seconds, const Ints* blocks = nullptr);
+  // blocks of the matrix are computed, and `out` gets them side by side. The result's operand lasts
+  // until the next call.
+  Product apply(const Linear& linear, Tensor x, const Ints& adapter_starts, Tensor out,
+                bool accumulate, double& seconds, const Ints* blocks = nullptr);
 
  private:
-  void multiply(const Norm& norm, Tensor x, int rows, Product product, double& seconds,
-                const Ints* blocks);
+  struct Room {
+    Buffer words, scales;
+  };
+
+  Operand prepare(const Matrix& matrix, const Norm& norm, Tensor x, int rows, Room& room);
+  void multiply(const Product& product, Part rows, double& seconds, const Ints* blocks = nullptr);
+  void add_term(const Linear& linear, const LowRank& term, Tensor x, const Operand& rounded,
+                Part rows, Tensor delta, double& seconds);
 
   const Kernels& kernels_;
   Pool& pool_;
   double& rounding_seconds_;
   std::vector<Buffer> scratch_;  // for each thread
-  Buffer words_, scales_, low_, delta_;
+  Room inputs_, low_inputs_;
+  Buffer low_, delta_;
 };
 
 }  // namespace rowmill

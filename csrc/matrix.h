@@ -40,6 +40,9 @@ struct Matrix {
   Activation activation;
   float limit;  // of clamped_swiglu
   Format format;
+  // Or null. What rounding took from each weight of a w8a8 head, in quarters of a step from -1.5:
+  // [outputs][runs][16] bytes, where byte i has inputs i, i + 16, i + 32 and i + 48, from bit 0.
+  const char* remainders;
 };
 
 // The left side of a product, which each format lays out in its own way. The 16-bit ones have
@@ -74,6 +77,8 @@ struct Products {
   void (*unpack)(const Matrix&, int column, float* out);
   // Runs the multiply-add instruction alone, and returns how many operations that was.
   double (*spin)(int rounds, float* sink);
+  // Adds the `remainders` to the largest of one row's `outputs`, which the product has written.
+  void (*sharpen)(const Product&, int row, int outputs);
 };
 
 }  // namespace rowmill

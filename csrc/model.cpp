@@ -13,19 +13,22 @@ constexpr int kLogitRows = 64;  // at a time: 39 MB for a vocabulary of 150,000
 
 }  // namespace
 
-Model::Model(const Kernels& kernels, bool int8, int threads, Shape shape)
+Model::Model(const Kernels& kernels, int threads, Shape shape)
     : kernels_(kernels),
-      attending_(int8 ? kernels.int16_cache : kernels.float32_cache),
       shape_(shape),
       pool_(threads),
       multiplier_(kernels, pool_, seconds_.rounding),
       router_(kernels, pool_, seconds_),
       recurrences_(kernels, pool_),
-      plain_(int8 ? 2 : 1),
-      windowed_(int8 ? 2 : 1),
+      plain_(kernels.bytes),
+      windowed_(kernels.bytes),
       scratch_(threads) {
   for (const LayerCache& layer : shape.caches) {
     if (layer.head_size > kMaxHeadSize) throw std::invalid_argument("the heads are too large");
+    if (!attending_for(kernels, layer.format).attend ||
+        (layer.format == CacheFormat::int8 && layer.head_size % kRotation)) {
+      throw std::invalid_argument("a cache cannot have 8 bits here");
+    }
     cache_layers_.push_back(cache(layer.windowed).add_layer(layer));
   }
 }
@@ -53,6 +56,7 @@ void Model::add_attend(Attention attention, const Rope& rope, int layer, int qkv
     throw std::invalid_argument("a layer does not fit its cache");
   }
   const Cache::Layer place = cache_layers_[layer];
+  attention.format = own.format;
   attention.offset = place.offset;
   attention.head_bytes = place.head_bytes;
   attention.pairs = static_cast<int>(rope.frequencies.size());
@@ -202,8 +206,9 @@ void Model::embed(const Embedding& embedding, const Slot& out, const Batch& batc
 
 void Model::store_keys(const Attend& job, const Cache::Layer& layer, const Step& step) {
   const Timed timed(seconds_.caching);
+  const auto store = attending_for(kernels_, job.attention->format).store;
   pool_.each(static_cast<int>(step.tokens.size()), kTokensWorthATask,
-             [&](int token, int) { attending_.store(job, token); });
+             [&](int token, int) { store(job, token); });
   const bool windowed = job.attention->window > 0;
   const Paging& paging = step.paging(windowed);
   pool_.each(static_cast<int>(paging.copy_to.size()), kLanes, [&](int copy, int) {
@@ -224,7 +229,8 @@ void Model::attend(Attend job, const Rows& rows) {
   const int chunks = std::max({divide_up(queries, kChunkRows), to_balance, to_employ});
   pool_.run(heads * chunks, [&](int task, int thread) {
     const Part part = part_of(queries, chunks - 1 - task % chunks, chunks);  // the longest first
-    attending_.attend(job, task / chunks, part.first, part.count, scratch_[thread].as<float>());
+    attending_for(kernels_, attention.format)
+        .attend(job, task / chunks, part.first, part.count, scratch_[thread].as<float>());
   });
 }
 
@@ -289,10 +295,14 @@ void Model::cap(Query& query, const float* x, float* whole_row, float* scratch) 
 
 void Model::answer(const Batch& batch, int first, int rows, std::vector<Query>& queries) {
   const auto query_of = [&](int row) -> Query& { return queries[batch.queries[first + row]]; };
+  const auto needs_every_logit = [&](const Query& query) {
+    return query.probed.empty() || query.normalised ||
+           (head_->matrix.remainders && query.exact_rows.empty());
+  };
   bool whole = false;  // otherwise only the blocks of the probed tokens are computed
   Ints blocks;
   for (int row = 0; row < rows; ++row) {
-    whole |= query_of(row).probed.empty() || query_of(row).normalised;
+    whole |= needs_every_logit(query_of(row));
     for (const int token : query_of(row).probed) blocks.push_back(token / kColumns);
   }
   std::sort(blocks.begin(), blocks.end());
@@ -304,20 +314,30 @@ void Model::answer(const Batch& batch, int first, int rows, std::vector<Query>& 
   const Tensor x = slots_[head_input_].tensor();
   Ints starts = batch.outputs.adapter_starts;
   for (int& start : starts) start = std::clamp(start - first, 0, rows);
-  multiplier_.apply(*head_, {x.row(first), x.stride}, starts, logits, false, seconds_.head,
-                    whole ? nullptr : &blocks);
+  const Product product = multiplier_.apply(*head_, {x.row(first), x.stride}, starts, logits, false,
+                                            seconds_.head, whole ? nullptr : &blocks);
 
   const Timed timed(seconds_.sampling);
   pool_.run(rows, [&](int row, int thread) {
     Query& query = query_of(row);
     float* const scratch = scratch_[thread].as<float>();
-    for (size_t at = 0; at < query.probed.size(); ++at) {
-      const int token = query.probed[at];
-      const auto block = std::lower_bound(blocks.begin(), blocks.end(), token / kColumns);
-      const size_t column = whole ? token : (block - blocks.begin()) * kColumns + token % kColumns;
-      query.logits[at] = logits.row(row)[column];
+    const auto pick_probed = [&] {
+      for (size_t at = 0; at < query.probed.size(); ++at) {
+        const int token = query.probed[at];
+        const auto block = std::lower_bound(blocks.begin(), blocks.end(), token / kColumns);
+        const size_t column =
+            whole ? token : (block - blocks.begin()) * kColumns + token % kColumns;
+        query.logits[at] = logits.row(row)[column];
+      }
+    };
+    if (!query.exact_rows.empty()) {
+      pick_probed();
+      refine(query, x.row(first + row), scratch);
     }
-    if (!query.exact_rows.empty()) refine(query, x.row(first + row), scratch);
+    if (head_->matrix.remainders && needs_every_logit(query)) {
+      products_for(kernels_, head_->matrix.format).sharpen(product, row, shape_.vocabulary);
+    }
+    if (query.exact_rows.empty()) pick_probed();
     if (logit_cap_ != 0) cap(query, x.row(first + row), whole ? logits.row(row) : nullptr, scratch);
     if (query.probed.empty())
       draw(kernels_.sampler, logits.row(row), shape_.vocabulary, query, scratch);

@@ -29,7 +29,7 @@ struct Embedding {
 // Tensors are numbered. The weights belong to the caller, and must outlive the model.
 class Model {
  public:
-  Model(const Kernels& kernels, bool int8, int threads, Shape shape);
+  Model(const Kernels& kernels, int threads, Shape shape);
 
   int add_tensor(int width, bool outputs_only);
   void add_embed(Embedding embedding, int out);
@@ -51,6 +51,7 @@ class Model {
   Cache& cache(bool windowed) { return windowed ? windowed_ : plain_; }
   size_t state_bytes() const { return recurrences_.state_bytes(); }
   const Shape& shape() const { return shape_; }
+  const Sharing& sharing() const { return pool_.sharing(); }
   const Seconds& seconds() const { return seconds_; }
 
  private:
@@ -77,7 +78,6 @@ class Model {
   void answer(const Batch& batch, int first, int rows, std::vector<Query>& queries);
 
   const Kernels& kernels_;
-  const Attending& attending_;
   Shape shape_;
   Seconds seconds_;
   Pool pool_;

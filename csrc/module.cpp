@@ -189,10 +189,10 @@ void bind_model(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Model>(module, "Model")
       .def("__init__",
-           [](Model* self, const std::string& isa, bool int8, int threads, nb::handle shape,
-              int adapters) {
+           [](Model* self, const std::string& isa, int threads, nb::handle shape,
+              const std::vector<std::string>& caches, int adapters) {
              new (self)
-                 Model(kernels_named(isa), int8, std::max(threads, 1), to_shape(shape, adapters));
+                 Model(kernels_named(isa), std::max(threads, 1), to_shape(shape, caches, adapters));
            })
       .def("add_tensor", &Model::add_tensor)
       .def("add_outputs", &Model::add_outputs)
@@ -243,6 +243,11 @@ void bind_model(nb::module_& module) {
       .def("page_bytes", &Model::page_bytes)
       .def("windowed_bytes", [](Model& model) { return model.cache(true).page_bytes(); })
       .def("state_bytes", &Model::state_bytes)
+      .def("sharing",
+           [](const Model& model) {
+             const Sharing& s = model.sharing();
+             return nb::make_tuple(s.barriers, s.seconds, s.thin_seconds);
+           })
       .def("seconds", [](const Model& model) {
         const Seconds& s = model.seconds();
         return std::vector<double>{s.embedding, s.rounding,   s.matmul, s.caching, s.attention,

@@ -65,6 +65,7 @@ void Pool::run(int tasks, const void* body, Call call) {
     for (int task = 0; task < tasks; ++task) call(body, task, 0);
     return;
   }
+  const auto began = std::chrono::steady_clock::now();
   body_ = body;
   call_ = call;
   unfinished_.store(tasks, std::memory_order_relaxed);
@@ -84,6 +85,10 @@ void Pool::run(int tasks, const void* body, Call call) {
   for (int spins = 0; unfinished_.load(std::memory_order_acquire) > 0; ++spins) {
     spins < kSpinsBeforeYielding ? pause() : std::this_thread::yield();
   }
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - began;
+  ++sharing_.barriers;
+  sharing_.seconds += taken.count();
+  if (tasks < threads()) sharing_.thin_seconds += taken.count();
 }
 
 void Pool::drain(int thread) {

@@ -19,6 +19,13 @@ inline Part part_of(int items, int64_t index, int parts) {
   return {first, static_cast<int>(items * (index + 1) / parts) - first};
 }
 
+// Of the calls that had several tasks, each of which ends in a barrier.
+struct Sharing {
+  int64_t barriers = 0;
+  double seconds = 0;
+  double thin_seconds = 0;  // in those with fewer tasks than threads
+};
+
 // Each thread starts on its own stretch of the tasks, so that it streams neighbouring memory, and
 // then takes from the far end of the others'. The caller is thread 0. It waits for tasks and never
 // for threads, so one that the system has not scheduled holds nothing up.
@@ -28,6 +35,8 @@ class Pool {
   ~Pool();
 
   int threads() const { return static_cast<int>(stretches_.size()); }
+
+  const Sharing& sharing() const { return sharing_; }
 
   // Calls body(task, thread) for each task. It must not throw. One caller at a time.
   template <class Body>
@@ -69,6 +78,7 @@ class Pool {
   alignas(128) std::atomic<int> sleepers_{0};
   std::mutex mutex_;
   std::condition_variable wake_;
+  alignas(128) Sharing sharing_;
 };
 
 }  // namespace rowmill

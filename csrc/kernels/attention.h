@@ -20,6 +20,7 @@ struct QueryState {
   int earliest, latest;  // of the positions that it sees
   float scale;           // turns a dot product into a score in powers of 2
   float reference;
+  int32_t start;  // of its dot products
 
   bool sees(int block_start) const {
     return latest >= block_start && earliest < block_start + kBlockKeys;
@@ -70,6 +71,11 @@ ROWMILL_APART void score(Fold<A>& fold, int first, uintptr_t ahead) {
   int page = 0;
   do {
     Tile<A, Rows, kTilePanels> tile;
+    ROWMILL_UNROLL for (int row = 0; row < Rows; ++row) {
+      ROWMILL_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
+        tile.sums[row][panel] = A::first_sums(fold.queries[fold.first + first + row].start);
+      }
+    }
     const Word* keys[kTilePanels];
     ROWMILL_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
       keys[panel] = reinterpret_cast<const Word*>(fold.heads[page + panel]);
@@ -156,12 +162,10 @@ ROWMILL_APART void weigh(Fold<A>& fold, int rows) {
     F mass[kBlockPages], sum;
     ROWMILL_UNROLL for (int page = 0; page < kBlockPages; ++page) {
       const F below = sub(load(fold.scores[row] + page * kLanes), top);
-      mass[page] = A::rounds ? rough_exp2_of(below, kLargestWeight) : exp2_of(below);
+      mass[page] = A::weight(below);
       sum = page ? mul_add(mass[page], inverse[page], sum) : mul(mass[page], inverse[page]);
-      if (page % 2) {
-        A::put(fold.weights[row] + (page - 1) * kLanes / A::per_word, mass[page - 1], mass[page]);
-      }
     }
+    A::put_weights(fold.weights[row], mass);
     store(fold.sums[row], sum);
   }
   for (int row = 0; outgrown && row < rows; ++row) {
@@ -177,7 +181,7 @@ ROWMILL_APART void weigh(Fold<A>& fold, int rows) {
 template <class A, int Rows, int Panels, bool Fetches>
 ROWMILL_APART void mix_columns(Fold<A>& fold, int first, int column, uintptr_t ahead) {
   constexpr size_t kSteps = kLanes / A::per_word, kPace = kFetchPace * Panels / kTilePanels;
-  Tile<A, Rows, Panels> tile;
+  Tile<typename A::Mixing, Rows, Panels> tile;
   const size_t width = fold.layout.width, offset = fold.layout.values + column * sizeof(Word);
   const Word* weights = fold.weights[first];
   const char* const* head = fold.heads;
@@ -325,16 +329,16 @@ void attend(const Attend& job, int kv_head, int first_query, int count, float* s
     for (int at = 0; at < size; at += kLanes) {
       prefetch<Level::second>(address_of(query + at) + 2 * job.qkv_stride * sizeof(float));
     }
-    float scale = encode_head<A>(query, attention, attention.q_norm, token,
-                                 fold.words + index * padded / A::per_word);
+    auto [scale, start] = encode_head<A>(query, attention, attention.q_norm, token,
+                                         fold.words + index * padded / A::per_word);
     if (attention.growth_span) {
       const int spans = token.position / attention.growth_span;
       scale *= 1 + attention.growth_rate * log1pf(static_cast<float>(spans));
     }
     const int earliest = attention.window ? larger(0, token.position - attention.window + 1) : 0;
     const int latest = attention.causal ? token.position : token.last;
-    fold.queries[index] = {table_of(attention, token), earliest, latest,
-                           scale * attention.scale * kLog2E, -kInfinity};
+    fold.queries[index] = {table_of(attention, token),       earliest,   latest,
+                           scale * attention.scale * kLog2E, -kInfinity, start};
     first_position = smaller(first_position, earliest);
     last_position = larger(last_position, latest);
   });
@@ -359,7 +363,7 @@ void attend(const Attend& job, int kv_head, int first_query, int count, float* s
     float total = sum_of(load(fold.totals + index * kLanes));
     if (attention.sinks) {
       const float sink = attention.sinks[head] * kLog2E - fold.queries[index].reference;
-      total += (A::rounds ? kLargestWeight : 1) * exp2f(sink);
+      total += A::largest_weight * exp2f(sink);
     }
     const float factor = 1 / total;
     float* sums = fold.outputs + index * padded;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/matmul.h"
+#include "kernels/rotation.h"
 #include "kernels/rows.h"
 
 namespace rowmill {
@@ -14,7 +15,6 @@ namespace {
 #if defined(ROWMILL_BYTES)
 
 constexpr int kByteWords = 64;  // of a row in one group
-constexpr int kRunVectors = kRotation / kLanes;
 
 // An Operand holds Word bytes[groups][rows][kByteWords], and then RowScale[groups][rows].
 struct RowScale {
@@ -25,25 +25,6 @@ struct RowScale {
 ROWMILL_INLINE RowScale* row_scales(const Matrix& matrix, const Operand& x) {
   const size_t groups = divide_up(matrix.inputs, matrix.group);
   return reinterpret_cast<RowScale*>(x.words + groups * x.rows * kByteWords);
-}
-
-template <int Distance>
-ROWMILL_INLINE F butterfly(F x) {
-  static constexpr float kSigns[4][kLanes] = {
-      {1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1},
-      {1, 1, -1, -1, 1, 1, -1, -1, 1, 1, -1, -1, 1, 1, -1, -1},
-      {1, 1, 1, 1, -1, -1, -1, -1, 1, 1, 1, 1, -1, -1, -1, -1},
-      {1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1, -1, -1, -1, -1, -1}};
-  return mul_add(x, load(kSigns[Distance == 8 ? 3 : Distance / 2]), swapped<Distance>(x));
-}
-
-// Sylvester's matrix of order 64, whose entries are 1 and -1. Applied twice, it multiplies by 64.
-ROWMILL_INLINE void rotate(F* x) {
-  const F a = add(x[0], x[1]), b = sub(x[0], x[1]), c = add(x[2], x[3]), d = sub(x[2], x[3]);
-  const F across[kRunVectors] = {add(a, c), add(b, d), sub(a, c), sub(b, d)};
-  ROWMILL_UNROLL for (int index = 0; index < kRunVectors; ++index) {
-    x[index] = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(across[index]))));
-  }
 }
 
 // Rounding is blind to a row's size, so RMSNorm's factor is left for the row's scale.
@@ -324,13 +305,6 @@ double spin_bytes(int rounds, float* sink) {
   store(sink, all);
   return 2.0 * rounds * kTileRows * kTilePanels * kLanes * kByteLayout.run;
 }
-
-constexpr Products kByteProducts = {prepare_bytes, multiply_bytes, unpack_bytes, spin_bytes};
-
-#else
-
-constexpr ByteLayout kByteLayout = {};
-constexpr Products kByteProducts = {};
 
 #endif
 

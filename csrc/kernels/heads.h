@@ -1,15 +1,10 @@
 // A token's heads on their way into attention: norm, RoPE, rounding, and the write to the cache.
 #pragma once
 
-#include "kernels/rows.h"
+#include "kernels/cached.h"
 
 namespace rowmill {
 namespace {
-
-// Values get 12 bits and attention weights 14, so that a block of 64 sums inside an int32.
-constexpr float kLargestValue = 2047, kLargestWeight = 16383;
-// Two vectors of this length have a dot product inside an int32, with room for their rounding.
-constexpr float kLongestKey = 46300;
 
 template <class A>
 struct HeadLayout {
@@ -32,10 +27,10 @@ ROWMILL_INLINE int query_stride(const Attention& attention) {
   return attention.gated ? 2 * attention.head_size : attention.head_size;
 }
 
-// Writes a query or a key as words, padded to 32 values. Returns the scale that undoes that.
+// Writes a query or a key as words, padded to 32 values.
 template <class A>
-float encode_head(const float* x, const Attention& attention, const Norm& norm, const Token& token,
-                  Word* words) {
+Rounding encode_head(const float* x, const Attention& attention, const Norm& norm,
+                     const Token& token, Word* words) {
   const int size = attention.head_size;
   alignas(64) float head[kMaxHeadSize];
   normalise(x, size, norm, head);
@@ -54,15 +49,7 @@ float encode_head(const float* x, const Attention& attention, const Norm& norm, 
       head[half + at] = b * rotation[at] + a * rotation[half + at];
     }
   }
-  const int padded = round_up(size, 32);
-  float scale = 1;
-  if constexpr (A::rounds) {
-    const Extent found = extent(head, padded);
-    const float by_largest = found.largest / 32767, by_length = found.length / kLongestKey;
-    scale = not_tiny(by_length > by_largest ? by_length : by_largest);
-  }
-  put_scaled<A>(words, head, padded, 1 / scale);
-  return scale;
+  return A::put_key(words, head, round_up(size, 32));
 }
 
 template <class A>
@@ -97,9 +84,11 @@ void store_token(const Attend& job, int index) {
   for (int kv = 0; kv < attention.kv_heads; ++kv, key += size, head += attention.head_bytes) {
     if (cold && kv + 1 < attention.kv_heads) fetch(address_of(head + attention.head_bytes));
     auto* scales = reinterpret_cast<TokenScales*>(head + layout.scales);
-    scales->key[slot] = encode_head<A>(key, attention, attention.k_norm, token, words);
+    scales->key[slot] = encode_head<A>(key, attention, attention.k_norm, token, words).scale;
     Word* keys = reinterpret_cast<Word*>(head) + slot;
-    for (int step = 0; step < layout.key_steps; ++step) keys[step * kLanes] = words[step];
+    for (int step = 0; step < layout.key_steps; ++step) {
+      keys[step * kLanes] = bits<Word>(bits<uint32_t>(words[step]) ^ A::key_offsets);
+    }
 
     normalise(key + attention.kv_heads * size, size, attention.v_norm, value);
     float largest = extent(value, padded).largest;
@@ -108,14 +97,15 @@ void store_token(const Attend& job, int index) {
       scales->key[slot] = largest;
       largest = 0;
     }
-    const float scale = A::rounds ? (largest < 1e-9f ? 1e-9f : largest) / kLargestValue : 1;
+    const float scale = A::put_value(words, value, padded, largest < 1e-9f ? 1e-9f : largest);
     scales->log2_value[slot] = log2f(scale);
     scales->inverse_value[slot] = 1 / scale;
-    put_scaled<A>(words, value, padded, 1 / scale);
     const char* from = reinterpret_cast<const char*>(words);
     char* to = head + value_row + slot % A::per_word * kValueBytes;
-    for (int at = 0; at < layout.width; ++at) {
-      memcpy(to + at * sizeof(Word), from + at * kValueBytes, kValueBytes);
+    for (int first = 0; first < layout.width; first += kLanes) {
+      ROWMILL_UNROLL for (int at = 0; at < kLanes; ++at) {
+        memcpy(to + (first + at) * sizeof(Word), from + (first + at) * kValueBytes, kValueBytes);
+      }
     }
   }
 }

@@ -29,6 +29,13 @@ ROWMILL_INLINE F rough_exp2_of(F x, float times) {  // within 9e-5
   return times_whole_power(mul_add(y, f, splat(times)), x);
 }
 
+ROWMILL_INLINE F coarse_exp2_of(F x, float times) {  // within 2.1e-3
+  x = in_exponent_range(x);
+  const F f = fraction(x);
+  const F y = mul_add(splat(0.329932f * times), f, splat(0.665960f * times));
+  return times_whole_power(mul_add(y, f, splat(times)), x);
+}
+
 // x / (1 + 2^exponent)
 ROWMILL_INLINE F gated(F x, F exponent) { return div(x, add(splat(1.0f), exp2_of(exponent))); }
 ROWMILL_INLINE F silu(F x) { return gated(x, mul(x, splat(-kLog2E))); }
@@ -83,6 +90,28 @@ struct Int16 {
 struct Wide : Int16 {
   static constexpr bool widens = false;
 };
+
+#if defined(ROWMILL_BYTES)
+// For attention's scores. Keys have the layout's offset, and queries are signed.
+struct Int8 {
+  static constexpr bool rounds = true;
+  static constexpr int per_word = 4;
+  using Sums = I;
+  using Right = Q;
+  static ROWMILL_INLINE Sums zero() { return no_sums(); }
+  static ROWMILL_INLINE Right right(const Word* p) {
+    return load_quads(reinterpret_cast<const char*>(p));
+  }
+  static ROWMILL_INLINE Quad left(const Word* p) { return splat_quad(p); }
+  static ROWMILL_INLINE Sums step(Sums sums, Right w, Quad x) { return dot_quads(sums, w, x); }
+  static ROWMILL_INLINE F result(Sums sums) { return to_float(sums); }
+};
+
+// For attention's weights times its values, which are signed.
+struct Shares : Int8 {
+  static ROWMILL_INLINE Sums step(Sums sums, Right w, Quad x) { return dot_shares(sums, w, x); }
+};
+#endif
 
 struct Float32 {
   static constexpr bool rounds = false;

@@ -192,6 +192,17 @@ ROWMILL_INLINE I store_bytes(Word* p, const F* x, I sums) {
   store_pairs(p, bytes);
   return {dot_eight_quads(sums.a, offset, bytes.a), dot_eight_quads(sums.b, offset, bytes.b)};
 }
+
+constexpr float kLargestShare = 255;
+ROWMILL_INLINE I dot_shares(I sums, Q values, Quad shares) {
+  return {dot_eight_quads(sums.a, shares, values.a), dot_eight_quads(sums.b, shares, values.b)};
+}
+ROWMILL_INLINE __m256i shares_of(F x, F y) {
+  return _mm256_permute4x64_epi64(_mm256_packus_epi16(rounded(x), rounded(y)), 0xD8);
+}
+ROWMILL_INLINE void store_shares(Word* p, const F* x) {
+  store_pairs(p, {shares_of(x[0], x[1]), shares_of(x[2], x[3])});
+}
 #endif
 
 }  // namespace

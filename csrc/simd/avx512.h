@@ -115,14 +115,28 @@ ROWMILL_INLINE I dot_quads(I sums, Q w, Quad x) {
   return _mm512_dpbusd_epi32(sums, w, x);
 #endif
 }
+ROWMILL_INLINE __m512i in_order(__m512i packed) {  // packing works on each quarter apart
+  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  return _mm512_permutexvar_epi32(order, packed);
+}
 // Rounds 64 floats to int8. Returns `sums` plus the offset times those, spread over the lanes.
 ROWMILL_INLINE I store_bytes(Word* p, const F* x, I sums) {
   const __m512i low = _mm512_packs_epi32(_mm512_cvtps_epi32(x[0]), _mm512_cvtps_epi32(x[1]));
   const __m512i high = _mm512_packs_epi32(_mm512_cvtps_epi32(x[2]), _mm512_cvtps_epi32(x[3]));
-  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-  const __m512i bytes = _mm512_permutexvar_epi32(order, _mm512_packs_epi16(low, high));
+  const __m512i bytes = in_order(_mm512_packs_epi16(low, high));
   _mm512_storeu_si512(p, bytes);
   return dot_quads(sums, _mm512_set1_epi8(-128), bytes);
+}
+
+// A share is an attention weight, so it is never negative, and the other side can have the sign.
+constexpr float kLargestShare = 255;
+ROWMILL_INLINE I dot_shares(I sums, Q values, Quad shares) {
+  return dot_quads(sums, shares, values);
+}
+ROWMILL_INLINE void store_shares(Word* p, const F* x) {
+  const __m512i low = _mm512_packs_epi32(_mm512_cvtps_epi32(x[0]), _mm512_cvtps_epi32(x[1]));
+  const __m512i high = _mm512_packs_epi32(_mm512_cvtps_epi32(x[2]), _mm512_cvtps_epi32(x[3]));
+  _mm512_storeu_si512(p, in_order(_mm512_packus_epi16(low, high)));
 }
 #endif
 

@@ -1,7 +1,7 @@
 // Each header beside this one defines the same small vocabulary over 16 lanes:
 //   F: floats    I: int32 sums    W: 16 pairs of int16    Pair: one pair, ready to multiply a W
 // One that has an 8-bit product defines ROWMILL_BYTES, and adds
-//   Q: 16 quads of bytes    Quad: one quad of int8, ready to multiply a Q
+//   Q: 16 quads of bytes    Quad: one quad of bytes, ready to multiply a Q
 // Each also gives the tile sizes that suit its registers. Everything has internal linkage, and no
 // kernel uses the standard library's inline functions, so that no wide instruction leaks into
 // shared code.

@@ -179,6 +179,12 @@ ROWMILL_INLINE I store_bytes(Word* p, const F* x, I sums) {
   }
   return sums;
 }
+
+constexpr float kLargestShare = 127;  // both sides of sdot are signed
+ROWMILL_INLINE I dot_shares(I sums, Q values, Quad shares) {
+  return dot_quads(sums, values, shares);
+}
+ROWMILL_INLINE void store_shares(Word* p, const F* x) { store_bytes(p, x, no_sums()); }
 #endif
 
 #if defined(ROWMILL_I8MM)

@@ -78,14 +78,19 @@ def test_a_merged_adapter_matches_peft(family, name, backend_name):
     assert worst_distance(model, oracles[name], backend_name, adapter=folders[name]) < TOLERANCE
 
 
-@pytest.mark.parametrize("backend", ["cpu", "torch"])
-def test_adapters_over_int8_weights_stay_close_to_peft(family, backend):
+@pytest.mark.parametrize(
+    ("backend", "precision", "roundings"),
+    [("cpu", "w8a16", 1), ("cpu", "int8", 2), ("torch", "int8", 1)],
+)
+def test_adapters_over_int8_weights_stay_close_to_peft(family, backend, precision, roundings):
+    """On a CPU, int8 may round the activations too."""
     model, folders, oracles = family
     merged = [
-        worst_distance(model, oracles[name], backend, summary=fmean, precision="int8", adapter=path)
-        for name, path in folders.items()
+        worst_distance(model, oracles[n], backend, summary=fmean, precision=precision, adapter=path)
+        for n, path in folders.items()
     ]
-    assert max(merged + mixed_distances(family, backend, "int8", fmean)) < INT8_TOLERANCE
+    distances = merged + mixed_distances(family, backend, precision, fmean)
+    assert max(distances) < roundings * INT8_TOLERANCE
 
 
 @pytest.mark.parametrize(

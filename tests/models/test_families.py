@@ -76,13 +76,14 @@ def test_log_probabilities_match_transformers_or_the_backend_refuses(name, backe
         assert worst_distance(family(name), backend_name) < TOLERANCE
 
 
+@pytest.mark.parametrize(("precision", "roundings"), [("w8a16", 1), ("int8", 2)])
 @pytest.mark.parametrize("name", DECODERS)
-def test_the_cpu_backend_stays_near_transformers_in_int8(name, family):
+def test_the_cpu_backend_stays_near_transformers_in_int8(name, family, precision, roundings):
     """The median, since rounding may send a token to another expert."""
-    with open_engine(family(name).folder, "cpu", "int8") as engine:
+    with open_engine(family(name).folder, "cpu", precision) as engine:
         results = answer(engine, PROMPTS, new_tokens=1)
     distances = [family(name).distance(r, ids) for r, ids in zip(results, PROMPTS, strict=True)]
-    assert TOLERANCE < np.median(distances) < INT8_TOLERANCE
+    assert TOLERANCE < np.median(distances) < roundings * INT8_TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["bert", "xlm-roberta"])

@@ -1,11 +1,13 @@
 """Networks of one or two operations, and steps that read their results."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from rowmill.backends.cpu.backend import CpuBackend
 from rowmill.backends.protocol import PAGE_SIZE, Shape
-from rowmill.backends.step import Step
-from rowmill.backends.weights import Linear, Norm, Part, Table
+from rowmill.backends.step import Probe, Step
+from rowmill.backends.weights import Attention, Linear, Norm, Part, Table
 from rowmill.models.synthetic import RandomWeights
 
 
@@ -54,3 +56,40 @@ def loaded(network, precision, threads=2, source=None, adapters=({},)):
     backend = CpuBackend(precision, threads, on_disk=False)
     backend.load(network, source or RandomWeights(network), adapters)
     return backend
+
+
+def logits(backend, network, chunks, adapter=0):
+    probe, rows, start = Probe(tuple(range(network.shape.vocabulary))), [], 0
+    for count in chunks:
+        tokens = [p * p % 43 for p in range(start, start + count)]
+        step = replace(step_of(tokens, [probe] * count, start), adapters=ints([adapter]))
+        rows += [answer.logits for answer in backend.run(step)()]
+        start += count
+    return np.array(rows) - np.mean(rows, axis=1, keepdims=True)
+
+
+def mlp(width, inner, activation, norm_kind):
+    parts = [Part(name, inner) for name in (["gate", "up"] if activation == "swiglu" else ["up"])]
+    up = Linear(tuple(parts), width, bias=True, activation=activation)
+    down = Linear((Part("down", width),), inner, bias=norm_kind == "layer")
+    norm = norm_kind and Norm("norm", width, 1e-5, centred=norm_kind == "layer")
+
+    def body(ops, x):
+        return ops.linear(ops.linear(x, up, norm=norm), down, add=x)
+
+    return Bench(width, body, [up, down, *filter(None, [norm])])
+
+
+def attending(heads, kv_heads, size, *, rope=True, norms=False, places=0):
+    width = 50
+    qkv = Linear((Part("qkv", (heads + 2 * kv_heads) * size),), width, bias=True)
+    out = Linear((Part("out", width),), heads * size)
+    norm = Norm("norm", width, 1e-5)
+    head_norms = [Norm(name, size, 1e-6) for name in "qk" if norms]
+    frequencies = (1000 ** -np.linspace(0, 1, size // 2)).astype(np.float32) if rope else None
+    attention = Attention(0, heads, kv_heads, size, 0.7 * size**-0.5, frequencies, *head_norms)
+
+    def body(ops, x):
+        return ops.linear(ops.attend(ops.linear(x, qkv, norm=norm), attention), out, add=x)
+
+    return Bench(width, body, [norm, qkv, *head_norms, out], attention=attention, places=places)

@@ -115,7 +115,8 @@ def difference(ours: Identity, theirs: Identity) -> str | None:
     if theirs.fingerprint != ours.fingerprint:
         return "has another model than this engine"
     if (theirs.page_size, theirs.page_bytes) != (ours.page_size, ours.page_bytes):
-        return "lays out its pages in another way than this engine"
+        way = " (--precision w8a16 has one way on every CPU)" if ours.backend == "cpu" else ""
+        return f"lays out its pages in another way than this engine{way}"
     return None
 
 

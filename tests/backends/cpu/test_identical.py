@@ -20,6 +20,7 @@ NETWORK = build_network(
         "num_hidden_layers": 2,
         "num_attention_heads": 6,
         "num_key_value_heads": 2,
+        "head_dim": 64,  # which an 8-bit cache takes
         "vocab_size": 211,
     }
 )

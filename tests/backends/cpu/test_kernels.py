@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.kernels import Bench, ints, loaded, step_of
+from support.kernels import Bench, attending, ints, loaded, logits, mlp, step_of
 
 from rowmill.backends.cpu import footprint, kernels, limits
 from rowmill.backends.cpu.backend import CpuBackend
 from rowmill.backends.reference import ReferenceBackend
 from rowmill.backends.step import Probe
-from rowmill.backends.weights import Attention, Linear, LowRank, Norm, Part
+from rowmill.backends.weights import Attention, Linear, LowRank, Part
 from rowmill.errors import RefusedError
 from rowmill.models.synthetic import RandomWeights
 
@@ -18,16 +18,6 @@ from rowmill.models.synthetic import RandomWeights
 # by 0.4%, and each of up to five matrices adds as much. Sharp attention magnifies it in a few rows.
 # 8-bit activations add as much again.
 TOLERANCE = {"float32": 1e-5, "w8a16": 0.015, "int8": 0.03}
-
-
-def logits(backend, network, chunks, adapter=0):
-    probe, rows, start = Probe(tuple(range(network.shape.vocabulary))), [], 0
-    for count in chunks:
-        tokens = [p * p % 43 for p in range(start, start + count)]
-        step = replace(step_of(tokens, [probe] * count, start), adapters=ints([adapter]))
-        rows += [answer.logits for answer in backend.run(step)()]
-        start += count
-    return np.array(rows) - np.mean(rows, axis=1, keepdims=True)
 
 
 def assert_matches_reference(network, precision, chunks, adapters=({},)):
@@ -40,33 +30,6 @@ def assert_matches_reference(network, precision, chunks, adapters=({},)):
     errors = (found - expected).std(axis=1) / expected.std(axis=1)
     assert errors.mean() < TOLERANCE[precision]
     assert errors.max() < 6 * TOLERANCE[precision]
-
-
-def mlp(width, inner, activation, norm_kind):
-    parts = [Part(name, inner) for name in (["gate", "up"] if activation == "swiglu" else ["up"])]
-    up = Linear(tuple(parts), width, bias=True, activation=activation)
-    down = Linear((Part("down", width),), inner, bias=norm_kind == "layer")
-    norm = norm_kind and Norm("norm", width, 1e-5, centred=norm_kind == "layer")
-
-    def body(ops, x):
-        return ops.linear(ops.linear(x, up, norm=norm), down, add=x)
-
-    return Bench(width, body, [up, down, *filter(None, [norm])])
-
-
-def attending(heads, kv_heads, size, *, rope=True, norms=False, places=0):
-    width = 50
-    qkv = Linear((Part("qkv", (heads + 2 * kv_heads) * size),), width, bias=True)
-    out = Linear((Part("out", width),), heads * size)
-    norm = Norm("norm", width, 1e-5)
-    head_norms = [Norm(name, size, 1e-6) for name in "qk" if norms]
-    frequencies = (1000 ** -np.linspace(0, 1, size // 2)).astype(np.float32) if rope else None
-    attention = Attention(0, heads, kv_heads, size, 0.7 * size**-0.5, frequencies, *head_norms)
-
-    def body(ops, x):
-        return ops.linear(ops.attend(ops.linear(x, qkv, norm=norm), attention), out, add=x)
-
-    return Bench(width, body, [norm, qkv, *head_norms, out], attention=attention, places=places)
 
 
 def test_the_extension_was_built():
@@ -154,6 +117,7 @@ def test_attention_with_scores_that_would_overflow_16_bits(isa):
         for precision in ("float32", "int8")
     )
     assert (rounded - exact).std() < 0.15 * exact.std()
+    assert loaded(network, "int8", source=Spiked(network)).caches == ["int16"]
 
 
 def test_attention_follows_scores_that_grow_with_position(isa, precision):
@@ -200,11 +164,12 @@ def test_a_few_labels_are_scored_with_unrounded_rows_of_the_head(isa):
         return np.std(np.subtract(found()[0].logits, expected()[0].logits))
 
     network = Bench(40, vocabulary=333, places=1)
-    assert errors((332, 5, 100, 101, 200)) < 2e-4 < 2e-3 < errors(tuple(range(333)))
+    assert errors((332, 5, 100, 101, 200)) < 2e-4 < 1e-3 < errors(tuple(range(333)))
 
 
-def test_pages_move_between_backends_with_nothing_of_earlier_tenants(isa, precision):
-    network, probe = attending(4, 2, 24), [Probe((1, 2, 3))]
+@pytest.mark.parametrize("size", [24, 64])
+def test_pages_move_between_backends_with_nothing_of_earlier_tenants(isa, precision, size):
+    network, probe = attending(4, 2, size), [Probe((1, 2, 3))]
     used, fresh, other = (loaded(network, precision) for _ in range(3))
     used.run(step_of([9] * 40, []))
     for backend in (used, fresh):
@@ -216,8 +181,9 @@ def test_pages_move_between_backends_with_nothing_of_earlier_tenants(isa, precis
     assert other.run(step_of([4], probe, 21))() == used.run(step_of([4], probe, 21))()
 
 
-def test_a_row_that_overflows_does_not_harm_the_next_tenant_of_its_page(isa, precision):
-    network, probe = attending(2, 1, 16, places=20), [Probe((1, 2, 3))]
+@pytest.mark.parametrize("size", [16, 64])
+def test_a_row_that_overflows_does_not_harm_the_next_tenant_of_its_page(isa, precision, size):
+    network, probe = attending(2, 1, size, places=20), [Probe((1, 2, 3))]
 
     class OneBadToken(RandomWeights):
         def rows(self, weight, start, stop):

@@ -186,7 +186,7 @@ def test_what_cannot_work_is_refused_by_name_before_any_request(job):
                 job(server, ["a"], **{name: value})
         with pytest.raises(RefusedError, match="--api-key needs --url"):
             job(server, ["a"], url=None, api_key="k")
-        with pytest.raises(RefusedError, match="no column|no field"):
+        with pytest.raises(RefusedError, match=r"no column|no field"):
             job(server, ["a"], prompt="{missing}")
     assert not server.calls
 

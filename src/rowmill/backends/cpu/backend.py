@@ -11,8 +11,10 @@ from rowmill.backends.cpu import kernels
 from rowmill.backends.cpu.contents import Contents, Packed
 from rowmill.backends.cpu.formats import fastest_format
 from rowmill.backends.cpu.packed import open_packed, pack_in_memory
-from rowmill.backends.cpu.packing import FLOAT32, W8A16, Format, Matrix, pack_whole
+from rowmill.backends.cpu.packing import Format, Matrix
+from rowmill.backends.cpu.program import Program
 from rowmill.backends.cpu.replay import load_program
+from rowmill.backends.cpu.terms import PackedTerm, packed_term
 from rowmill.backends.features import check_features
 from rowmill.backends.memory import default_cache_bytes
 from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network
@@ -38,9 +40,12 @@ OPERATIONS = (
 
 
 @dataclass(frozen=True)
-class PackedTerm:
-    down: Matrix
-    up: Matrix
+class Sharing:
+    """Of the work that threads have shared since loading, as in csrc/pool.h."""
+
+    barriers: int
+    seconds: float
+    thin_seconds: float
 
 
 class CpuBackend:
@@ -57,6 +62,7 @@ class CpuBackend:
         self._model: Any = None
         self._weights: dict[Weight | None, Packed | None] = {}  # the model points into these
         self._terms: dict[Linear, list[PackedTerm | None]] = {}
+        self.caches: list[str] = []  # the format of each
         self.precision = precision
         self.description = self._described(fastest_format(precision))
 
@@ -80,12 +86,17 @@ class CpuBackend:
             packed = pack_in_memory(contents, source)
         self._weights = {None: None, **packed}  # type: ignore[dict-item]
         self._terms = {
-            weight: [_packed_term(weight, adapter, self.precision) for adapter in adapters]
+            weight: [packed_term(weight, packed[weight], adapter) for adapter in adapters]
             for weight in network.weights
             if isinstance(weight, Linear)
         }
+        wide = "float32" if self.precision == "float32" else "int16"
+        self.caches = [wide] * len(network.shape.caches)
+        for weight, attention in Program(network).projections().items():
+            if isinstance(matrix := packed[weight], Matrix) and matrix.byte_cache:
+                self.caches[attention.layer] = "int8"
         self._model = kernels.extension().Model(
-            self._isa, self.precision != "float32", self._threads, network.shape, len(adapters)
+            self._isa, self._threads, network.shape, self.caches, len(adapters)
         )
         load_program(self._model, network, self._weights, self._terms)
         self._head_row = lru_cache(4 * MAX_EXACT)(partial(_head_row, head, source))
@@ -130,6 +141,9 @@ class CpuBackend:
         """The time that each kind of operation has taken since loading."""
         return dict(zip(OPERATIONS, self._model.seconds(), strict=True))
 
+    def sharing(self) -> Sharing:
+        return Sharing(*self._model.sharing())
+
     def close(self) -> None:
         self._model = None
         self._weights, self._terms = {}, {}
@@ -152,19 +166,3 @@ def _head_row(head: Linear | None, source: WeightSource, token: int) -> Floats:
     if not head or not 0 <= token < head.outputs:
         raise IndexError(f"token {token} is not in the vocabulary")
     return source.rows(head, token, token + 1).copy()
-
-
-def _packed_term(weight: Linear, adapter: Adapter, precision: str) -> PackedTerm | None:
-    """One low-rank product for all the parts: `up` is zero where a part meets another's rank."""
-    downs = [adapter[part.name].down for part in weight.parts if part.name in adapter]
-    if not downs:
-        return None
-    down = np.concatenate(downs)
-    up, row, column = np.zeros((weight.outputs, len(down)), np.float32), 0, 0
-    for part in weight.parts:
-        if term := adapter.get(part.name):
-            up[row : row + part.outputs, column : column + len(term.down)] = term.up
-            column += len(term.down)
-        row += part.outputs
-    format = FLOAT32 if precision == "float32" else W8A16
-    return PackedTerm(pack_whole(down, format), pack_whole(up, format, paired=weight.gated))

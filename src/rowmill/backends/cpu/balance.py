@@ -41,11 +41,11 @@ def condition(geometry: Geometry, rows: Rows, gain: Floats | None, *, head: bool
             balance[: len(gain)] /= _against_typical(np.abs(gain)) ** (1 if head else 0.5)
         balance = np.sqrt(balance)
     if geometry.format.rotated:  # or what a run's inputs have in common would land in one place
-        balance *= _signs(len(balance))
+        balance *= signs(len(balance))
     return Conditioning(centre.astype(np.float32), balance.astype(np.float32))
 
 
-def _signs(count: int) -> np.ndarray:
+def signs(count: int) -> np.ndarray:
     """As good as random, and the same with every release of NumPy."""
     return np.where(np.frombuffer(hashlib.shake_128().digest(count), np.uint8) % 2, -1, 1)
 

@@ -1,7 +1,7 @@
 """What a file of packed weights holds, in order. It follows from the network alone."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowmill.backends.cpu.balance import condition
-from rowmill.backends.cpu.formats import formats_of
-from rowmill.backends.cpu.packing import COLUMNS, FLOAT32, Bytes, Geometry, Matrix, padded, round_up
+from rowmill.backends.cpu.formats import cache_format, formats_of
+from rowmill.backends.cpu.packing import (
+    COLUMNS,
+    FLOAT32,
+    W8A16,
+    Bytes,
+    Geometry,
+    Matrix,
+    padded,
+    round_up,
+)
 from rowmill.backends.cpu.program import Dispatch, Embed, Multiply, Program
+from rowmill.backends.cpu.sensitivity import keeps_bytes, suffers
 from rowmill.backends.protocol import Network
 from rowmill.backends.weights import Floats, Linear, Norm, Table, Vector, Weight, WeightSource
 
@@ -25,6 +35,9 @@ class PackedNorm:
 
 Packed = Matrix | PackedNorm | Floats
 
+_VERDICT_BYTES = 64
+_SUFFERS, _BYTE_CACHE = 0, 1  # their places in a matrix's verdicts
+
 
 class Contents:
     """Every array is a multiple of 64 bytes long.
@@ -32,6 +45,9 @@ class Contents:
     A table of tokens is packed as an output head is, and with `tied` only the head is stored.
     A table of positions is small and sensitive, and stays in float32. So does a router, where a
     near tie decides a whole expert.
+
+    A w8a8 matrix begins with the verdicts of sensitivity.py. One that suffers is kept as w8a16,
+    which never needs more room.
     """
 
     def __init__(self, network: Network, precision: str, *, tied: bool) -> None:
@@ -40,7 +56,8 @@ class Contents:
         self._final_norm = network.final_norm
         self._alias = network.head.tied if tied and network.head else None
         self._weights = [weight for weight in network.weights if weight is not self._alias]
-        operations = Program(network).operations
+        program = Program(network)
+        operations, self._projections = program.operations, program.projections()
         self._plain = {op.positions for op in operations if isinstance(op, Embed)}
         self._routers = {op.experts.router for op in operations if isinstance(op, Dispatch)}
         self._norms: dict[Weight, Norm | None] = {
@@ -68,12 +85,35 @@ class Contents:
         if geometry.format.weight_bytes > 1:
             yield from geometry.pack(rows)
             return
-        is_head = weight is self._head
+        is_head, sizes = weight is self._head, self._sizes(weight)
         norm = self._final_norm if is_head else self._norms.get(weight)
-        found = condition(geometry, rows, source.gain(norm) if norm else None, head=is_head)
-        yield from (found.balance, found.centre) if is_head else (found.balance,)
+        gain = source.gain(norm) if norm else None
+        found = condition(geometry, rows, gain, head=is_head)
+        if "verdicts" in sizes:
+            assert isinstance(weight, Linear)
+            verdicts = np.zeros(_VERDICT_BYTES, np.uint8)
+            if norm:
+                wider = replace(geometry, format=W8A16)
+                other = condition(wider, rows, gain, head=False)
+                if suffers(source, weight, norm, (geometry, found.balance), (wider, other.balance)):
+                    geometry, found, verdicts[_SUFFERS] = wider, other, True
+            attention = self._projections.get(weight)
+            if attention and cache_format(attention.head_size, self.formats.layers) == "int8":
+                verdicts[_BYTE_CACHE] = keeps_bytes(source, weight, norm, attention)
+            yield verdicts
+        yield np.pad(found.balance, (0, sizes["balance"] // 4 - len(found.balance)))
+        if is_head:
+            yield found.centre
         centre, balance = found.centre[: geometry.inputs], found.balance[: geometry.inputs]
-        yield from geometry.pack(lambda start, stop: (rows(start, stop) - centre) / balance)
+
+        def conditioned(start: int, stop: int) -> Floats:
+            return (rows(start, stop) - centre) / balance
+
+        if "remainders" in sizes:
+            yield from geometry.remainders(conditioned)
+        yield from geometry.pack(conditioned)
+        if spare := sizes["blocks"] - geometry.blocks * geometry.block_bytes:
+            yield np.zeros(spare, np.uint8)
 
     def views(self, data: Bytes) -> dict[Weight, Packed]:
         views: dict[Weight, Packed] = {}
@@ -89,23 +129,31 @@ class Contents:
                 values = arrays["values"][: weight.rows * weight.width]
                 views[weight] = values.reshape(weight.rows, weight.width)
             else:
-                geometry = self._geometry(weight)
-                # The head's cap comes later, once its `centre` is added back.
-                linear = weight if isinstance(weight, Linear) and weight is not self._head else None
-                views[weight] = Matrix(
-                    arrays["blocks"].view(np.uint8).reshape(geometry.blocks, -1),
-                    geometry.inputs,
-                    geometry.group,
-                    geometry.format.name,
-                    linear.activation if linear else "none",
-                    arrays.get("bias"),
-                    arrays.get("balance"),
-                    arrays.get("centre"),
-                    linear.limit if linear else 0.0,
-                )
+                views[weight] = self._matrix(weight, arrays)
         if self._alias and self._head:
             views[self._alias] = views[self._head]
         return views
+
+    def _matrix(self, weight: Linear | Table, arrays: dict[str, Floats]) -> Matrix:
+        geometry, raw = self._geometry(weight), {k: v.view(np.uint8) for k, v in arrays.items()}
+        verdicts = raw.get("verdicts", bytes(_VERDICT_BYTES))
+        if verdicts[_SUFFERS]:
+            geometry = replace(geometry, format=W8A16)
+        # The head's cap comes later, once its `centre` is added back.
+        linear = weight if isinstance(weight, Linear) and weight is not self._head else None
+        return Matrix(
+            raw["blocks"][: geometry.blocks * geometry.block_bytes].reshape(geometry.blocks, -1),
+            geometry.inputs,
+            geometry.group,
+            geometry.format.name,
+            linear.activation if linear else "none",
+            arrays.get("bias"),
+            arrays.get("balance"),
+            arrays.get("centre"),
+            linear.limit if linear else 0.0,
+            raw.get("remainders"),
+            bool(verdicts[_BYTE_CACHE]),
+        )
 
     def _sizes(self, weight: Weight) -> dict[str, int]:
         if isinstance(weight, Vector):
@@ -118,10 +166,14 @@ class Contents:
         geometry, sizes = self._geometry(weight), {}
         if isinstance(weight, Linear) and weight.bias:
             sizes["bias"] = 4 * COLUMNS * geometry.blocks
+        if geometry.format.rotated and isinstance(weight, Linear) and weight is not self._head:
+            sizes["verdicts"] = _VERDICT_BYTES
         if geometry.format.weight_bytes == 1:
             sizes["balance"] = 4 * geometry.padded_inputs
             if weight is self._head:
                 sizes["centre"] = 4 * geometry.padded_inputs
+        if geometry.format.rotated and weight is self._head:
+            sizes["remainders"] = geometry.remainder_bytes
         return sizes | {"blocks": geometry.blocks * geometry.block_bytes}
 
     def _geometry(self, weight: Linear | Table) -> Geometry:

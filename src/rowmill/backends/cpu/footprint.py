@@ -1,7 +1,10 @@
 """The memory that the cpu backend takes, from a network's description alone."""
 
+import numpy as np
+
 from rowmill.backends.cpu.contents import Contents
-from rowmill.backends.cpu.packing import round_up
+from rowmill.backends.cpu.formats import cache_format, fastest_format
+from rowmill.backends.cpu.packing import W8A16, Format, round_up
 from rowmill.backends.cpu.program import Dispatch, Multiply, Program, Recur
 from rowmill.backends.protocol import PAGE_SIZE, Network, Shape
 from rowmill.backends.weights import Experts, Recurrence, ShortConvolution
@@ -17,12 +20,16 @@ def weights_bytes(network: Network, precision: str) -> int:
 
 
 def page_bytes(shape: Shape, precision: str) -> int:
-    """Over all of `shape.caches`, with a window or without."""
-    value_bytes = 4 if precision == "float32" else 2
+    """Over all of `shape.caches`, with a window or without, if no layer's weights widen it."""
+    layers = fastest_format(precision) if shape.causal or precision == "float32" else W8A16
     return PAGE_SIZE * sum(
-        cache.kv_heads * (2 * round_up(cache.head_size, 16) * value_bytes + 4 * _SCALES_A_TOKEN)
-        for cache in shape.caches
+        cache.kv_heads * _head_bytes(cache.head_size, layers) for cache in shape.caches
     )
+
+
+def _head_bytes(head_size: int, layers: Format) -> int:
+    value_bytes = np.dtype(cache_format(head_size, layers)).itemsize
+    return 2 * round_up(head_size, 16) * value_bytes + 4 * _SCALES_A_TOKEN
 
 
 def state_bytes(shape: Shape) -> int:

@@ -1,9 +1,9 @@
-"""Which format each kind of matrix gets, from the precision and the processor."""
+"""Which format each kind of matrix and the cache get, from the precision and the processor."""
 
 from dataclasses import dataclass
 
 from rowmill.backends.cpu import kernels
-from rowmill.backends.cpu.packing import FLOAT32, W8A16, W16A16, Format
+from rowmill.backends.cpu.packing import FLOAT32, ROTATION, W8A16, W16A16, Format
 from rowmill.backends.protocol import Network
 
 
@@ -36,3 +36,10 @@ def formats_of(network: Network, precision: str) -> Formats:
         # An encoder never decodes, so arithmetic bounds it, and 16-bit weights cost it no speed.
         return Formats(W16A16, W8A16)
     return Formats(fastest, fastest)
+
+
+def cache_format(head_size: int, layers: Format) -> str:
+    """The narrowest that a layer may have. Its weights can still rule out 8 bits."""
+    if layers == FLOAT32:
+        return "float32"
+    return "int8" if layers.rotated and head_size % ROTATION == 0 else "int16"

@@ -58,6 +58,8 @@ class Matrix:
     balance: Floats | None = None
     centre: Floats | None = None
     limit: float = 0.0
+    remainders: Bytes | None = None
+    byte_cache: bool = False  # the attention that reads its result can keep 8 bits
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,10 @@ class Geometry:
         scales = 0 if self.format == FLOAT32 else -(-self.padded_inputs // self.group)
         return COLUMNS * (self.padded_inputs * self.format.weight_bytes + 4 * scales)
 
+    @property
+    def remainder_bytes(self) -> int:
+        return self.blocks * COLUMNS * self.padded_inputs // 4
+
     def arranged(self, rows: Rows) -> Iterator[Floats]:
         """A few blocks at a time, padded with zeros: [blocks, COLUMNS, padded inputs]."""
         halves = 2 if self.paired else 1
@@ -116,11 +122,22 @@ class Geometry:
                 yield _bytes_by_block(weights.swapaxes(1, 2))
                 continue
             if self.format.rotated:
-                weights = _rotated(weights)
+                weights = rotated(weights)
             pieces = []
             for start in range(0, self.padded_inputs, self.group):
                 pieces += _quantised(weights[:, :, start : start + self.group], self.format)
             yield np.concatenate(pieces, axis=1)
+
+    def remainders(self, rows: Rows) -> Iterator[Bytes]:
+        """Of a w8a8 matrix, as `Matrix::remainders` in csrc/matrix.h."""
+        for weights in map(rotated, self.arranged(rows)):
+            for start in range(0, self.padded_inputs, self.group):
+                group = weights[:, :, start : start + self.group]
+                group[:] = _in_steps(group, self.format)[1]
+            with np.errstate(invalid="ignore"):
+                codes = np.minimum((weights - np.rint(weights) + 0.5) * 4, 3).astype(np.uint8)
+            a, b, c, d = codes.reshape(-1, 4, ROTATION // 4).swapaxes(0, 1)
+            yield a | b << 2 | c << 4 | d << 6
 
 
 @cache
@@ -132,23 +149,29 @@ def _inverse_rotation() -> NDArray[np.float64]:
     return matrix / ROTATION
 
 
-def _rotated(weights: Floats) -> Floats:
+def rotated(weights: Floats) -> Floats:
     """In float64, so that the result does not depend on the order in which a BLAS adds."""
     with np.errstate(invalid="ignore"):
-        runs = weights.reshape(-1, COLUMNS, ROTATION).astype(np.float64) @ _inverse_rotation()
+        runs = weights.reshape(-1, ROTATION).astype(np.float64) @ _inverse_rotation()
     return runs.astype(np.float32).reshape(weights.shape)
 
 
-def _quantised(group: Floats, format: Format) -> list[Bytes]:
-    """The scales, then the weights as [runs of inputs, COLUMNS, run]."""
+def _in_steps(group: Floats, format: Format) -> tuple[Floats, Floats]:
+    """Each output's scale, and the weights over it."""
     sizes, wide = np.abs(group), format == W16A16
     scales = sizes.max(axis=2, keepdims=True) / np.float32(32767 if wide else 127)
     if wide:
         totals = sizes.sum(axis=2, keepdims=True, dtype=np.float64).astype(np.float32)
         scales = np.maximum(scales, totals / np.float32(_WIDE_TOTAL))
     with np.errstate(invalid="ignore"):  # a weight that is not finite leaves its scale so
-        steps = np.rint(group / np.maximum(scales, np.float32(1e-30)))
-        steps = np.ascontiguousarray(steps, f"i{format.weight_bytes}")
+        return scales, group / np.maximum(scales, np.float32(1e-30))
+
+
+def _quantised(group: Floats, format: Format) -> list[Bytes]:
+    """The scales, then the weights as [runs of inputs, COLUMNS, run]."""
+    scales, steps = _in_steps(group, format)
+    with np.errstate(invalid="ignore"):
+        steps = np.ascontiguousarray(np.rint(steps), f"i{format.weight_bytes}")
     runs = (steps.view(np.uint8) + np.uint8(format.offset)).view(
         f"i{format.weight_bytes * format.run}"
     )
@@ -166,9 +189,13 @@ def aligned_bytes(count: int) -> Bytes:
     return spare[start : start + count]
 
 
-def pack_whole(weights: Floats, format: Format, *, paired: bool = False) -> Matrix:
-    """For a small matrix that is not cached, such as an adapter's."""
+def pack_whole(
+    weights: Floats, format: Format, *, paired: bool = False, balance: Floats | None = None
+) -> Matrix:
+    """For a small matrix that is not cached, such as an adapter's. w8a8 needs a `balance`."""
     geometry = Geometry(len(weights), weights.shape[1], format, paired)
+    if balance is not None:
+        weights = weights / balance[: geometry.inputs]
     blocks = aligned_bytes(geometry.blocks * geometry.block_bytes).reshape(geometry.blocks, -1)
     np.concatenate(list(geometry.pack(lambda start, stop: weights[start:stop])), out=blocks)
-    return Matrix(blocks, geometry.inputs, geometry.group, format.name)
+    return Matrix(blocks, geometry.inputs, geometry.group, format.name, balance=balance)

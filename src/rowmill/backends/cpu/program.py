@@ -156,6 +156,15 @@ class Program:
                 busy_until[homes[out]] = last_use[out]
         return homes
 
+    def projections(self) -> dict[Linear, Attention]:
+        """The matrices that make keys and values, each with the attention that caches them."""
+        makers = {op.out: op.weight for op in self.operations if isinstance(op, Multiply)}
+        return {
+            makers[op.x]: op.attention
+            for op in self.operations
+            if isinstance(op, Attend) and op.x in makers and not op.attention.borrowed
+        }
+
     def _record(self, operation: Operation) -> Tensor:
         self.operations.append(operation)
         return operation.out
