@@ -47,7 +47,9 @@ class Bench:
             model=str(self.peers.converted(model, ENGINES[engine].form)),
             subset=self.workload.subsets.get(engine),
             adapter=str(self.peers.adapter(model, rank)) if rank else None,
-            program=str(self.peers.llama_server()) if engine == "llama.cpp" else None,
+            program=str(self.peers.llama_program("llama-server"))
+            if engine == "llama.cpp"
+            else None,
         )
 
     def run(self, engine: str, job: Job, time_limit: float | None = None) -> Outcome:

@@ -75,18 +75,16 @@ class Peers:
             record.write_text(repr(installs))
         return python
 
-    def llama_server(self) -> Path:
+    def llama_program(self, name: str) -> Path:
         source = self._llama_source()
         build = source / "build"
-        program = (
-            build / "bin" / ("Release/llama-server.exe" if os.name == "nt" else "llama-server")
-        )
+        program = build / "bin" / (f"Release/{name}.exe" if os.name == "nt" else name)
         if not program.exists():
             compile_ = ["cmake", "--build", build, "--config", "Release", "-j", self.build_jobs]
             self._run(
-                "build-llama.cpp",
+                f"build-{name}",
                 ["cmake", "-S", source, "-B", build, *LLAMA_CPP_OPTIONS],
-                [*compile_, "--target", "llama-server"],
+                [*compile_, "--target", name],
             )
         return program
 
@@ -108,6 +106,21 @@ class Peers:
             shutil.rmtree(partial, ignore_errors=True)
             command = self._converter(form)(self.checkpoint(model), partial)
             self._run(f"convert-{target.name}", command)
+            partial.rename(target)
+        return target
+
+    def gguf(self, model: str, quantisation: str) -> Path:
+        """Through llama.cpp's converter, unchanged, and then its quantiser."""
+        target = self._model_path(model, f"{quantisation}.gguf")
+        if not target.exists():
+            whole, partial = (target.with_name(f"{n}-{target.name}") for n in ("bf16", "partial"))
+            convert = [self.python("torch"), self._llama_source() / "convert_hf_to_gguf.py"]
+            self._run(
+                f"convert-{target.name}",
+                [*convert, self.checkpoint(model), "--outtype", "bf16", "--outfile", whole],
+                [self.llama_program("llama-quantize"), whole, partial, quantisation],
+            )
+            whole.unlink()
             partial.rename(target)
         return target
 

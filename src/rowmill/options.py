@@ -107,7 +107,13 @@ class Options:
         None, str, "NAME", "one of the model's own prompts, such as query; it goes before each text"
     )
 
-    model: str = _model(DEFAULT_MODEL, path, "ID_OR_DIR", "a Hub id or a folder", identity=True)
+    model: str = _model(
+        DEFAULT_MODEL,
+        path,
+        "MODEL",
+        "a Hub id, a folder, a .gguf file, OWNER/REPO:QUANT or ollama:NAME",
+        identity=True,
+    )
     revision: str | None = _model(None, str, "R", "the model's commit, tag or branch on the Hub")
     devices: tuple[str, ...] | None = _model(
         None, str, "D", "cpu or cuda:N, a worker each (default: every GPU, else cpu)", many=True

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-input-tokens", type=int, metavar="N", help="cut a text here (default: the model's)")
     parser.add_argument_group("model").add_argument(
         "--model",
-        metavar="ID_OR_DIR",
+        metavar="MODEL",
         default=DEFAULT_EMBEDDING_MODEL,
         help="a Hub id or a folder (default: %(default)s)",
     )

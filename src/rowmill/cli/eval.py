@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON in place of the tables")
     add("--plot", type=Path, metavar="F", help="draw accuracy and calibration: png, svg or pdf")
     parser.add_argument_group("model").add_argument(
-        "--model", action="append", metavar="ID_OR_DIR", help="repeat it to compare models"
+        "--model", action="append", metavar="MODEL", help="repeat it to compare models"
     )
     add_flags(parser, _FLAGS)
 

@@ -13,6 +13,7 @@ from rowmill.engine.request import Sampling, check_number
 from rowmill.errors import RefusedError
 from rowmill.models.config import read_json
 from rowmill.models.files import weight_files
+from rowmill.models.gguf.folder import part_names
 from rowmill.options import Options, group
 
 log = logging.getLogger(__name__)
@@ -84,6 +85,8 @@ def model_from(paths: Sequence[str]) -> str:
         raise RefusedError("model_paths is empty. Give a model's id or folder, or its shards.")
     if len(paths) == 1 and not paths[0].endswith(".safetensors"):
         return paths[0]
+    if sorted(paths) == part_names(paths[0]):
+        return min(paths)
     # Not resolved: in the Hub's cache a shard is a link to a blob that lies elsewhere.
     shards = {Path(os.path.abspath(Path(path).expanduser())) for path in paths}  # noqa: PTH100
     for shard in shards:

@@ -63,7 +63,7 @@ def open_cluster(
 def _from_anywhere(model: str) -> str:
     """A worker has another working directory."""
     with suppress(OSError, RuntimeError):
-        if (path := Path(model).expanduser()).is_dir():
+        if (path := Path(model).expanduser()).exists():
             return str(path.absolute())
     return model
 

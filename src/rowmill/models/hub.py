@@ -41,6 +41,7 @@ _COMPANIONS = (
 )
 _OLDER_TOKENIZER = ("vocab.json", "merges.txt", "added_tokens.json")  # in place of tokenizer.json
 _OLLAMA = "ollama:"
+_OLLAMA_NAME = re.compile(r"\w[\w./-]{1,199}:\w[\w.-]{0,79}", re.ASCII)
 _QUANT = re.compile(r"\w[\w./+-]{0,255}", re.ASCII)  # or a file's whole name
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _REVISION = re.compile(r"\w[\w.+-]{0,99}(/\w[\w.+-]{0,99}){0,4}")
@@ -84,7 +85,7 @@ def _pin_ollama(model: str, *, remote: bool) -> str:
     from rowmill.models.gguf.ollama import find_ollama
 
     try:
-        return f"{plain_name(model)}@{find_ollama(model).version}"
+        return f"{plain_name(model)}@{find_ollama(model).identity}"
     except RefusedError:
         if not remote:
             raise
@@ -284,9 +285,10 @@ def _local_gguf(given: str | Path) -> Path | None:
     """The folder that stands for a GGUF file on this machine. None for any other kind of model."""
     text = os.path.expanduser(str(given))  # noqa: PTH111 (Path's raises on an unknown user)
     if isinstance(given, str) and _is_ollama(text):
+        from rowmill.models.gguf.folder import of_local_files
         from rowmill.models.gguf.ollama import find_ollama
 
-        return find_ollama(text).folder()
+        return of_local_files(find_ollama(text))
     named = text.lower().endswith(".gguf") and not _quant(given)
     if os.path.isdir(text) or not (named or _starts_as_gguf(text)):  # noqa: PTH112
         return None
@@ -334,8 +336,10 @@ def _local_folder(given: str | Path) -> Path | None:
             f"{path} is a file. Give a GGUF file, or the folder that holds the config and weights."
         )
     if isinstance(given, Path) or not _is_hub_id(text):
+        tagged = _OLLAMA_NAME.fullmatch(text)
         raise RefusedError(
             f"There is no folder {text!r:.200}, and it is not a Hub id (owner/name)."
+            + (f" For a model that Ollama has pulled, write {_OLLAMA}{text}." if tagged else "")
         )
     return None
 

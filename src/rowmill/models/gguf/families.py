@@ -52,6 +52,8 @@ class _Keys:
         self.depth = blocks - own.size("nextn_predict_layers", 0, least=0, most=blocks - 1)
         if not any(name.startswith(f"blk.{self.depth - 1}.") for name in model.tensors):
             raise damaged(model.label, f"it has fewer layers than the {self.depth} that it claims")
+        if any(name.startswith(f"blk.{blocks}.") for name in model.tensors):
+            raise damaged(model.label, f"it has more layers than the {blocks} that it claims")
         self.hidden = own.size("embedding_length")
         self.heads = max(1, *self.by_layer("attention.head_count"))
         self.kv_heads = self.by_layer("attention.head_count_kv", self.heads)
@@ -187,8 +189,7 @@ def _phi3(keys: _Keys) -> Config:
 
 
 def _qwen3_moe(keys: _Keys) -> Config:
-    dense = [i for i in range(keys.depth) if f"blk.{i}.ffn_down.weight" in keys.model.tensors]
-    return keys.plain("qwen3_moe") | {"norm_topk_prob": True, "mlp_only_layers": dense}
+    return keys.plain("qwen3_moe") | {"norm_topk_prob": True}
 
 
 def _gpt_oss(keys: _Keys) -> Config:

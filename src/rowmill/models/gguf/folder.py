@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING
 from rowmill.errors import RefusedError
 from rowmill.folders import cache_folder
 from rowmill.models.digest import text_digest
-from rowmill.models.gguf.index import read_index
+from rowmill.models.gguf.index import Origin, read_index
 
 if TYPE_CHECKING:
     from rowmill.models.gguf.model import Opener
@@ -47,17 +46,17 @@ def of_file(path: Path) -> Path:
             f"{path} is one of {len(paths)} parts, and its folder lacks {len(missing)}, such as "
             f"{missing[0]}. Finish the download."
         )
-    return of_local_files(str(paths[0]), paths)
+    return of_local_files(Origin(str(paths[0]), tuple(paths)))
 
 
-def of_local_files(label: str, paths: Sequence[Path], identity: str | None = None) -> Path:
+def of_local_files(origin: Origin) -> Path:
     """Keyed by the files' sizes and times, since to hash them would delay a plan or a refusal."""
     try:
-        times = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(Path.stat, paths)]
+        states = [path.stat() for path in origin.paths]
     except OSError as error:
         raise RefusedError(f"{error.filename} cannot be read: {error.strerror}.") from error
-    key = ascii((label, [str(path) for path in paths], times))
-    return find_folder(key) or make_folder(key, label, paths, identity)
+    key = ascii((origin, [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in states]))
+    return find_folder(key) or make_folder(key, origin)
 
 
 def find_folder(key: str) -> Path | None:
@@ -68,19 +67,13 @@ def find_folder(key: str) -> Path | None:
     return None
 
 
-def make_folder(
-    key: str,
-    label: str,
-    paths: Sequence[Path],
-    identity: str | None,
-    opener: "Opener | None" = None,
-) -> Path:
+def make_folder(key: str, origin: Origin, opener: "Opener | None" = None) -> Path:
     from filelock import FileLock
 
     from rowmill.models.gguf.translation import translate
 
     folder = _cached(key)
-    files: Callable[[], dict[str, str]] = cache(lambda: translate(label, paths, identity, opener))
+    files = cache(lambda: translate(origin, opener))
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.parent / "lock"):  # a job and its workers start together
@@ -90,7 +83,7 @@ def make_folder(
         log.warning(
             "The tokenizer of %s cannot be kept in %s (%s), so each start builds it again. Set "
             "ROWMILL_CACHE_DIR to a writable folder.",
-            *(label, folder.parent, error.strerror),
+            *(origin.label, folder.parent, error.strerror),
         )
     _temporary[key] = Path(tempfile.mkdtemp(prefix="rowmill-gguf-"))
     atexit.register(shutil.rmtree, _temporary[key], ignore_errors=True)

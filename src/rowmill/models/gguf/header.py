@@ -6,8 +6,9 @@ The gguf package's reader makes several NumPy arrays for each token, and trusts 
 import math
 import os
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from gguf.constants import (
@@ -20,6 +21,8 @@ from gguf.constants import (
 from rowmill.errors import RefusedError
 from rowmill.models.gguf.index import TensorEntry
 from rowmill.models.tensors import damaged
+
+T = TypeVar("T")
 
 MAX_HEADER_BYTES = 64 * 2**20  # Gemma 4's, with 262,144 tokens, has 16 MB
 MAX_VALUES = 2**22  # in all its arrays together
@@ -56,31 +59,38 @@ class Header:
 
 def read_header(file: IO[bytes], name: str, place: int = 0) -> Header:
     """`name` is for messages. `place` is the file's among those of a split model."""
-    cursor = _Cursor(file, name)
-    cursor.check_format()
-    tensor_count, key_count = cursor.numbers("Q", 2)
+    reader = _HeaderReader(file, name)
+    reader.check_format()
+    tensor_count, key_count = reader.numbers("Q", 2)
     if max(tensor_count, key_count) > MAX_ENTRIES:
         raise damaged(name, f"it claims {tensor_count:,} tensors and {key_count:,} keys")
-    metadata = {cursor.text(): cursor.value() for _ in range(key_count)}
-    listed = dict(cursor.tensor(place) for _ in range(tensor_count))
-    if len(listed) < tensor_count or len(metadata) < key_count:
-        raise damaged(name, "it names a tensor or a key twice")
+    metadata = _distinct(name, ((reader.text(), reader.value()) for _ in range(key_count)))
+    listed = _distinct(name, (reader.tensor(place) for _ in range(tensor_count)))
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1:
         raise damaged(name, f"its alignment is {alignment!r:.80}")
-    start = end = cursor.at + -cursor.at % alignment
+    start = end = reader.at + -reader.at % alignment
     tensors = {}
     for key, entry in sorted(listed.items(), key=lambda item: item[1].offset):
         if start + entry.offset < end:
             raise damaged(name, f"{key:.80} overlaps the tensor before it")
         tensors[key] = replace(entry, offset=start + entry.offset)
         end = start + entry.offset + entry.size
-    if tensors and end > cursor.size:
-        raise damaged(name, f"it was cut off at {cursor.size:,} of {end:,} bytes")
+    if tensors and end > reader.size:
+        raise damaged(name, f"it was cut off at {reader.size:,} of {end:,} bytes")
     return Header(metadata, tensors)
 
 
-class _Cursor:
+def _distinct(name: str, entries: Iterable[tuple[str, T]]) -> dict[str, T]:
+    found: dict[str, T] = {}
+    for key, value in entries:
+        if key in found:
+            raise damaged(name, f"its header names {key!r:.80} twice")
+        found[key] = value
+    return found
+
+
+class _HeaderReader:
     def __init__(self, file: IO[bytes], name: str) -> None:
         self._file, self._name = file, name
         self.size = file.seek(0, os.SEEK_END)

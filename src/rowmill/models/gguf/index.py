@@ -12,6 +12,17 @@ INDEX = "gguf.json"
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where a model's files are, and what their source says of them."""
+
+    label: str  # what messages call the model
+    paths: tuple[Path, ...]
+    identity: str | None = None  # of their contents
+    chat_hint: str = ""  # Ollama's own template, or the name of its renderer
+    system: str = ""  # the message that Ollama would add
+
+
+@dataclass(frozen=True)
 class TensorEntry:
     file: int  # its place in `GgufIndex.files`
     type: str  # ggml's name for it
@@ -22,9 +33,9 @@ class TensorEntry:
 
 @dataclass(frozen=True)
 class GgufIndex:
-    label: str  # what messages call the model
+    label: str
     files: tuple[str, ...]
-    identity: str | None  # of the files' contents, where their source states one
+    identity: str | None
     architecture: str
     quantisation: str  # such as Q4_K_M
     tensors: Mapping[str, TensorEntry]

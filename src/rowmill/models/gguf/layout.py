@@ -14,7 +14,7 @@ from rowmill.backends.weights import DeltaRule, Linear, Norm, Table, Vector
 from rowmill.errors import RefusedError
 from rowmill.models.gguf.index import GgufIndex
 from rowmill.models.gguf.names import fused_name, gguf_names
-from rowmill.models.gguf.tensors import GgufTensor, Order, Run
+from rowmill.models.gguf.tensors import GgufTensor, Permutation, Run
 from rowmill.models.tensors import damaged
 
 # Their RoPE pairs neighbouring values, where the originals pair the two halves of a head.
@@ -132,7 +132,7 @@ class _Finder:
         return damaged(self._index.label, how)
 
     def _tensor(self, original: str, shape: tuple[int, ...], runs: Sequence[Run]) -> GgufTensor:
-        rows: Order | None = None
+        rows: Permutation | None = None
         columns = None
         if self._index.architecture in _INTERLEAVED and re.search(r"\.[qk]_proj\.", original):
             pairs = np.arange(shape[0]).reshape(-1, self._shape.head_size // 2, 2)
@@ -148,7 +148,7 @@ class _Finder:
         return GgufTensor(shape, ordered, columns, decay=original.endswith(".A_log"))
 
 
-def _value_heads(rule: DeltaRule, count: int, size: int) -> Order:
+def _value_heads(rule: DeltaRule, count: int, size: int) -> Permutation:
     """They end the axis. The file has every key head's first value head, then every second."""
     before = count - rule.heads * size
     tiled = np.arange(before, count).reshape(-1, rule.key_heads, size)

@@ -1,7 +1,7 @@
-"""A model's headers, joined if it is split, and checked to be those of a whole model."""
+"""A model's headers, joined if it is split."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -13,7 +13,7 @@ from rowmill.errors import RefusedError
 from rowmill.models.architectures.decoder import MAX_LAYERS
 from rowmill.models.config import ConfigReader
 from rowmill.models.gguf.header import Header, read_header
-from rowmill.models.gguf.index import TensorEntry
+from rowmill.models.gguf.index import Origin, TensorEntry
 from rowmill.models.tensors import damaged
 
 Opener = Callable[[Path], AbstractContextManager[IO[bytes]]]
@@ -22,16 +22,14 @@ _MOST_FACTORS = 4096
 
 
 class GgufModel:
-    """`label` is what messages call it."""
-
-    def __init__(self, label: str, paths: Sequence[Path], opener: Opener | None = None) -> None:
-        self.label, self._paths, self._open = label, paths, opener or _open_local
+    def __init__(self, origin: Origin, opener: Opener | None = None) -> None:
+        self.origin, self.label = origin, origin.label
+        self._paths, self._open = origin.paths, opener or _open_local
         self.tensors: dict[str, TensorEntry] = {}
         self.metadata: dict[str, Any] = {}
         self.notes: list[str] = []  # what had to be assumed, for the user
         self._join()
         self.architecture = str(self.metadata.get("general.architecture"))
-        self._check_kind()
 
     def section(self, prefix: str) -> ConfigReader:
         """The keys that start with a prefix, without it."""
@@ -97,7 +95,7 @@ class GgufModel:
         with self._open(path) as file:
             return read_header(file, name, place)
 
-    def _check_kind(self) -> None:
+    def check_kind(self) -> None:
         kind = self.metadata.get("general.type", "model")
         if kind == "adapter" or self.has(".lora_a"):
             raise RefusedError(

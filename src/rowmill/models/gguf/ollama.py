@@ -1,16 +1,17 @@
 """Finds a model in Ollama's store. It only reads, and needs no daemon."""
 
+import contextlib
+import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rowmill.errors import RefusedError
 from rowmill.models.config import read_json
 from rowmill.models.digest import text_digest
-from rowmill.models.gguf.folder import of_local_files
+from rowmill.models.gguf.index import Origin
 
 SCHEME = "ollama:"
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # where Linux's installer puts it
@@ -19,33 +20,20 @@ _PUBLIC = re.compile(r"^(https?://)?((registry\.ollama\.ai|ollama\.com)/(?=.*/))
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _LAYER = "application/vnd.ollama.image."
 _MOST_LISTED = 40
+_MOST_TEXT = 2**16  # characters
 
 
-@dataclass(frozen=True)
-class OllamaModel:
-    name: str  # with the scheme and a tag
-    blobs: tuple[Path, ...]
-
-    @property
-    def version(self) -> str:
-        """The same on every machine that has these weights."""
-        return text_digest(*sorted(blob.name for blob in self.blobs))[:12]
-
-    def folder(self) -> Path:
-        return of_local_files(self.name, self.blobs, self.version)
-
-
-def find_ollama(model: str) -> OllamaModel:
+def find_ollama(model: str) -> Origin:
     """`model` is `ollama:NAME[:TAG]`, perhaps with the `@version` that `pin` gave it."""
     asked, _, version = model[len(SCHEME) :].lstrip("/").strip().partition("@")
     short = _PUBLIC.sub("", asked if ":" in asked.rpartition("/")[2] else f"{asked}:latest")
     manifests = list(_manifests())
     for name, store, path in manifests:
         if name.lower() == short.lower():
-            found = OllamaModel(SCHEME + name, _blobs(SCHEME + name, store, path))
-            if version not in ("", found.version):
+            found = _origin(SCHEME + name, store, path)
+            if version not in ("", found.identity):
                 raise RefusedError(
-                    f"{found.name} in {store} is not the version {version:.80} that the job began "
+                    f"{found.label} in {store} is not the version {version:.80} that the job began "
                     f"with. Run `ollama pull {name}` on every machine, and start it again."
                 )
             return found
@@ -84,29 +72,38 @@ def _manifests() -> Iterator[tuple[str, Path, Path]]:
                 yield _PUBLIC.sub("", name), store, path
 
 
-def _blobs(name: str, store: Path, path: Path) -> tuple[Path, ...]:
+def _origin(name: str, store: Path, path: Path) -> Origin:
     again = f"Run `ollama pull {name[len(SCHEME) :]}` again."
     try:
+        manifest = _pulled(store, read_json(path))
         layers: dict[str, list[Path]] = {}
-        for layer in _layers(store, read_json(path)):
+        for layer in manifest["layers"] or ():
             kind = layer["mediaType"].removeprefix(_LAYER)
             layers.setdefault(kind, []).append(_blob(store, layer))
-    except (TypeError, KeyError, AttributeError) as error:
+        config = _text([_blob(store, manifest["config"])]) if manifest.get("config") else ""
+        renderer = str(json.loads(config or "{}").get("renderer") or "")
+    except (TypeError, KeyError, AttributeError, ValueError, RecursionError, RefusedError) as error:
         raise RefusedError(f"{path}, the manifest of {name}, is damaged. {again}") from error
     if "adapter" in layers:
         raise RefusedError(
             f"{name} adds a LoRA adapter in GGUF to another model, and rowmill reads only PEFT's. "
             "Give that model to --model, and the adapter's original folder to --adapter."
         )
-    if "model" not in layers:
-        what = "is stored for MLX, not in GGUF" if "tensor" in layers else "runs in Ollama's cloud"
+    if not (blobs := layers.get("model")):
+        what = "is stored for MLX" if "tensor" in layers else "runs in Ollama's cloud"
         raise RefusedError(f"{name} has no GGUF file here: it {what}. Pull another of its tags.")
-    if missing := [blob for blob in layers["model"] if not blob.is_file()]:
+    if missing := [blob for blob in blobs if not blob.is_file()]:
         raise RefusedError(f"{name} lacks its weights, {missing[0]}. {again}")
-    return tuple(layers["model"])
+    return Origin(
+        name,
+        tuple(blobs),
+        identity=text_digest(*sorted(blob.name for blob in blobs))[:12],
+        chat_hint=renderer or _text(layers.get("template")),
+        system=_text(layers.get("system")).strip(),
+    )
 
 
-def _layers(store: Path, manifest: dict[str, Any]) -> list[dict[str, Any]]:
+def _pulled(store: Path, manifest: dict[str, Any]) -> dict[str, Any]:
     """A list of manifests has one for each of Ollama's runners, of which some were pulled."""
     children = sorted(
         manifest.get("manifests") or [],
@@ -114,10 +111,19 @@ def _layers(store: Path, manifest: dict[str, Any]) -> list[dict[str, Any]]:
     )
     for child in children:
         if child.get("layers"):
-            return list(child["layers"])
+            return dict(child)
         if (blob := _blob(store, child)).is_file():
-            return list(read_json(blob)["layers"])
-    return list(manifest["layers"] or [])
+            return read_json(blob)
+    return manifest
+
+
+def _text(blobs: list[Path] | None) -> str:
+    """Of a small layer, which the model can do without."""
+    with contextlib.suppress(OSError):
+        for blob in blobs or ():
+            with blob.open(encoding="utf-8", errors="replace") as file:
+                return file.read(_MOST_TEXT)
+    return ""
 
 
 def _blob(store: Path, layer: dict[str, Any]) -> Path:

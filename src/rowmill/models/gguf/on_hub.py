@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rowmill.errors import RefusedError
 from rowmill.models.gguf.folder import PART, find_folder, make_folder, part_names
-from rowmill.models.gguf.index import read_index
+from rowmill.models.gguf.index import Origin, read_index
 from rowmill.models.hub_cache import CachedCommit, find_snapshot
 
 if TYPE_CHECKING:
@@ -92,9 +92,9 @@ def _chosen(name: str, quant: str, files: Iterable[str]) -> list[str]:
 
 
 def _make(snapshot: CachedCommit, quant: str, files: list[str], opener: "Opener | None") -> Path:
-    paths = [snapshot.folder / file for file in files]
-    label, identity = f"{snapshot.name}:{quant}", f"{snapshot.commit}/{files[0]}"
-    return make_folder(_key(snapshot, quant), label, paths, identity, opener)
+    paths = tuple(snapshot.folder / file for file in files)
+    origin = Origin(f"{snapshot.name}:{quant}", paths, f"{snapshot.commit}/{files[0]}")
+    return make_folder(_key(snapshot, quant), origin, opener)
 
 
 def _key(snapshot: CachedCommit, quant: str) -> str:

@@ -12,7 +12,7 @@ from rowmill.backends.weights import Floats
 from rowmill.errors import RefusedError
 from rowmill.models.tensors import damaged
 
-Order = NDArray[np.intp]
+Permutation = NDArray[np.intp]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class Run:
     offset: int  # of the first row in the file
     rows: int
     row_bytes: int
-    order: Order | None = None  # for each of the original's rows, which of these it is
+    order: Permutation | None = None  # for each of the original's rows, which of these it is
 
     def raw(self, start: int, stop: int) -> NDArray[np.uint8]:
         if self.order is None:
@@ -59,7 +59,7 @@ class GgufTensor:
 
     shape: tuple[int, ...]
     runs: tuple[Run, ...]
-    columns: Order | None = None  # like `Run.order`
+    columns: Permutation | None = None  # like `Run.order`
     plus_one: bool = False  # the file holds 1 + w
     decay: bool = False  # the file holds -exp(w)
 

@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from rowmill.errors import RefusedError, UnsupportedModelError
 from rowmill.models.architectures import build_network
 from rowmill.models.gguf.families import config_of
-from rowmill.models.gguf.index import INDEX, GgufIndex
+from rowmill.models.gguf.index import INDEX, GgufIndex, Origin
 from rowmill.models.gguf.layout import match_gguf
 from rowmill.models.gguf.model import GgufModel, Opener
 from rowmill.models.gguf.tensors import GgufTensor
@@ -19,11 +18,10 @@ from rowmill.models.sentence_config import MODULES
 _POOLINGS = {0: None, 1: "mean", 2: "cls", 3: "lasttoken"}
 
 
-def translate(
-    label: str, paths: Sequence[Path], identity: str | None, opener: Opener | None
-) -> dict[str, str]:
+def translate(origin: Origin, opener: Opener | None) -> dict[str, str]:
     """Each file's name and text, with the index last. What cannot run is refused here."""
-    model = GgufModel(label, paths, opener)
+    model, label = GgufModel(origin, opener), origin.label
+    model.check_kind()
     try:
         config = config_of(model)
         network = build_network(config)
@@ -34,15 +32,18 @@ def translate(
             message = f"{message.partition('. Use ')[0]}. Use the model's original safetensors."
         raise RefusedError(message) from error
     vocabulary = Vocabulary(model, config["vocab_size"])
+    settings = vocabulary.settings()
+    if origin.system not in (settings["chat_template"] or ""):
+        model.notes.append("Its system message in Ollama is not used. To use it, give --system.")
     files = embedding | {
-        "tokenizer.json": vocabulary.tokenizer().to_str(),
-        "tokenizer_config.json": json.dumps(vocabulary.settings()),
+        "tokenizer.json": vocabulary.tokenizer.to_str(),
+        "tokenizer_config.json": json.dumps(settings),
         "config.json": json.dumps(config | {"eos_token_id": vocabulary.end_tokens()}, indent=2),
     }
     index = GgufIndex(
         label=label,
-        files=tuple(map(str, paths)),
-        identity=identity,
+        files=tuple(map(str, origin.paths)),
+        identity=origin.identity,
         architecture=model.architecture,
         quantisation=model.quantisation,
         tensors=model.tensors,

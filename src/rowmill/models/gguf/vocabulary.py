@@ -13,6 +13,7 @@ from rowmill.errors import RefusedError
 from rowmill.models.gguf.header import MAX_VALUES
 from rowmill.models.gguf.model import GgufModel
 from rowmill.models.gguf.splitting import SPLITTINGS, USUAL
+from rowmill.models.gguf.templates import chat_format
 from rowmill.models.tensors import damaged
 
 _SPACE = "\u2581"
@@ -23,15 +24,6 @@ _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep":
 _ENDS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
     *("<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
-)
-# Ollama keeps Gemma 3's template apart, in Go's language. A system message opens the first turn.
-_GEMMA3_TEMPLATE = (
-    "{{ bos_token }}{% set system = messages[0].content + '\n\n' "
-    "if messages[0].role == 'system' else '' %}"
-    "{% for message in (messages[1:] if system else messages) %}"
-    "{{ '<start_of_turn>' + ('model' if message.role == 'assistant' else message.role) + '\n' "
-    "+ (system if loop.first else '') + (message.content | trim) + '<end_of_turn>\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<start_of_turn>model\n' }}{% endif %}"
 )
 
 
@@ -55,8 +47,10 @@ class Vocabulary:
             for index, (token, kind) in enumerate(zip(self._tokens, self._types, strict=True))
             if token and (kind in _SPECIAL or kind == TokenType.USER_DEFINED)
         }
+        self._starts = False  # with the start token
+        self.tokenizer = self._tokenizer()
 
-    def tokenizer(self) -> Tokenizer:
+    def _tokenizer(self) -> Tokenizer:
         keys = self._keys
         makers = {
             "gpt2": self._byte_level,
@@ -88,9 +82,10 @@ class Vocabulary:
             f"{name}_token": self._tokens[token] for name, token in ids.items() if token is not None
         }
         template = self._model.metadata.get("tokenizer.chat_template")
-        if not template and self._model.architecture == "gemma3":
-            template = _GEMMA3_TEMPLATE
-            self._model.notes.append("It holds no chat template, so it gets Gemma 3's usual one.")
+        if not template and (usual := chat_format(self._model.origin.chat_hint)):
+            template = "{{ bos_token }}" * self._starts + usual.template
+            note = f"It holds no chat template, so it gets a plain {usual.name} one."
+            self._model.notes.append(note)
         return settings | {"chat_template": template if isinstance(template, str) else None}
 
     def end_tokens(self) -> list[int]:
@@ -189,6 +184,7 @@ class Vocabulary:
     def _framed(self, tokenizer: Tokenizer, *, starts: bool, ends: bool = False) -> Tokenizer:
         """With the tokens that go around a text. The arguments hold unless the file has its own."""
         first = self._id("bos") if self._keys.flag("add_bos_token", starts) else None
+        self._starts = first is not None
         last = self._id("eos") if self._keys.flag("add_eos_token", ends) else None
         marks = {
             name: token for name, token in (("bos", first), ("eos", last)) if token is not None
@@ -206,7 +202,9 @@ class Vocabulary:
         # Phi-3's markup swallows the white space after it, which the file does not record.
         phi3 = self._model.architecture == "phi3" and self._keys.values["model"] == "llama"
         swallows = phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
-        special = self._types[index] in _SPECIAL
+        # The converter takes the flag off Gemma 4's markup, so that llama.cpp prints it.
+        markup = self._model.architecture == "gemma4" and ("<|" in token or "|>" in token)
+        special = markup or self._types[index] in _SPECIAL
         return AddedToken(token, special=special, normalized=False, rstrip=swallows)
 
     def _ids(self) -> dict[str, int]:
