@@ -20,7 +20,7 @@ find_package(Threads REQUIRED)
 add_library(core STATIC
   csrc/batch.cpp csrc/buffer.cpp csrc/cache.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/linear.cpp
   csrc/model.cpp csrc/pool.cpp csrc/recurrence.cpp csrc/rope.cpp csrc/rowwise.cpp csrc/sampling.cpp
-  csrc/isa/portable.cpp)
+  csrc/blocks_ggml.cpp csrc/blocks_pack.cpp csrc/isa/portable.cpp)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
 
@@ -48,7 +48,7 @@ if(ROWMILL_X86)
     set(avx512 /arch:AVX512)
     set(vnni $<$<CXX_COMPILER_ID:Clang>:-mavx512vnni>)
   else()
-    set(avx2 -mavx2 -mfma -mpopcnt)
+    set(avx2 -mavx2 -mf16c -mfma -mpopcnt)
     if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
       # It spills with aligned moves to a stack that it aligns to only 16 bytes (GCC bug 54412).
       list(APPEND avx2 -Wa,-muse-unaligned-vector-move)

@@ -48,18 +48,20 @@ Enum to_enum(const std::string& name, std::initializer_list<const char*> names) 
 }
 
 inline Format to_format(const std::string& name) {
-  return to_enum<Format>(name, {"float32", "w8a16", "w16a16", "w8a8"});
+  return to_enum<Format>(name, {"float32", "w8a16", "w16a16", "w8a8", "blocks"});
 }
 
 inline Matrix to_matrix(nb::handle packed) {
   const Array<uint8_t> blocks = array<uint8_t>(packed.attr("blocks"));
   const nb::object remainders = packed.attr("remainders");
+  const nb::object table = packed.attr("panels");
+  const Array<int64_t> panels = table.is_none() ? Array<int64_t>() : array<int64_t>(table);
   return {reinterpret_cast<const char*>(blocks.data()),
           floats_or_null(packed.attr("bias")),
           floats_or_null(packed.attr("balance")),
           floats_or_null(packed.attr("centre")),
           blocks.shape(1),
-          static_cast<int>(blocks.shape(0)),
+          static_cast<int>(table.is_none() ? blocks.shape(0) : panels.shape(0) / 2),
           field<int>(packed, "inputs"),
           field<int>(packed, "group"),
           to_enum<Activation>(
@@ -68,7 +70,8 @@ inline Matrix to_matrix(nb::handle packed) {
           field<float>(packed, "limit"),
           to_format(field<std::string>(packed, "format")),
           remainders.is_none() ? nullptr
-                               : reinterpret_cast<const char*>(array<uint8_t>(remainders).data())};
+                               : reinterpret_cast<const char*>(array<uint8_t>(remainders).data()),
+          reinterpret_cast<const Panel*>(panels.data())};
 }
 
 inline Norm to_norm(nb::handle norm) {
@@ -148,6 +151,10 @@ inline Experts to_experts(nb::handle own, nb::handle norm, nb::handle packed) {
   for (nb::handle expert : own.attr("experts")) {
     experts.experts.push_back(
         {to_matrix(packed[expert.attr("up")]), to_matrix(packed[expert.attr("down")])});
+    const Expert &first = experts.experts.front(), &own = experts.experts.back();
+    if (own.up.format != first.up.format || own.down.format != first.down.format) {
+      throw std::invalid_argument("a layer's experts share their inputs' room, and so a format");
+    }
   }
   return experts;
 }

@@ -57,11 +57,11 @@ constexpr bool kEmulated = false;
 #endif
 
 void add_x86(std::vector<const Kernels*>& usable) {
-  enum { kFma = 12, kPopcnt = 23, kXsave = 27, kAvx = 28 };         // leaf 1, ecx
-  enum { kAvx2Bit = 5, kF = 16, kDq = 17, kBw = 30, kVl = 31 };     // leaf 7, ebx
-  enum { kVnni = 11 };                                              // leaf 7, ecx
-  enum { kXmm = 1, kYmm = 2, kMasks = 5, kZmm = 6, kHighZmm = 7 };  // saved registers
-  if (cpuid(0).a < 7 || !has(cpuid(1).c, {kFma, kPopcnt, kXsave, kAvx})) return;
+  enum { kFma = 12, kPopcnt = 23, kXsave = 27, kAvx = 28, kF16c = 29 };  // leaf 1, ecx
+  enum { kAvx2Bit = 5, kF = 16, kDq = 17, kBw = 30, kVl = 31 };          // leaf 7, ebx
+  enum { kVnni = 11 };                                                   // leaf 7, ecx
+  enum { kXmm = 1, kYmm = 2, kMasks = 5, kZmm = 6, kHighZmm = 7 };       // saved registers
+  if (cpuid(0).a < 7 || !has(cpuid(1).c, {kFma, kPopcnt, kXsave, kAvx, kF16c})) return;
   const Leaf features = cpuid(7);
   const unsigned saved = saved_registers();
   if (!has(saved, {kXmm, kYmm}) || !has(features.b, {kAvx2Bit})) return;

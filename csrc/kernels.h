@@ -46,6 +46,7 @@ struct Kernels {
   Products products[static_cast<int>(Format::count)];  // null for w8a8, if `bytes` has no run
   ByteLayout bytes;
   Attending attending[static_cast<int>(CacheFormat::count)];  // likewise null for int8
+  Fit fit;
   Sampler sampler;
   // Writes norm(x), padded with zeros to a multiple of 32.
   void (*normalise)(const float* x, int size, const Norm&, float* out);

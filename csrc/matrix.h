@@ -1,6 +1,7 @@
 // A packed matrix, and the kernels that multiply by it.
 #pragma once
 
+#include "blocks.h"
 #include "vectors.h"
 
 namespace rowmill {
@@ -19,8 +20,9 @@ static constexpr bool is_gated(Activation activation) { return activation >= Act
 //   w8a16:   float scales[32], then int8 weights[group / 2][32][2]
 //   w16a16:  likewise with int16 weights, whose magnitudes in a group sum to under 65,536
 //   w8a8:    float scales[32], then bytes[group / run][32][run], as the ByteLayout says
+//   blocks:  two panels, which blocks.h describes
 // With a gated activation, a block is 16 columns of the gate and the same 16 of up.
-enum class Format { float32, w8a16, w16a16, w8a8, count };
+enum class Format { float32, w8a16, w16a16, w8a8, blocks, count };
 
 // What an instruction set's 8-bit product reads. A run of 0 means that it has none.
 struct ByteLayout {
@@ -43,6 +45,7 @@ struct Matrix {
   // Or null. What rounding took from each weight of a w8a8 head, in quarters of a step from -1.5:
   // [outputs][runs][16] bytes, where byte i has inputs i, i + 16, i + 32 and i + 48, from bit 0.
   const char* remainders;
+  const Panel* panels;  // [block_count * 2], in the blocks format
 };
 
 // The left side of a product, which each format lays out in its own way. The 16-bit ones have

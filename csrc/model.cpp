@@ -255,7 +255,7 @@ void Model::pool_states(const Slot& x, int layer, const Step& step, const Batch&
 // logit, so then, or where the input has 16 bits, only what the weights lost is added back.
 void Model::refine(Query& query, const float* x, float* scratch) const {
   const Matrix& matrix = head_->matrix;
-  const bool afresh = matrix.format == Format::w8a8 &&
+  const bool afresh = (matrix.format == Format::w8a8 || matrix.format == Format::blocks) &&
                       std::none_of(head_->adapters.begin(), head_->adapters.end(),
                                    [](const auto& term) { return term.has_value(); });
   float* const rounded = scratch + row_floats(matrix.inputs);

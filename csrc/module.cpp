@@ -1,6 +1,7 @@
 // The Python binding. backends/cpu is its only caller, and keeps the weights alive.
 #include <chrono>
 
+#include "blocks_binding.h"
 #include "convert.h"
 #include "dispatch.h"
 
@@ -261,6 +262,7 @@ void bind_model(nb::module_& module) {
 NB_MODULE(_kernels, module) {
   nb::set_leak_warnings(false);  // a script may end with its model open
   rowmill::bind_model(module);
+  rowmill::bind_blocks(module);
   module.def("peak_ops_per_second", rowmill::peak_ops_per_second);
   module.def("bytes_per_second", rowmill::bytes_per_second);
   module.def("byte_layout", [](const std::string& isa) {

@@ -42,14 +42,19 @@ class Bench:
 
     def job(self, engine: str) -> Job:
         model, rank = self.workload.model, self.workload.adapter_rank
+        quantisation, form = self.workload.quantisation, ENGINES[engine].form
+        path = (
+            self.peers.gguf(model, quantisation)
+            if quantisation
+            else self.peers.converted(model, form)
+        )
+        server = self.peers.llama_program("llama-server") if engine == "llama.cpp" else None
         return replace(
             self.whole,
-            model=str(self.peers.converted(model, ENGINES[engine].form)),
+            model=str(path),
             subset=self.workload.subsets.get(engine),
             adapter=str(self.peers.adapter(model, rank)) if rank else None,
-            program=str(self.peers.llama_program("llama-server"))
-            if engine == "llama.cpp"
-            else None,
+            program=server and str(server),
         )
 
     def run(self, engine: str, job: Job, time_limit: float | None = None) -> Outcome:

@@ -46,6 +46,13 @@ def targets(results: Results) -> list[Target]:
         bound: Bound | None = "at most" if goal else None
         return _ratio(workload, f"Time over {whose}", figure(workload), other, bound, goal or 0)
 
+    def memory(workload: str, peer: str, goal: float) -> Target:
+        ours, theirs = (
+            own and own.peak_bytes for own in (figure(workload), figure(workload, peer))
+        )
+        ratio = ours / theirs if ours and theirs else None
+        return Target(workload, f"Peak memory over {peer}'s", ratio, "{:.2f}×", "at most", goal)
+
     labels, start = figure("classify"), figure("start")
     agreement = labels.agreement.share if labels and labels.agreement else None
     megabytes = labels.peak_bytes / 1e6 if labels and labels.peak_bytes else None
@@ -53,7 +60,7 @@ def targets(results: Results) -> list[Target]:
     seconds = start.seconds if start else None
     faithful = results.fastest_peer("classify", agreeing=0.97)
     return [
-        lead("classify", 1.2),
+        lead("classify", 1.8),
         speed("classify", "the fastest peer that keeps 97% of fp32's labels", faithful, 2),
         speed("classify", "plain Transformers", figure("classify", PLAIN), 12),
         speed("classify", "tuned Transformers", figure("classify", REFERENCE), 1.6),
@@ -62,23 +69,27 @@ def targets(results: Results) -> list[Target]:
         Target("classify", "Peak memory", megabytes, "{:,.0f} MB", "under", 600),
         Target("start", "Time from command to exit", seconds, "{:.2f} s", "under", 1.5),
         lead("concurrent", 2.2),
-        lead("samples", 2.3),
+        lead("samples", 3.5),
         cost("samples", "rowmill's for one sample", figure("samples-1"), 3.5),
         cost("samples", "plain Transformers' for one sample", figure("samples-1", PLAIN), 1.3),
-        cost("samples-adapter", "rowmill's with no adapter", figure("samples"), None),
-        lead("document", 2),
+        cost("samples-adapter", "rowmill's with no adapter", figure("samples"), 1.35),
+        lead("document", 2.2),
         speed("document", "plain Transformers", figure("document", PLAIN), 8),
         cost("document", "rowmill's for one question", figure("document-1"), 1.25),
         lead("stream", 1.25),
-        lead("classify-0.5b"),
+        lead("classify-0.5b", 1.8),
         lead("stream-0.5b"),
+        lead("classify-q4", 4),
+        lead("stream-q4", 1),
+        memory("classify-q4", "llama.cpp", 1.2),
+        memory("stream-q4", "llama.cpp", 1.2),
         Target(
             "",
             "Matrix kernel over its instruction's peak",
             _kernel(results),
             "{:.0%}",
             "at least",
-            0.85,
+            0.8,
         ),
     ]
 

@@ -37,6 +37,7 @@ class Workload:
     n: int = 1
     temperature: float = 0.0
     adapter_rank: int | None = None
+    quantisation: str = ""  # every engine then runs the same GGUF file
     checked: bool = False  # whether its answers are compared with fp32's
 
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/blocks.h"
+#include "kernels/blocks_fit.h"
 #include "kernels/bytes.h"
 #include "kernels/limits.h"
 #include "kernels/matmul.h"
@@ -31,9 +33,10 @@ constexpr Attending kByteAttending = {};
 // The table must be a constant: code that filled it in would run on every processor, at import.
 constexpr Kernels all_kernels(const char* name) {
   return {name,
-          {kProducts<Float32>, kProducts<Int16>, kProducts<Wide>, kByteProducts},
+          {kProducts<Float32>, kProducts<Int16>, kProducts<Wide>, kByteProducts, kBlockProducts},
           kByteLayout,
           {kAttending<Float32Cache>, kAttending<Int16Cache>, kByteAttending},
+          fit_span,
           {largest, find, exponentiate, total, threshold},
           normalise,
           silu_row,

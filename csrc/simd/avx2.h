@@ -207,3 +207,5 @@ ROWMILL_INLINE void store_shares(Word* p, const F* x) {
 
 }  // namespace
 }  // namespace rowmill
+
+#include "simd/codes/avx2.h"

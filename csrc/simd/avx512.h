@@ -142,3 +142,5 @@ ROWMILL_INLINE void store_shares(Word* p, const F* x) {
 
 }  // namespace
 }  // namespace rowmill
+
+#include "simd/codes/avx512.h"

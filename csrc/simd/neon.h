@@ -229,3 +229,5 @@ struct ByteTile {
 
 }  // namespace
 }  // namespace rowmill
+
+#include "simd/codes/neon.h"

@@ -111,3 +111,5 @@ inline void store_rounded(Word* p, const F& a, const F& b) {
 
 }  // namespace
 }  // namespace rowmill
+
+#include "simd/codes/portable.h"

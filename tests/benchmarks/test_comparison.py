@@ -55,7 +55,7 @@ def test_a_figure_is_the_median_scaled_from_its_subset(results):
 def test_a_peer_that_wins_is_bold_and_the_target_is_missed(results):
     text = tables.markdown(results, read_workloads())
     assert "| rows/s | 100 (50%) | **125** (0%) | 33.3 (1 run) | 20.0 (1 run) |  |  | 80% |" in text
-    assert "(CTranslate2) | 0.80× | at least 1.20× | **no** |" in tables.against_targets(results)
+    assert "(CTranslate2) | 0.80× | at least 1.80× | **no** |" in tables.against_targets(results)
     assert "Target" not in text
     assert "llama.cpp: stopped after 90 s" in text
     assert "OpenVINO GenAI: 100; llama.cpp: 100" in text

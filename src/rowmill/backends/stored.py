@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from rowmill.backends.weights import Linear, Table, WeightSource
+from rowmill.backends.weights import Linear, Table
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,6 @@ class StoredSource(Protocol):
         """
 
 
-def stored_rows(source: WeightSource, weight: Linear | Table) -> tuple[StoredRows, ...] | None:
+def stored_rows(source: object, weight: Linear | Table) -> tuple[StoredRows, ...] | None:
     """Also None for a source that has no such form."""
     return source.stored(weight) if isinstance(source, StoredSource) else None

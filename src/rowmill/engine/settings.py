@@ -9,8 +9,19 @@ from rowmill.errors import RefusedError
 
 DEFAULT_MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
 BACKENDS = ("cpu", "torch", "reference", "transformers")
-PRECISIONS = ("int8", "w8a16", "float32", "bfloat16", "float16")
-CPU_ONLY = ("w8a16",)  # the precisions that only the cpu backend has
+PRECISIONS = ("int8", "w8a16", "int4", "float32", "bfloat16", "float16")
+STORED = "stored"  # a GGUF file's own blocks. The loader chooses it, and no option names it.
+CPU_ONLY = ("w8a16", "int4", STORED)  # the precisions that only the cpu backend has
+# Bytes a weight, widest first. The last two are typical: they depend on the model.
+WIDTHS = {
+    "float32": 4,
+    "bfloat16": 2,
+    "float16": 2,
+    "int8": 1,
+    "w8a16": 1,
+    STORED: 0.7,
+    "int4": 0.65,
+}
 
 # A job frees the pages that no waiting row shares. The library keeps a few for the next call.
 # A server keeps all that fit, and takes short steps so that its streams stay smooth.
@@ -34,8 +45,8 @@ class EngineSettings:
     keep_tokens: int = 0  # the latest stay cached whatever the use, for requests yet to come
 
     def __post_init__(self) -> None:
-        for name, known in (("backend", BACKENDS), ("precision", PRECISIONS)):
-            if (value := getattr(self, name)) is not None and value not in known:
+        for name, known, chosen in (("backend", BACKENDS, None), ("precision", PRECISIONS, STORED)):
+            if (value := getattr(self, name)) not in (None, chosen, *known):
                 raise RefusedError(f"There is no {name} {value!r}. Use one of: {', '.join(known)}.")
         if self.threads is not None:
             check_integer("threads", self.threads, 1, 1024)

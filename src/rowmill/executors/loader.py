@@ -10,16 +10,17 @@ from rowmill.backends.features import check_features
 from rowmill.backends.protocol import Backend, Network
 from rowmill.engine.engine import Engine
 from rowmill.engine.protocol import Stepper
-from rowmill.engine.settings import CPU_ONLY, EngineSettings
+from rowmill.engine.settings import CPU_ONLY, STORED, EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.devices import usable_cores
+from rowmill.executors.gguf_precision import announce, gguf_folder, has_narrow_blocks
 from rowmill.extras import require
 from rowmill.models.adapter import adapter_key, load_adapter
 from rowmill.models.architectures import build_network
 from rowmill.models.checkpoint import Checkpoint
 from rowmill.models.config import UnsupportedModelError, end_tokens, read_config
 from rowmill.models.digest import text_digest
-from rowmill.models.gguf.index import GgufIndex, is_gguf, read_index
+from rowmill.models.gguf.index import is_gguf, read_index
 from rowmill.models.hub import locate, plain_name
 from rowmill.text.tokenizer import Tokenizer
 
@@ -42,14 +43,14 @@ def resolve(settings: EngineSettings) -> EngineSettings:
         raise RefusedError(f"The {backend} backend cannot run on {settings.device}. Use torch.")
     if backend == "cpu" and not kernels.available():
         raise RefusedError(f"The cpu backend cannot run. {kernels.why_missing()}")
-    precision = settings.precision or _default_precision(backend, settings.device)
+    precision = settings.precision or _default_precision(backend, settings)
     if precision in CPU_ONLY and backend != "cpu":
         raise RefusedError(
             f"Only the cpu backend has {precision}, and this would run on the {backend} backend, "
             f"on {settings.device}. Leave --precision out, or use --backend cpu --devices cpu."
         )
     if precision not in _PRECISIONS.get(backend, (precision,)):
-        known = " or ".join(_PRECISIONS[backend])
+        known = " or ".join(name for name in _PRECISIONS[backend] if name != STORED)
         raise RefusedError(f"The {backend} backend runs in {known}, not in {precision}.")
     threads = settings.threads or (usable_cores() if settings.device == "cpu" else None)
     return replace(settings, backend=backend, precision=precision, threads=threads)
@@ -108,7 +109,7 @@ def load_native(settings: EngineSettings, *, movable: bool = False) -> Engine:
     tokenizer = Tokenizer(folder)
     backend = _backend(settings)
     if is_gguf(folder):
-        _announce(read_index(folder), settings)
+        announce(read_index(folder), settings, network, checkpoint)
     backend.load(network, checkpoint, [{}, *(adapter.terms for adapter in adapters)])
     named = [f"{name}={a.key}" for name, a in zip(settings.adapters, adapters, strict=True)]
     ends = [*end_tokens(folder), *([] if tokenizer.end_token is None else [tokenizer.end_token])]
@@ -162,7 +163,10 @@ def _installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
-def _default_precision(backend: str, device: str) -> str:
+def _default_precision(backend: str, settings: EngineSettings) -> str:
+    device = settings.device
+    if backend == "cpu" and (folder := gguf_folder(settings.model)):
+        return STORED if has_narrow_blocks(read_index(folder)) else "int8"
     if backend in _PRECISIONS:
         return _PRECISIONS[backend][0]
     if device == "cpu":
@@ -171,13 +175,6 @@ def _default_precision(backend: str, device: str) -> str:
     from rowmill.backends.torch.devices import default_precision
 
     return default_precision(device)
-
-
-def _announce(index: GgufIndex, settings: EngineSettings) -> None:
-    """What a GGUF file's weights become, and what had to be assumed of it."""
-    for note in index.notes:
-        log.warning("%s: %s", index.label, note)
-    log.info("%s is in %s, and runs in %s.", index.label, index.quantisation, settings.precision)
 
 
 def _checkpoint(settings: EngineSettings, folder: Path, network: Network) -> Checkpoint:

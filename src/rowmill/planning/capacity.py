@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from rowmill.backends.cpu.narrowing import BLOCK_PRECISIONS
 from rowmill.backends.protocol import PAGE_SIZE, Network
-from rowmill.engine.settings import CPU_ONLY, EngineSettings
+from rowmill.engine.settings import CPU_ONLY, WIDTHS, EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.models.adapter import adapter_bytes
 from rowmill.models.architectures import build_network
@@ -14,8 +15,8 @@ from rowmill.models.config import UnsupportedModelError
 from rowmill.models.shapes import KNOWN_CONFIGS
 from rowmill.planning.hardware import GPUS, Hardware
 from rowmill.planning.measuring import free_bytes
-from rowmill.planning.sizing import COMMAND_BYTES, WIDTHS, Replica
-from rowmill.planning.subject import find_network, parameters, settled
+from rowmill.planning.sizing import COMMAND_BYTES, Replica
+from rowmill.planning.subject import find_network, parameters, settled, stored_source
 from rowmill.planning.wording import spell_bytes
 from rowmill.planning.workload import Wave, Workload, waves
 
@@ -99,7 +100,7 @@ class Site:
     def shortfall(self, tokens: int) -> str:
         """Why it does not fit, in figures."""
         least, replica = self.least(tokens), self.replica
-        subject = f"{replica.settings.model} in {replica.precision}"
+        subject = f"{replica.settings.model} in {replica.spelled_precision}"
         if self._has_room(tokens):
             return (
                 f"{subject} needs {spell_bytes(replica.cache.least_bytes(max(1, tokens)))} "
@@ -135,12 +136,13 @@ class Site:
         cache = "" if self.fits(tokens) else f" with {self._cache_flag(tokens)}"
         return f"{change}{cache}, which needs {spell_bytes(self.least(tokens).peak_bytes)}."
 
-    def _narrower(self) -> list["Site"]:
+    def _narrower(self, *, int4: bool = True) -> list["Site"]:
         """Itself, then at each width below its own that its backend has."""
         sixteen = ["float16"] if self.replica.on_gpu else []
         int8 = [] if self.replica.settings.backend == "transformers" else ["int8"]
+        names = sixteen + int8 + (["int4"] if int4 and self.replica.has_int4 else [])
         width = WIDTHS[self.replica.precision]
-        return [self, *(self.at(name) for name in sixteen + int8 if WIDTHS[name] < width)]
+        return [self, *(self.at(name) for name in names if WIDTHS[name] < width)]
 
     def _settings(self, tokens: int) -> Iterator[str]:
         fewer = (replace(self, workers=count) for count in range(self.workers - 1, 0, -1))
@@ -154,8 +156,9 @@ class Site:
         sites = replace(self, workers=1)._narrower()
         alone = "" if self.workers == 1 else " on one worker"
         if site := next((site for site in sites[1:] if site._has_room(tokens)), None):
-            yield site._remedy(f"Use --precision {site.replica.precision}{alone}", tokens)
-        for site in (sites[0], sites[-1]):
+            remedy = site._remedy(f"Use --precision {site.replica.precision}{alone}", tokens)
+            yield " ".join([remedy, *site.replica.cautions])
+        for site in (sites[0], sites[0]._narrower(int4=False)[-1]):
             if _USEFUL_TOKENS <= (most := site.longest) < tokens:
                 change = "" if site is sites[0] else f" with --precision {site.replica.precision}"
                 yield f"Keep a prompt and its output within {most:,} tokens{change}{alone}."
@@ -168,8 +171,10 @@ class Site:
         for name in sorted(networks, key=lambda name: -parameters(networks[name])):
             if networks[name].shape.context < tokens or name.startswith("gpt2"):
                 continue
-            replica = replace(self.replica, network=networks[name])
-            for site in Site(self.name, self.free_bytes, replica)._narrower():
+            replica = Replica(networks[name], self.replica.settings)
+            replica = replica.at("int8") if replica.precision in BLOCK_PRECISIONS else replica
+            large = not replica.at("int4").cautions
+            for site in Site(self.name, self.free_bytes, replica)._narrower(int4=large):
                 if site._has_room(tokens):
                     change = f"Use a smaller model, such as {name} in {site.replica.precision}"
                     return [site._remedy(change, tokens)]
@@ -205,11 +210,12 @@ def named_site(network: Network, settings: EngineSettings, gpu: Hardware) -> Sit
 
 
 def local_sites(network: Network, settings: EngineSettings, devices: Sequence[str]) -> list[Site]:
+    source = stored_source(settings, network)
     return [
         Site(
             "this machine" if device == "cpu" else device,
             free_bytes(device),
-            Replica(network, settled(replace(settings, device=device))),
+            Replica(network, settled(replace(settings, device=device)), source),
             workers,
         )
         for device, workers in Counter(devices).items()

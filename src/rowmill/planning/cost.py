@@ -15,7 +15,7 @@ from typing import Literal
 from rowmill.backends.cpu.limits import Rates
 from rowmill.backends.protocol import PAGE_SIZE
 from rowmill.planning.arithmetic import Stage, Stages
-from rowmill.planning.sizing import WIDTHS, Replica
+from rowmill.planning.sizing import Replica
 from rowmill.planning.workload import Wave
 
 Bound = Literal["bandwidth", "compute"]
@@ -62,7 +62,7 @@ class CostModel:
         self._step_tokens = replica.budget.step_tokens
         self._body, self._tail = stages.body, stages.tail
         self._head = head.outputs * head.inputs if head else 0
-        self._weight_bytes = WIDTHS[replica.precision]
+        self._weight_bytes = replica.bytes_a_weight
         self._state_bytes = 2 * shape.state_bytes  # a step reads a state and writes it
         self._recurrent_ops = 2 * stages.body.recurrent_products
         # The next three are by window. A layer that borrows a cache reads it again.

@@ -1,5 +1,6 @@
 """The check that every command runs before it downloads or loads weights."""
 
+import math
 from collections.abc import Sequence
 
 from rowmill.backends.memory import available_bytes
@@ -8,6 +9,7 @@ from rowmill.errors import RefusedError
 from rowmill.executors.devices import choose_devices
 from rowmill.models.config import read_config
 from rowmill.models.files import weight_files
+from rowmill.models.gguf.index import is_gguf, read_index
 from rowmill.models.hub import on_disk
 
 # No backend holds more than 16-bit weights widened to 32 bits, with a tied head stored twice.
@@ -38,7 +40,10 @@ def _plainly_fits(settings: EngineSettings, devices: Sequence[str]) -> bool:
     try:
         if "quantization_config" in read_config(folder):  # 4-bit weights grow further
             return False
-        stored = sum(path.stat().st_size for path in weight_files(folder))
+        if is_gguf(folder):  # as if it were in 16 bits
+            stored = 2 * sum(math.prod(t.shape) for t in read_index(folder).tensors.values())
+        else:
+            stored = sum(path.stat().st_size for path in weight_files(folder))
     except (RefusedError, OSError):
         return False
     most = _MOST_GROWTH * stored + _MOST_BESIDE_WEIGHTS + (settings.cache_memory or 0)

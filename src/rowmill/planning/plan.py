@@ -6,7 +6,7 @@ from typing import Any
 
 from rowmill.backends.cpu.limits import Rates
 from rowmill.backends.protocol import Network
-from rowmill.engine.settings import EngineSettings
+from rowmill.engine.settings import STORED, WIDTHS, EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.placement import replicas
 from rowmill.planning.capacity import Footprint, Site, local_sites, named_site
@@ -108,18 +108,20 @@ def make_plan(
     tokens = max([workload.longest, *(span.held(context) for span in workload.spans)])
     site = min(sites, key=lambda site: site.cache_bytes // site.replica.cache.page_bytes)
     sixteen = "float16" if hardware and hardware.precision == "float16" else "bfloat16"
-    names = dict.fromkeys(["float32", sixteen, "int8"])
-    if site.replica.precision not in names:
-        names = dict.fromkeys(["float32", site.replica.precision, "int8"])
+    own = site.replica.precision
+    names = dict.fromkeys(["float32", own if WIDTHS[own] == 2 else sixteen, "int8", own])
+    if site.replica.has_int4 and own != STORED:
+        names["int4"] = None
     memory = {
         name: _memory(site if name == site.replica.precision else site.at(name), workload, tokens)
         for name in names
     }
-    plan = Estimate(site, sum(site.workers for site in sites), workload, tokens, memory, None)
+    workers, notes = sum(site.workers for site in sites), site.replica.cautions
+    plan = Estimate(site, workers, workload, tokens, memory, None, notes)
     try:
         return replace(plan, timing=_timing(sites, workload, tokens, hardware))
     except RefusedError as error:  # such as a backend that is not installed
-        return replace(plan, notes=[f"The time cannot be told. {error}"])
+        return replace(plan, notes=[*notes, f"The time cannot be told. {error}"])
 
 
 def _memory(site: Site, workload: Workload, tokens: int) -> MemoryEstimate:

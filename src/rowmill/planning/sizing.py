@@ -4,16 +4,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rowmill.backends.cpu import footprint
+from rowmill.backends.cpu.narrowing import BLOCK_PRECISIONS
 from rowmill.backends.protocol import PAGE_SIZE, LayerCache, Network
+from rowmill.backends.stored import StoredSource
 from rowmill.backends.weights import Linear, Norm, Table, Vector, Weight
 from rowmill.engine.budget import step_budget
 from rowmill.engine.scheduler import Budget
-from rowmill.engine.settings import EngineSettings
+from rowmill.engine.settings import CPU_ONLY, STORED, WIDTHS, EngineSettings
 from rowmill.planning.caching import CacheSizes
-from rowmill.planning.subject import trace_of
+from rowmill.planning.subject import parameters, trace_of
 
-# Bytes a weight, widest first.
-WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "w8a16": 1}
+_FEWEST_FOR_INT4 = 3 * 10**9  # parameters
 
 # What the libraries take, whatever the model.
 COMMAND_BYTES = 25 * 10**6  # the process that reads and writes rows
@@ -28,11 +29,16 @@ _SCAN_BLOCK = 64  # tokens, as in the torch backend
 class Replica:
     network: Network
     settings: EngineSettings  # with a backend and a precision
+    source: StoredSource | None = None  # a GGUF file, whose blocks may be kept
 
     @property
     def precision(self) -> str:
         assert self.settings.precision is not None
         return self.settings.precision
+
+    @property
+    def spelled_precision(self) -> str:
+        return "its own blocks" if self.precision == STORED else self.precision
 
     @property
     def on_gpu(self) -> bool:
@@ -50,20 +56,41 @@ class Replica:
     def at(self, precision: str) -> "Replica":
         """The same on the backend that this precision would run on."""
         backend = self.settings.backend
-        if backend == "cpu" and WIDTHS[precision] == 2:
+        if precision in CPU_ONLY:
+            backend = "cpu"
+        elif backend == "cpu" and WIDTHS[precision] == 2:
             backend = "torch"
         elif backend == "reference" and precision != "float32":
             backend = "cpu" if precision == "int8" else "torch"
         elif backend == "torch" and precision == "int8" and not self.on_gpu:
             backend = "cpu"
-        return Replica(self.network, replace(self.settings, backend=backend, precision=precision))
+        return replace(self, settings=replace(self.settings, backend=backend, precision=precision))
 
     @cached_property
     def weights_bytes(self) -> int:
         if self.mapped:
-            return footprint.weights_bytes(self.network, self.precision)
+            return footprint.weights_bytes(self.network, self.precision, self.source)
         routers = {experts.router for experts in trace_of(self.network).mixtures}
         return sum(self._bytes_of(w, router=w in routers) for w in self.network.weights)
+
+    @property
+    def bytes_a_weight(self) -> float:
+        if self.precision in BLOCK_PRECISIONS:
+            return self.weights_bytes / parameters(self.network)
+        return WIDTHS[self.precision]
+
+    @property
+    def has_int4(self) -> bool:
+        return not self.on_gpu and self.settings.backend != "transformers"
+
+    @property
+    def cautions(self) -> list[str]:
+        if self.precision != "int4" or parameters(self.network) >= _FEWEST_FOR_INT4:
+            return []
+        return [
+            f"Models of under {_FEWEST_FOR_INT4 // 10**9} billion parameters take int4 badly: "
+            "check its answers with rowmill eval."
+        ]
 
     @cached_property
     def cache(self) -> CacheSizes:
@@ -115,9 +142,8 @@ class Replica:
         if weight.tied and self.settings.backend != "reference":
             return 0
         beside = weight.bias + (self.precision == "int8")  # a row's bias and its scale
-        return weight.outputs * (
-            weight.inputs * WIDTHS[self.precision] + beside * self._value_bytes
-        )
+        width = int(WIDTHS[self.precision])
+        return weight.outputs * (weight.inputs * width + beside * self._value_bytes)
 
     @property
     def runtime_bytes(self) -> int:
@@ -129,4 +155,6 @@ class Replica:
     @property
     def _value_bytes(self) -> int:
         """Of activations and the cache, on the backends other than `cpu`."""
-        return (2 if self.on_gpu else 4) if self.precision == "int8" else WIDTHS[self.precision]
+        if self.precision == "int8":
+            return 2 if self.on_gpu else 4
+        return int(WIDTHS[self.precision])

@@ -7,12 +7,16 @@ from typing import Any
 
 from rowmill.backends.cpu import kernels
 from rowmill.backends.protocol import Network
+from rowmill.backends.stored import StoredSource
 from rowmill.backends.trace import Trace
 from rowmill.backends.weights import Norm, Table, Vector, Weight
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
+from rowmill.executors.gguf_precision import gguf_folder
 from rowmill.executors.loader import resolve
+from rowmill.models.adapter import load_adapter
 from rowmill.models.architectures import build_network
+from rowmill.models.checkpoint import Checkpoint
 from rowmill.models.config import ConfigReader, UnsupportedModelError, read_config
 from rowmill.models.hub import locate, on_disk, plain_name
 from rowmill.models.shapes import known_config
@@ -58,6 +62,14 @@ def _as_llama(config: Mapping[str, Any]) -> dict[str, Any]:
         "intermediate_size": inner * experts,
         "tie_word_embeddings": options.flag("tie_word_embeddings", True),
     }
+
+
+def stored_source(settings: EngineSettings, network: Network) -> StoredSource | None:
+    """The types of a GGUF file's matrices, from its header. A merged adapter's lose theirs."""
+    if (folder := gguf_folder(settings.model)) is None:
+        return None
+    merge = load_adapter(settings.adapter, network) if settings.adapter else None
+    return Checkpoint(folder, network, replace(merge, base_copies={}) if merge else None)
 
 
 def settled(settings: EngineSettings) -> EngineSettings:

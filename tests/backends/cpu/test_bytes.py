@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.kernels import Bench, attending, loaded, logits, mlp, step_of
 
-from rowmill.backends.cpu import contents, kernels
+from rowmill.backends.cpu import kernels, matrices
 from rowmill.backends.cpu.replay import load_program
 from rowmill.backends.step import Draw, Probe
 from rowmill.backends.weights import Linear
@@ -78,7 +78,7 @@ def test_a_matrix_that_would_suffer_keeps_16_bit_activations(monkeypatch, width)
     assert set(formats(RandomWeights(network)).values()) == {"w8a8"}
     assert formats(Ignored(network)) == {"up": "w8a16", "down": "w8a8", "head": "w8a8"}
     kept = error(network, Ignored(network))
-    monkeypatch.setattr(contents, "suffers", lambda *_: False)
+    monkeypatch.setattr(matrices, "suffers", lambda *_: False)
     assert kept < 0.03 < 0.1 < error(network, Ignored(network))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from rowmill.backends.cpu import kernels
 from rowmill.backends.cpu.contents import Contents, Packed
 from rowmill.backends.cpu.formats import fastest_format
+from rowmill.backends.cpu.narrowing import described
 from rowmill.backends.cpu.packed import open_packed, pack_in_memory
 from rowmill.backends.cpu.packing import Format, Matrix
 from rowmill.backends.cpu.program import Program
@@ -77,8 +78,12 @@ class CpuBackend:
             )
         self.close()
         self._shape, head = network.shape, network.head
-        contents = Contents(network, self.precision, tied=bool(head and source.shares(head)))
+        contents = Contents(
+            network, self.precision, tied=bool(head and source.shares(head)), source=source
+        )
         self.description = self._described(contents.formats.layers)
+        if contents.panels:
+            self.description = f"cpu ({self._isa}, {described(self.precision, contents.panels)})"
         if self._on_disk:
             packed = open_packed(network, source, self.precision)
             self._mapped_bytes = contents.size

@@ -15,8 +15,9 @@ _STRIP = 32  # as in csrc/kernels.h
 _SCALES_A_TOKEN = 3
 
 
-def weights_bytes(network: Network, precision: str) -> int:
-    return Contents(network, precision, tied=True).size
+def weights_bytes(network: Network, precision: str, source: object = None) -> int:
+    """`source` may be a StoredSource. None of its weights is read."""
+    return Contents(network, precision, tied=True, source=source).size
 
 
 def page_bytes(shape: Shape, precision: str) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from rowmill.backends.cpu import kernels
 from rowmill.backends.cpu.backend import CpuBackend
 from rowmill.backends.cpu.formats import fastest_format
+from rowmill.backends.cpu.narrowing import BLOCK_PRECISIONS
 from rowmill.backends.memory import available_bytes
 from rowmill.backends.protocol import PAGE_SIZE, Ops, Shape, T
 from rowmill.backends.step import Step
@@ -33,12 +34,14 @@ class Rates:
 def measure(precision: str, threads: int) -> Rates:
     """Takes about a second. The hardware's figures are its best tries, and the kernels' typical."""
     extension, isa = kernels.extension(), kernels.instruction_set()
-    matmul, attention = _kernel_rates(precision, threads)
+    blocks = precision in BLOCK_PRECISIONS
+    matmul, attention = _kernel_rates("int4" if blocks else precision, threads)
+    format = "blocks" if blocks else fastest_format(precision).name
     return Rates(
         extension.bytes_per_second(isa, threads, min(_READ_BYTES, available_bytes() // 4)),
         matmul,
         attention,
-        extension.peak_ops_per_second(isa, fastest_format(precision).name, threads),
+        extension.peak_ops_per_second(isa, format, threads),
     )
 
 

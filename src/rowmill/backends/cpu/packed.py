@@ -12,6 +12,7 @@ import xxhash
 from rowmill.backends.cpu.contents import Contents, Packed
 from rowmill.backends.cpu.eviction import make_room, mark_used
 from rowmill.backends.cpu.formats import formats_of
+from rowmill.backends.cpu.narrowing import BLOCK_PRECISIONS
 from rowmill.backends.cpu.packing import Bytes, aligned_bytes
 from rowmill.backends.protocol import Network
 from rowmill.backends.weights import Weight, WeightSource
@@ -26,12 +27,16 @@ _HUGE_PAGE = 2**21  # written in these, a file is cached in them, and can be map
 
 def packed_path(network: Network, source: WeightSource, precision: str) -> Path:
     key = xxhash.xxh3_128_hexdigest(f"{source.key} {list(network.weights)}".encode())
-    return cache_folder() / "weights" / f"{key}-{formats_of(network, precision).name}-v{FORMAT}.bin"
+    blocks = f"{precision}-" if precision in BLOCK_PRECISIONS else ""
+    name = f"{key}-{blocks}{formats_of(network, precision).name}-v{FORMAT}.bin"
+    return cache_folder() / "weights" / name
 
 
 def open_packed(network: Network, source: WeightSource, precision: str) -> dict[Weight, Packed]:
     path = packed_path(network, source, precision)
-    contents = Contents(network, precision, tied=bool(network.head and source.shares(network.head)))
+    contents = Contents(
+        network, precision, tied=bool(network.head and source.shares(network.head)), source=source
+    )
     if views := _mapped(path, contents):
         mark_used(path)
         return views

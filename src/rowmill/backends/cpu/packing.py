@@ -60,6 +60,7 @@ class Matrix:
     limit: float = 0.0
     remainders: Bytes | None = None
     byte_cache: bool = False  # the attention that reads its result can keep 8 bits
+    panels: NDArray[np.int64] | None = None  # in the blocks format, where `blocks` is one row
 
 
 @dataclass(frozen=True)
