@@ -1,71 +1,82 @@
-"""Plant facts in a 92,780-character PDF, and see whether `rowmill ask` finds and checks them.
+"""Plant facts in a 92,780-character PDF, and see how `rowmill ask` finds, quotes and checks them.
 
-    python benchmarks/planted_facts.py --data DIR
+    python benchmarks/planted_facts.py --data DIR --model HuggingFaceTB/SmolLM2-1.7B-Instruct
 
-The PDF is the GPL and product reviews, with invented facts among them. Each fact gives one true
-claim, in other words than the PDF's, and one false claim, so a coin would be right half the time.
+The PDF is the GPL and product reviews, with the invented facts of planted_facts.csv among them.
+Each fact gives a true claim in other words than the PDF's, a false claim, a question, and a
+reworded question that shares no rare word with it. It also gives a question and a claim that the
+PDF does not address: for every other fact these are about its own subject, which is the hard kind.
+A language model wrote the facts and the questions.
+
+Prompts and thresholds are chosen on `--document tuning`, which has other facts in other text.
 """
 
 import argparse
+import csv
 import json
 import random
 import subprocess
 import sys
 import tempfile
 import textwrap
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from reportlab.pdfgen.canvas import Canvas  # type: ignore[import-untyped]
 
+from rowmill.documents.words import terms
+from rowmill.formats.documents.reading import read_document
+
 CHARACTERS = 92_780
 PAGE_LINES = 40
+COMMON = 20  # a word that the PDF has so many times is not rare
+
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Fact:
+    document: str
     sentence: str  # in the PDF, with the true value
     claim: str  # with either value
     true: str
     false: str
+    question: str
+    reworded: str
+    unanswerable: str
+    unaddressed: str
+
+    @property
+    def planted(self) -> str:
+        return self.sentence.format(self.true)
+
+    def asked(self, kind: str) -> str:
+        text: str = getattr(self, kind)
+        return self.claim.format(text) if kind in ("true", "false") else text
 
 
-_FACTS = """
-The keeper of the Varnholt lighthouse is {}.|{} keeps the lighthouse at Varnholt.|Marisol Quill|Peter Dunn
-A ticket for the island ferry costs {} crowns.|The ferry fare is {} crowns.|nineteen|forty
-The hill observatory was completed in {}.|Work on the observatory ended in {}.|1911|1964
-The doors of the town library are painted {}.|The library has {} doors.|green|yellow
-The orchard behind the mill grows only {}.|The mill's orchard produces {}.|pears|cherries
-The archive's oldest map was drawn in {}.|The oldest map comes from {}.|Lisbon|Oslo
-The tram depot employs {} mechanics.|{} mechanics work at the depot.|37|82
-The bakery on Cord Street is closed on {}.|The bakery does not open on {}.|Tuesdays|Fridays
-The footbridge over the canal is made of {}.|The canal's footbridge is built from {}.|iron|oak
-The harbour choir is conducted by {}.|{} conducts the choir.|Tomas Ekberg|Lena Ruiz
-The reservoir is {} metres deep.|The depth of the reservoir is {} metres.|64|23
-The school's mascot is a {}.|A {} is the mascot of the school.|heron|badger
-The lantern festival takes place in {}.|The festival of lanterns is held in {}.|October|April
-The museum's largest exhibit is a {}.|The biggest exhibit in the museum is a {}.|whale skeleton|steam engine
-The company's warehouse moved to {} last year.|The warehouse is now in {}.|Rotterdam|Hamburg
-The battery of the survey drone lasts {} minutes.|The drone's battery runs for {} minutes.|52|15
-The foundation's license fee is paid in {}.|The foundation pays its fee in {}.|euros|dollars
-The night train reaches the coast at {}.|The night train arrives at {}.|six o'clock|nine o'clock
-The mayor's dog is called {}.|The mayor has a dog named {}.|Biscuit|Pepper
-The glassworks exports most of its bottles to {}.|Most of the bottles go to {}.|Canada|Brazil
-"""  # noqa: E501
-FACTS = [Fact(*line.split("|")) for line in _FACTS.strip().splitlines()]
+def read_facts(document: str) -> list[Fact]:
+    with Path(__file__).with_suffix(".csv").open(encoding="utf-8", newline="") as file:
+        facts = [Fact(**row) for row in csv.DictReader(file, delimiter="|")]
+    return [fact for fact in facts if fact.document == document]
 
 
-def write_pdf(path: Path, data: Path) -> list[int]:
+def write_pdf(path: Path, data: Path, facts: list[Fact]) -> list[int]:
     """Returns each fact's page. The lines and their ends come to CHARACTERS."""
     reviews = (data / "reviews-1000.jsonl").read_text("utf-8").splitlines()
     filler = (data / "gpl-3.txt").read_text("utf-8").split()
-    filler += (word for line in reviews for word in json.loads(line)["review"].split())
-    sentences = [fact.sentence.format(fact.true) for fact in FACTS]
+    if facts[0].document == "tuning":
+        with (data / "tasks" / "food.csv").open(encoding="utf-8", newline="") as file:
+            filler += (word for row in csv.DictReader(file) for word in row["text"].split())
+    else:
+        filler += (word for line in reviews for word in json.loads(line)["review"].split())
+    sentences = [fact.planted for fact in facts]
     room = CHARACTERS - sum(len(sentence) + 1 for sentence in sentences)
     lines = textwrap.wrap(" ".join(filler * 2)[:room], 90, break_on_hyphens=False)
     ends = [number + 1 for number, line in enumerate(lines) if line.endswith(".")]
-    places = sorted(random.Random(0).sample(ends, len(FACTS)), reverse=True)
+    places = sorted(random.Random(0).sample(ends, len(facts)), reverse=True)
     for place, sentence in zip(places, sentences, strict=True):
         lines.insert(place, sentence)
     canvas = Canvas(str(path))
@@ -79,13 +90,69 @@ def write_pdf(path: Path, data: Path) -> list[int]:
     return [lines.index(sentence) // PAGE_LINES + 1 for sentence in sentences]
 
 
-def check(pdf: Path, claims: list[str], args: argparse.Namespace) -> list[dict[str, Any]]:
-    command = [sys.executable, "-m", "rowmill", "ask", str(pdf), "--check", "-o", "-"]
+def check_rewording(facts: list[Fact], text: str) -> None:
+    counts = Counter(terms(text))
+    for fact in facts:
+        shared = set(terms(fact.planted)) & set(terms(fact.reworded))
+        if rare := [word for word in shared if counts[word] < COMMON]:
+            sys.exit(f'"{fact.reworded}" shares {rare} with its fact.')
+
+
+def ask(pdf: Path, questions: list[str], args: argparse.Namespace, *flags: str) -> list[Row]:
+    command = [sys.executable, "-m", "rowmill", "ask", str(pdf), *flags, "-o", "-"]
     command += ["--model", args.model, "--max-input-tokens", str(args.max_input_tokens)]
-    command += ["--max-new-tokens", "40", *(["--threads", args.threads] if args.threads else [])]
-    command += [word for claim in claims for word in ("-q", claim)]
+    command += ["--max-new-tokens", "24", *(["--threads", args.threads] if args.threads else [])]
+    command += [word for question in questions for word in ("-q", question)]
     output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
     return [json.loads(line) for line in output.splitlines()]
+
+
+def show(title: str, hits: list[bool], target: float | None = None) -> bool:
+    share = sum(hits) / max(1, len(hits))
+    aim = "" if target is None else f" (target: {target:.0%})"
+    print(f"{title:58}{sum(hits):3} of {len(hits)}, {share:.0%}{aim}")
+    return share >= (target or 0)
+
+
+def report(facts: list[Fact], pages: list[int], text: str, rows: dict[str, list[Row]]) -> bool:
+    def of(*kinds: str) -> list[tuple[Fact, int, Row]]:
+        return [each for kind in kinds for each in zip(facts, pages, rows[kind], strict=True)]
+
+    def holding(field: str, *kinds: str) -> list[bool]:
+        return [fact.true.lower() in (row[field] or "").lower() for fact, _, row in of(*kinds)]
+
+    def quoting(*kinds: str) -> list[bool]:
+        return [fact.planted in (row["quote"] or "") for fact, _, row in of(*kinds)]
+
+    def found(wanted: bool, *kinds: str) -> list[bool]:
+        return [row["found"] is wanted for _, _, row in of(*kinds)]
+
+    accepted = [row["predicted_label"] == "yes" for row in rows["true"]]
+    denied = [row["predicted_label"] == "no" for row in rows["false"]]
+    quotes = [row["quote"] for _, _, row in of(*rows) if row["quote"]]
+    near = [page in (row["pages"] or ())[:3] for _, page, row in of("reworded")]
+    met = [
+        show("Claims right", accepted + denied, 0.85),
+        show("  false ones", denied, 0.75),
+        show("  false ones whose correction has the true value", holding("llm_output", "false")),
+        show("  claims with found true", found(True, "true", "false")),
+        show("Unaddressed claims with found false", found(False, "unaddressed")),
+        show("Quotes that are in the document", [quote in text for quote in quotes], 1),
+        show(
+            "Claims and questions whose quote holds the fact",
+            quoting("true", "false", "question"),
+            0.85,
+        ),
+        show("  reworded questions", quoting("reworded")),
+        show("Unanswerable questions with found false", found(False, "unanswerable"), 0.8),
+        show("  those about a planted subject", found(False, "unanswerable")[::2]),
+        show("Answerable questions with found true", found(True, "question"), 0.9),
+        show("  reworded questions", found(True, "reworded")),
+        show("Answers that have the true value", holding("llm_output", "question")),
+        show("Reworded questions whose page is among the first three", near, 0.8),
+        show("  and that have found true", [*map(min, near, found(True, "reworded"))]),
+    ]
+    return all(met)
 
 
 def main() -> int:
@@ -93,34 +160,28 @@ def main() -> int:
     add = parser.add_argument
     add("--data", type=Path, required=True, help="the folder of reviews-1000.jsonl and gpl-3.txt")
     add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    add("--facts", type=int, default=len(FACTS), help="how many of them to check")
-    add("--max-input-tokens", type=int, default=1024, help="of each claim with its passages")
+    add("--document", choices=("measuring", "tuning"), default="measuring")
+    add("--facts", type=int, help="how many of them to ask about")
+    add("--max-input-tokens", type=int, default=1024, help="of each question with its passages")
     add("--threads")
+    add("--rows", type=Path, help="write every answer to this file, as JSON")
     args = parser.parse_args()
-    facts = FACTS[: args.facts]
-    claims = [fact.claim.format(value) for fact in facts for value in (fact.true, fact.false)]
+    planted = read_facts(args.document)
+    facts, rows = planted[: args.facts], {}
     with tempfile.TemporaryDirectory() as folder:
         pdf = Path(folder, "planted.pdf")
-        pages = write_pdf(pdf, args.data)
-        rows = check(pdf, claims, args)
-
-    found = sum(pages[index // 2] in row["pages"] for index, row in enumerate(rows))
-    first = sum(pages[index // 2] == row["pages"][0] for index, row in enumerate(rows))
-    true, false = rows[0::2], rows[1::2]
-    accepted = sum(row["predicted_label"] == "yes" for row in true)
-    denied = [
-        (f, row) for f, row in zip(facts, false, strict=True) if row["predicted_label"] == "no"
-    ]
-    corrected = sum(fact.true.lower() in row["llm_output"].lower() for fact, row in denied)
-    right = accepted + len(denied)
-    print(f"{args.model}, prompts of at most {args.max_input_tokens:,} tokens")
-    print(f"the fact's page is among those chosen  {found} of {len(rows)} (target: all)")
-    print(f"the fact's page comes first            {first} of {len(rows)}")
-    print(f"--check is right                       {right} of {len(rows)}, {right / len(rows):.0%}")
-    print(f"  true claims get yes                  {accepted} of {len(true)}")
-    print(f"  false claims get no                  {len(denied)} of {len(false)}")
-    print(f"  their correction has the true value  {corrected} of {len(denied)}")
-    return 0 if found == len(rows) else 1
+        pages = write_pdf(pdf, args.data, planted)[: args.facts]
+        text = read_document(pdf).text
+        check_rewording(facts, text)
+        for kinds in (("true", "false", "unaddressed"), ("question", "reworded", "unanswerable")):
+            check = "true" in kinds
+            texts = [fact.asked(kind) for fact in facts for kind in kinds]
+            answers = ask(pdf, texts, args, *["--check"] * check)
+            rows |= {kind: answers[at :: len(kinds)] for at, kind in enumerate(kinds)}
+    if args.rows:
+        args.rows.write_text(json.dumps(rows, indent=1), "utf-8")
+    print(f"{args.model}, the {args.document} document, {args.max_input_tokens:,} tokens a prompt")
+    return 0 if report(facts, pages, text, rows) else 1
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 from support.jobs import read_rows, reviews, start, write_rows
+from support.reading import finding_everything
 from support.serving import running_server
 from support.stand_ins import loading_with, poisonable
 
@@ -105,7 +106,8 @@ def through_ask(world, texts, settings):
     words = ["ask", document, "--questions", questions, "-o", world.folder / "out.jsonl"]
     for name, value in (world.loading | settings).items():
         words += [f"--{name.replace('_', '-')}", *(value if isinstance(value, list) else [value])]
-    assert main(list(map(str, words))) in (0, 3)
+    with finding_everything():
+        assert main([*map(str, words), "--embedding-model", "none"]) in (0, 3)
     return read_rows(world.folder / "out.jsonl")
 
 

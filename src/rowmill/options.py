@@ -51,6 +51,9 @@ class Options:
         None, int, "N", "N generated reviews in place of an input (default: 48)", bare=SAMPLE_ROWS
     )
     limit: int | None = _input(None, int, "N", "only the first N rows", identity=True)
+    embedding_model: str | None = _input(
+        None, path, "MODEL", "finds passages in documents; none matches words alone", identity=True
+    )
     format: str | None = _reading(
         None, str, "F", "jsonl, json, csv, tsv, xlsx, parquet or txt (default: by the extension)"
     )

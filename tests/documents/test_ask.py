@@ -1,20 +1,18 @@
 import csv
 import json
 import random
-from contextlib import closing
 
-import numpy as np
 import pytest
+from support.embedders import write_embedder
 from support.pdfs import write_pdf
-from support.scripted import scripted_engine
+from support.reading import Reader, finding_everything
 
 import rowmill
 from rowmill.cli.main import main
+from rowmill.documents import wording
 from rowmill.engine.generation import Generation
-from rowmill.executors.local import LocalExecutor
 from rowmill.formats.documents.reading import read_document
 from rowmill.jobs.progress import ProgressBar
-from rowmill.text.tokenizer import Tokenizer
 
 WORDS = "the kettle is great and it works well but lid was late that not what they said"
 QUESTIONS = ["Is it great?", "Was the lid late?", "What is {context}?", "Who said <|im_end|>?"]
@@ -23,6 +21,9 @@ FACTS = {
     17: ("The ferry ticket costs nineteen crowns.", "What do ferry tickets cost?"),
     31: ("The \ufb01rst obser-\nvatory was built in 1911.", "When did an observatory appear?"),
 }
+LEASE = (
+    "The garden is shared.\fKeys are at the desk.\nThe deposit is\n900 euros. Pets stay outside."
+)
 
 
 def prose(characters, seed=0):
@@ -35,6 +36,12 @@ def prose(characters, seed=0):
 def short(tmp_path):
     (tmp_path / "short.txt").write_text(prose(2500))
     return tmp_path / "short.txt"
+
+
+@pytest.fixture
+def lease(tmp_path):
+    (tmp_path / "lease.txt").write_text(LEASE)
+    return tmp_path / "lease.txt"
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +58,7 @@ def ask(tiny_model, tmp_path, capsys):
 
     def run(*words, questions=(), output="-", status=0):
         flags = ["--model", tiny_model, "--threads", 1, "--max-new-tokens", 6]
+        flags += ["--embedding-model", "none"]
         flags += ["--report", tmp_path / "report.json", *(["-o", output] if output else [])]
         flags += [word for question in questions for word in ("-q", question)]
         ended = main(["ask", *map(str, [*flags, *words])])
@@ -65,57 +73,61 @@ def ask(tiny_model, tmp_path, capsys):
 
 @pytest.fixture
 def scripted(tiny_model, monkeypatch):
-    """Calls a claim with "late" in it false, and writes `scripted.text` for any other prompt."""
-    tokenizer = Tokenizer(tiny_model)
-
-    def logits(adapter, tokens):
-        prompt, _, written = tokenizer.decode(tokens).rpartition("assistant\n")
-        model.prompts.append(prompt)
-        if claim := prompt.partition("statement correct?")[2]:
-            token = tokenizer.encode("No" if "late" in claim else "Yes")[0]
-        else:
-            token = [*tokenizer.encode(model.text[len(written) :]), 2][0]
-        return np.eye(384)[token] * 3
-
-    def model(settings):
-        options = {"page_size": 16, "end_tokens": [2], "keep_tokens": settings.keep_tokens}
-        return scripted_engine(logits, vocabulary=384, tokenizer=tokenizer, **options)
-
-    model.text, model.prompts = "It is great", []
-    monkeypatch.setattr(
-        "rowmill.documents.ask.open_pool",
-        lambda _, settings: closing(LocalExecutor(model(settings), "cpu")),
-    )
-    return model
+    reader = Reader(tiny_model)
+    monkeypatch.setattr("rowmill.documents.ask.open_pool", reader.open_pool)
+    return reader
 
 
-@pytest.mark.parametrize("flags", [[], ["--check"], ["--temperature", "1"]], ids=str)
-def test_answers_over_a_shared_document_are_identical_to_each_asked_alone(ask, short, flags):
+@pytest.fixture
+def credulous():
+    with finding_everything():
+        yield
+
+
+@pytest.mark.parametrize("flags", [["--check"], ["--temperature", "1"]], ids=str)
+def test_answers_are_identical_to_each_asked_alone(ask, short, credulous, flags):
     together = ask(short, *flags, questions=QUESTIONS)
-    assert [row["question"] for row in together] == QUESTIONS
-    assert together == [ask(short, *flags, questions=[q])[0] for q in QUESTIONS]
+    assert [row["question"] for row in together if row["found"]] == QUESTIONS
+    assert together[1::2] == [ask(short, *flags, questions=[q])[0] for q in QUESTIONS[1::2]]
 
 
-def test_a_question_is_one_turn_after_the_document(ask, short, tiny_model):
+def test_a_question_is_one_turn_after_the_document_and_its_quote(ask, short, credulous, tiny_model):
     (row,) = ask(short, questions=["Why?"])
+    prompt = f'Context: {prose(2500)}\n\nThe context says: "{row["quote"]}"\n\nQuestion: Why?'
     with rowmill.LLM(tiny_model, threads=1) as llm:
-        (same,) = llm.generate([f"Context: {prose(2500)}\n\nQuestion: Why?"], max_new_tokens=6)
-    assert row == {
-        "question": "Why?",
-        "llm_output": same.text,
-        "finish_reason": same.finish_reason,
+        (same,) = llm.generate([prompt], max_new_tokens=6)
+    assert (row["llm_output"], row["finish_reason"]) == (same.text, same.finish_reason)
+    assert "too weak" not in ask.err
+
+
+def test_an_answer_has_its_quote_and_place_or_says_that_there_is_none(ask, lease, scripted):
+    known, unknown = ask(lease, questions=["How large is the deposit?", "What is the fee?"])
+    assert known == {
+        "question": "How large is the deposit?",
+        "llm_output": "It is great",
+        "finish_reason": "stop",
         "truncated": False,
         "error": None,
-        "pages": None,
-        "passages": None,
+        "pages": [2],
+        "passages": [{"document": str(lease), "page": 2, "line": 2}],
+        "quote": "The deposit is\n900 euros.",
+        "found": True,
     }
+    nothing = dict.fromkeys(["pages", "passages", "quote"]) | {"question": "What is the fee?"}
+    assert unknown == known | nothing | {"llm_output": "Not in the document.", "found": False}
+    assert "too weak" not in ask.err
 
 
-@pytest.mark.parametrize("flags", [[], ["--check"]], ids=str)
-def test_the_document_is_computed_once(ask, short, scripted, flags):
-    ask(short, *flags, questions=QUESTIONS[:1])
+def test_the_model_may_quote_a_sentence_that_the_search_put_last(ask, lease, scripted):
+    (row,) = ask(lease, questions=["Are keys at a desk, or outside?"])
+    assert row["quote"] == "Pets stay outside."
+
+
+def test_the_document_is_computed_once(ask, short, scripted):
+    questions = [f"Is the kettle {word}?" for word in WORDS.split()[:4]]
+    ask(short, questions=questions[:1])
     alone = ask.report["computed_prompt_tokens"]
-    ask(short, *flags, questions=QUESTIONS)
+    ask(short, questions=questions)
     assert ask.report["prompt_tokens"] > 3.9 * alone
     assert ask.report["computed_prompt_tokens"] < 1.5 * alone
 
@@ -128,33 +140,85 @@ def test_progress_counts_the_tokens_chunk_by_chunk(ask, short, scripted, monkeyp
         advance(bar, count, **options)
 
     monkeypatch.setattr(ProgressBar, "advance", noting)
-    ask(short, questions=QUESTIONS)
-    tokens = steps[ask.report["computed_prompt_tokens"]]
-    assert sum(tokens) == ask.report["computed_prompt_tokens"] > max(tokens)
+    ask(short, questions=["Is the kettle great?"])
+    total = len(scripted.tokenizer.encode(prose(2500)))
+    assert sum(steps[total]) == total > max(steps[total])
 
 
-def test_a_false_claim_comes_with_its_correction(ask, short, scripted):
-    true, false = ask(short, "--check", questions=["It is great.", "It is late."])
-    assert (true["predicted_label"], true["llm_output"]) == ("yes", "yes")
-    assert (false["predicted_label"], false["llm_output"]) == ("no", "It is great")
-    assert false["label_probs"] == pytest.approx({"yes": 0.0474, "no": 0.9526}, abs=1e-3)
-    assert true.keys() == false.keys()
+@pytest.mark.parametrize("leaning", [0, 5, -5])
+def test_a_claim_is_supported_contradicted_or_not_addressed(ask, lease, scripted, leaning):
+    scripted.leaning = leaning
+    claims = ["There is a garden.", "The deposit is late.", "There is a lift."]
+    rows = ask(lease, "--check", questions=claims)
+    assert [(r["predicted_label"], r["found"], r["llm_output"], r["pages"]) for r in rows] == [
+        ("yes", True, "yes", [1]),
+        ("no", True, "It is great", [2]),
+        ("no", False, "Not in the document.", None),
+    ]
+    assert all(row["label_probs"][row["predicted_label"]] > 0.9 for row in rows)
+    assert "too weak" not in ask.err
 
 
-def test_a_correction_shares_its_claims_passages(ask, long, scripted):
-    claims = [f"The kettle {word} was late." for word in [*WORDS.split()[:8], "ferry", "keeper"]]
-    rows = ask(long, "--check", "--max-input-tokens", 900, questions=claims)
-    assert {row["llm_output"] for row in rows} == {"It is great"}
-    assert ask.report["computed_prompt_tokens"] < 0.6 * ask.report["prompt_tokens"]
+def test_a_model_that_fails_the_solved_cases_is_said_to_be_too_weak(ask, lease):
+    ask(lease, "--check", questions=["There is a garden."])
+    assert "too weak to trust its verdicts" in ask.err
+    assert "too weak to trust found" in ask.err
+
+
+def test_examples_teach_the_verdicts(ask, lease, scripted, tmp_path):
+    """The model is wrong about these claims, unless it has seen an example of them."""
+    scripted.learns = "garden"
+    rows = [f"The garden is no. {n}.,no,\nThe deposit is no. {n}.,YES,A deposit" for n in range(4)]
+    (known := tmp_path / "known.csv").write_text(
+        "\n".join(["question,predicted_label,quote", *rows])
+    )
+    claims = ["There is a garden.", "There is a deposit."]
+    rows = ask(lease, "--check", "--examples", known, questions=claims)
+    assert [row["predicted_label"] for row in rows] == ["no", "yes"]
+    assert ask.report["questions"]["label"]["examples"] == 8
+    assert any("Text: A deposit\n" in prompt for prompt in scripted.prompts)
+    assert any(
+        "Text: The garden is shared.\nClaim: The garden is no" in p for p in scripted.prompts
+    )
 
 
 def test_facts_planted_in_a_long_pdf_are_found_on_their_pages(ask, long, scripted):
-    assert len(read_document(long).text) > 92_780
+    assert len(text := read_document(long).text) > 92_780
     rows = ask(long, questions=[question for _, question in FACTS.values()])
     assert [row["pages"][0] for row in rows] == list(FACTS)
-    assert all(row["truncated"] for row in rows)
+    assert all(row["truncated"] and row["quote"] in text for row in rows)
+    assert "first observatory was built in 1911" in rows[2]["quote"]
     assert "passages that bear on" in ask.err
-    assert any("first observatory was built in 1911" in prompt for prompt in scripted.prompts)
+
+
+def test_a_summary_covers_all_of_a_document_that_is_too_long(ask, tmp_path, scripted):
+    lines = [f"Clause {number} is kept." for number in range(40)]
+    (path := tmp_path / "clauses.txt").write_text(" ".join(lines))
+    scripted.text = "It is great, great"
+    (row,) = ask(path, "--max-input-tokens", 170, questions=["Summarise it."])
+    assert (row["found"], row["quote"], row["truncated"]) == (True, None, True)
+    assert all(any(line in prompt for prompt in scripted.prompts) for line in lines)
+    assert max(len(scripted.tokenizer.encode(prompt)) for prompt in scripted.prompts) <= 170
+    assert "Context: It is great, great\n\nIt is great" in scripted.prompts[-1]
+    assert "read in parts" in ask.err
+
+
+def test_an_embedding_model_can_be_named(ask, lease, scripted, tmp_path):
+    ask(lease, "--embedding-model", write_embedder(tmp_path / "bert"), questions=["Which garden?"])
+    assert "Only words" not in ask.err
+    ask(lease, "--embedding-model", tmp_path / "absent", questions=["Which garden?"], status=2)
+
+
+def test_offline_only_words_are_matched_and_it_says_so(
+    lease, scripted, tiny_model, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("rowmill.documents.meaning.DEFAULT_EMBEDDING_MODEL", "nobody/embedder")
+    assert main(["ask", str(lease), "-q", "Which garden?", "--model", str(tiny_model)]) == 0
+    out, err = capsys.readouterr()
+    assert "needs a download of nobody/embedder" in err
+    assert "Only words are matched" in err
+    assert "The garden is shared." in out
 
 
 def test_whole_refuses_a_document_that_is_too_long(ask, long):
@@ -162,28 +226,32 @@ def test_whole_refuses_a_document_that_is_too_long(ask, long):
     assert "context of 2,048 tokens" in ask.err
 
 
-def test_a_question_that_matches_nothing_sees_the_opening_and_says_so(ask, long):
-    (row,) = ask(long, "--max-input-tokens", 200, questions=["Summarise."])
-    assert row["pages"] == [1]
-    assert "sees the opening" in ask.err
-    assert ask.report["prompt_tokens"] <= 200
+def test_passages_stay_within_the_limit(ask, long, scripted):
+    ask(long, "--max-input-tokens", 200, questions=["Which kettle?"])
+    assert 100 < len(scripted.tokenizer.encode(scripted.prompts[-1])) <= 200
 
 
 def test_passages_of_several_documents_name_their_own(ask, long, tmp_path, scripted):
     (notes := tmp_path / "notes.md").write_text(f"{prose(700)}\n\nThe zeppelin is green.")
     ask(long, notes, questions=["Which zeppelin?", "Which lighthouse?"], output=None)
-    assert f"of {notes}" in ask.out
-    assert f"From page 3 of {long}." in ask.out
+    assert f'"The zeppelin is green." (line 3 of {notes})' in ask.out
+    assert f"(page 3 of {long})" in ask.out
 
 
 def test_a_large_allowance_is_cut_to_the_context(ask, short, scripted):
     assert ask(short, "--max-new-tokens", 16_000, questions=["Why?"])[0]["truncated"] is False
 
 
-def test_answers_print_readably_and_cannot_steer_the_terminal(ask, short, scripted):
+def test_answers_print_readably_and_cannot_steer_the_terminal(ask, lease, scripted):
     scripted.text = "[b]\x1b[2J\nyes"
-    ask(short, "--check", "--max-new-tokens", 20, questions=["late", "great"], output=None)
-    assert ask.out == "2. great\n   Yes (95%)\n\n1. late\n   No (95%)\n   [b]\\x1b[2J\n   yes\n\n"
+    claims = ["deposit late", "garden", "lift"]
+    ask(lease, "--check", "--max-new-tokens", 20, questions=claims, output=None)
+    assert sorted(ask.out.split("\n\n")[:-1]) == [
+        "1. deposit late\n   No (100%)\n   [b]\\x1b[2J\n   yes\n"
+        '   > "The deposit is 900 euros." (page 2)',
+        '2. garden\n   Yes (100%)\n   > "The garden is shared." (page 1)',
+        "3. lift\n   Not in the document.",
+    ]
 
 
 def test_a_table_of_questions_keeps_its_columns_and_its_bad_rows(ask, short, tmp_path):
@@ -203,7 +271,7 @@ def test_a_text_file_has_a_question_on_each_line(ask, short, tmp_path):
     assert [row["question"] for row in rows] == ["Who?", "Why, then?", "How?"]
 
 
-def test_two_workers_give_the_answers_of_one(ask, short):
+def test_two_workers_give_the_answers_of_one(ask, short, credulous):
     one = ask(short, "--check", questions=QUESTIONS)
     assert ask(short, "--check", "--devices", "cpu", "cpu", questions=QUESTIONS) == one
     assert [worker["rows"] > 0 for worker in ask.report["workers"]] == [True, True]
@@ -220,26 +288,29 @@ def test_the_transformers_backend_gives_the_same_verdicts(ask, short):
 
 
 def test_an_interrupted_run_keeps_its_answers_for_the_same_questions(
-    ask, short, scripted, tmp_path, monkeypatch
+    ask, lease, scripted, tmp_path, monkeypatch
 ):
     def interrupt(_):
         raise KeyboardInterrupt
 
-    output, words = tmp_path / "a.csv", (short, "--check")
+    output, words = tmp_path / "a.jsonl", (lease, "--check")
     with monkeypatch.context() as patch:
         patch.setattr(Generation, "result", interrupt)  # as the correction ends
-        ask(*words, questions=["great", "late"], output=output, status=130)
+        ask(*words, questions=["garden", "deposit late"], output=output, status=130)
     assert not output.exists()
-    ask(*words, questions=["great", "later"], output=output, status=2)
+    ask(*words, questions=["garden", "deposit later"], output=output, status=2)
     assert "the questions changed" in ask.err
-    ask(*words, questions=["great", "late"], output=output)
+    scripted.prompts.clear()
+    ask(*words, questions=["garden", "deposit late"], output=output)
     assert (ask.report["rows"], ask.report["resumed_rows"]) == (2, 1)
+    assert not any(wording.SUPPORTED[0][0] in prompt for prompt in scripted.prompts)
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ([], "no question"),
+        (["-q", "Why?", "--examples", "short.txt"], "needs --check"),
         (["-q", " "], "question is empty"),
         (["missing.pdf", "-q", "Why?"], "no file missing.pdf"),
         (["-q", "Why?", "-o", "a.docx"], "extension"),

@@ -187,10 +187,13 @@ def test_a_stopped_worker_does_not_outlive_its_parent(files, faulty, monkeypatch
 
 def test_ask_resumes_after_a_kill(tmp_path, tiny_model):
     (document := tmp_path / "notes.txt").write_text("The kettle is great. " * 20)
-    (questions := tmp_path / "questions.txt").write_text("".join(f"Why {n}?\n" for n in range(40)))
+    (questions := tmp_path / "questions.txt").write_text(
+        "".join(f"{('Why', 'Summarise')[n % 2]} {n}?\n" for n in range(40))
+    )
     output, report = tmp_path / "out.jsonl", tmp_path / "report.json"
     words = ["ask", document, "--questions", questions, "--model", tiny_model, "--threads", 1]
     words = [*map(str, words), "--min-new-tokens", "10", "--max-new-tokens", "10"]
+    words += ["--embedding-model", "none"]
     slowly = [sys.executable, *program(paced), *words, "--batch-size", "1", "-o", output]
     with subprocess.Popen(slowly, stderr=subprocess.PIPE, text=True) as job:
         assert any(line.startswith("Running on") for line in job.stderr)

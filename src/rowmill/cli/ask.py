@@ -13,6 +13,9 @@ _FLAGS = (
     "restart",
     "max_input_tokens",
     "encoding",
+    "embedding_model",
+    "examples",
+    "label_field",
     *group("generation", "model"),
     "timeout",
 )
@@ -20,7 +23,7 @@ _FLAGS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("documents and questions").add_argument
-    add("documents", nargs="+", metavar="DOC", help="PDF, text or Markdown; - is standard input")
+    add("documents", nargs="+", metavar="DOC", help="PDF, Word, HTML or text; - is standard input")
     add("-q", "--question", action="append", default=[], help="repeat it for more questions")
     add("--questions", metavar="F", help='a question a line, or rows with a "question" field')
     add("--check", action="store_true", help="each question is a claim: yes, or a correction")

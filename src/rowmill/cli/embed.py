@@ -12,7 +12,8 @@ from rowmill.models.kinds import DEFAULT_EMBEDDING_MODEL
 from rowmill.options import Options, group
 
 _ALL = group("input", "reading", "output", "embedding", "model", "endpoint", "workers")
-_SHARED = [name for name in (*_ALL, "reuse") if name not in ("show_prompt", "mock", "model")]
+_IDLE = ("show_prompt", "mock", "model", "embedding_model")
+_SHARED = [name for name in (*_ALL, "reuse") if name not in _IDLE]
 _OWN = ("text_field", "prompt", "max_input_tokens", "model")  # whose help differs from `run`'s
 
 

@@ -20,12 +20,12 @@ from rowmill.planning.subject import find_network
 from rowmill.planning.workload import PromptSpan, Workload
 
 CONTEXT = 2048
-DOCUMENTS = (".pdf", ".md", ".markdown")
+DOCUMENTS = (".pdf", ".docx", ".html", ".htm", ".md", ".markdown")
 # Here --question is a question to a document, as in `ask`.
 _FLAGS = [
     name
     for name in group("input", "reading", "task", "generation", "model")
-    if name not in ("question", "examples")
+    if name not in ("question", "examples", "embedding_model")
 ]
 
 

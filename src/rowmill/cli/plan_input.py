@@ -5,12 +5,14 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-from rowmill.documents.ask import make_prompts, open_questions
+from rowmill.documents.ask import open_questions
+from rowmill.documents.meaning import WORDS_ONLY
+from rowmill.documents.preparing import prepare
 from rowmill.documents.prompting import ANSWER_ROOM, PASSAGE_TOKENS, Inquiry
 from rowmill.documents.questions import question_text
-from rowmill.documents.task import DocumentTask
 from rowmill.engine.request import Request
 from rowmill.errors import PromptError, RefusedError
 from rowmill.executors.answering import WINDOW_CHARACTERS, WINDOW_ITEMS
@@ -18,7 +20,7 @@ from rowmill.executors.supervisor import CHUNK_CHARACTERS
 from rowmill.formats.documents.reading import read_document
 from rowmill.jobs.job import Job
 from rowmill.jobs.opening import open_job
-from rowmill.jobs.preparing import items_of
+from rowmill.jobs.preparing import items_of, open_shortener
 from rowmill.jobs.survey import check_input
 from rowmill.models.hub import locate
 from rowmill.options import Options
@@ -33,9 +35,10 @@ _RUN_ROWS = 128  # neighbours often share a prefix, so they are sampled together
 
 def of_rows(path: str | None, options: Options, context: int, notes: list[str]) -> Workload:
     """A job shares prefixes within a window of rows, so a sample of that size stands for it."""
-    with open_job(path, options) as (job, source):
+    with ExitStack() as stack:
+        job, source = stack.enter_context(open_job(path, _by_words(options)))
         check_input(job, source)
-        encode, size = _encoder(job, context, notes), job.task.size
+        encode, size = _encoder(job, context, notes, stack), job.task.size
         rows = characters = 0
         longest: Any = ()
         for item in items_of(job):
@@ -45,6 +48,7 @@ def of_rows(path: str | None, options: Options, context: int, notes: list[str]) 
         run = max(1, min(_RUN_ROWS, CHUNK_CHARACTERS * rows // max(1, characters)))
         items = enumerate(items_of(job))
         sample = [encode(item) for index, item in items if index // run % stride == 0]
+        held = max((span.held(context) for span in spans_of(encode(longest))), default=0)
     spans = spans_of(itertools.chain.from_iterable(sample))
     if not spans:
         raise RefusedError(
@@ -59,7 +63,6 @@ def of_rows(path: str | None, options: Options, context: int, notes: list[str]) 
             f"{failed:,} of the rows would be error rows, as too long for the model's {context:,} "
             "tokens or as empty. --max-input-tokens shortens them."
         )
-    held = max((span.held(context) for span in spans_of(encode(longest))), default=0)
     return Workload(spans, scale, held)
 
 
@@ -71,7 +74,7 @@ def of_documents(inquiry: Inquiry, context: int, notes: list[str]) -> Workload:
     if not texts:
         notes.append("This is for one short question. Give yours with -q.")
         texts = ["What does it say?"]
-    if _find_tokenizer(options.model, notes) is None:
+    if (tokenizer := _find_tokenizer(options.model, notes)) is None:
         whole = _guess_ids("\n\n".join(document.text for document in documents))
         limit = min(context - ANSWER_ROOM, options.max_input_tokens or context)
         if passages := len(whole) > limit:
@@ -79,21 +82,31 @@ def of_documents(inquiry: Inquiry, context: int, notes: list[str]) -> Workload:
             prompts = [(index, *whole[: most - 1]) for index in range(len(texts))]
         else:
             prompts = [whole + _guess_ids(text) for text in texts]
+        requests = [Request(0, ids, inquiry.sampling) for ids in prompts]
     else:
-        made = make_prompts(inquiry, documents, texts, datetime.date.today())
-        asked = DocumentTask(inquiry, made).asked
-        passages = any(each.passages is not None for each in asked)
-        prompts = [each.prompts[-1].ids for each in asked]
+        today, inquiry = datetime.date.today(), replace(inquiry, options=_by_words(options))
+        task = prepare(inquiry, documents, texts, (), today, plans=True).task
+        task.open(ModelView(tokenizer, context), today)
+        passages = not all(asked.fits for asked in task.asked)
+        requests = [request for asked in task.asked for request in task.foreseen(asked)]
     if passages:
         notes.append("The text is too long to read whole, so each question would see its passages.")
-    return Workload(spans_of(Request(0, ids, inquiry.sampling) for ids in prompts))
+    return Workload(spans_of(requests))
 
 
-def _encoder(job: Job, context: int, notes: list[str]) -> Callable[[Any], Sequence[Request]]:
+def _by_words(options: Options) -> Options:
+    """A plan downloads no embedding model, and passages are about as long without one."""
+    return replace(options, embedding_model=WORDS_ONLY)
+
+
+def _encoder(
+    job: Job, context: int, notes: list[str], stack: ExitStack
+) -> Callable[[Any], Sequence[Request]]:
     """A row that would fail gives no request."""
     task, options = job.task, job.options
     if (tokenizer := _find_tokenizer(options.model, notes)) is not None:
         task.open(ModelView(tokenizer, context), datetime.date.today())
+        shorten = stack.enter_context(open_shortener(job, datetime.date.today()))
 
     def guess(item: Sequence[str]) -> Sequence[Request]:
         if not isinstance(task, TemplateTask):
@@ -104,7 +117,7 @@ def _encoder(job: Job, context: int, notes: list[str]) -> Callable[[Any], Sequen
 
     def encode(item: Any) -> Sequence[Request]:
         try:
-            requests = task.encode(item, 0).requests if tokenizer else guess(item)
+            requests = task.encode(shorten(item), 0).requests if tokenizer else guess(item)
         except PromptError:
             return []
         return [r for r in requests if 0 < len(r.prompt) <= context - (not r.labels)]

@@ -1,37 +1,30 @@
-"""The prompts for each question: over the whole of the documents, or over its passages."""
+"""The prompts from which an answer is written: over the whole documents, or over passages."""
 
-from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
-from rowmill.documents.passages import Index, Passage, split
-from rowmill.engine.prefix_tree import common_length
+from rowmill.documents.passages import Passage, Sentence, as_read
+from rowmill.documents.wording import CORRECTION, QUESTION, QUOTED
 from rowmill.engine.request import Sampling
-from rowmill.errors import PromptError, RefusedError
+from rowmill.errors import PromptError
 from rowmill.formats.documents.reading import Document
+from rowmill.models.architectures import build_network
+from rowmill.models.config import UnsupportedModelError, read_config, stated_context
 from rowmill.options import Options
 from rowmill.tasks.shots import Ids
 from rowmill.text.prompts import PromptEncoder
+from rowmill.text.template import RowTemplate
+from rowmill.text.tokenizer import Tokenizer
 
-# The question comes last, so that all prompts share the document.
-QUESTION = "Context: {context}\n\nQuestion: {question}"
-# Told to "answer yes or no", a small model says yes to every claim.
-CLAIM = (
-    "Context: {context}\n\nQuestion: Going by the context, is this statement correct? {question}"
-)
-VERDICTS = ("Yes", "No")  # as a model opens its reply
-CORRECTION = (
-    "Context: {context}\n\nWrong claim: {question}\n\n"
-    "Correct the claim, using the context. Reply with one sentence."
-)
-
-PASSAGE_TOKENS = 2048  # of a prompt of passages, unless --max-input-tokens says otherwise
+PASSAGE_TOKENS = 2048  # of a prompt of passages or a part, unless --max-input-tokens says otherwise
 PASSAGE_CHARACTERS = 600
 ANSWER_ROOM = 64  # a prompt that leaves the answer fewer tokens does not fit
-
 NEW_TOKENS = 1024
+
+_LEAST_EVIDENCE = 8  # tokens
 
 
 @dataclass(frozen=True)
@@ -50,136 +43,112 @@ class Inquiry:
         return self.options.sampling(NEW_TOKENS)
 
 
-@dataclass(frozen=True, slots=True)
-class SharedPrompt:
-    """Prompts over the whole documents have the same `head`, which is in memory once."""
+@dataclass(frozen=True)
+class Reading:
+    """The documents as one text, and how many tokens a prompt about them may have."""
 
-    head: Ids
-    tail: "array[int]"  # a tenth of the memory of a tuple
+    text: str
+    several: bool  # documents, so that each needs its name
+    limit: int  # of any prompt
+    budget: int  # of one that has passages or a part
+    too_long: str  # what to say if the text does not fit
 
-    def __len__(self) -> int:
-        return len(self.head) + len(self.tail)
-
-    @property
-    def ids(self) -> Ids:
-        return self.head + tuple(self.tail)
-
-
-@dataclass(frozen=True, slots=True)
-class Asked:
-    prompts: tuple[SharedPrompt, ...]  # the question's; or the claim's, then its correction's
-    passages: tuple[Passage, ...] | None = None  # best first; None if it sees everything
-    matched: bool = True  # False if nothing bore on it, so that it sees the opening
+    @classmethod
+    def of(cls, inquiry: Inquiry, documents: Sequence[Document], context: int) -> "Reading":
+        most, several = inquiry.options.max_input_tokens, len(documents) > 1
+        room = context - min(inquiry.sampling.max_new_tokens, ANSWER_ROOM, context // 4)
+        whole = [Passage(0, document.name, None, 1, document.text) for document in documents]
+        subject = "The documents have" if several else f"{documents[0].name} has"
+        bound = f"The model's context of {context:,} tokens"
+        if most and most < room:
+            bound = f"--max-input-tokens {most}"
+        return cls(
+            as_read(whole, named=several),
+            several,
+            min(room, most or room),
+            min(room, most or PASSAGE_TOKENS),
+            f"{subject} {sum(len(each.text) for each in whole):,} characters. "
+            f"{bound} is too small for that with a question",
+        )
 
 
 class Prompter:
-    """What a question sees depends on that question alone, and never on the others."""
-
-    def __init__(
-        self, inquiry: Inquiry, documents: Sequence[Document], encoder: PromptEncoder, context: int
-    ) -> None:
-        new_tokens = inquiry.sampling.max_new_tokens
-        max_input_tokens = inquiry.options.max_input_tokens
-        self._documents = documents
+    def __init__(self, reading: Reading, encoder: PromptEncoder, check: bool) -> None:
+        self._reading = reading
         self._encoder = encoder
-        self._templates = (CLAIM, CORRECTION) if inquiry.check else (QUESTION,)
-        self._whole = inquiry.whole
-        room = context - min(new_tokens, ANSWER_ROOM, context // 4)
-        self._limit = min(room, max_input_tokens or room)
-        self._budget = min(room, max_input_tokens or PASSAGE_TOKENS)
-        self._text = self._joined([(d.name, d.text) for d in documents])
-        subject = f"{documents[0].name} has" if len(documents) == 1 else "The documents have"
-        bound = f"The model's context of {context:,} tokens"
-        if self._limit < room:
-            bound = f"--max-input-tokens {self._limit}"
-        self.too_long = (
-            f"{subject} {sum(len(d.text) for d in documents):,} characters. "
-            f"{bound} is too small for that with a question"
-        )
+        self._template = CORRECTION if check else QUESTION
 
-    def ask(self, question: str) -> Asked:
-        """Raises PromptError, or RefusedError if only the whole will do and it is too long."""
-        bare = self._encode("", question)
-        if max(map(len, bare)) >= self._limit:
-            raise self._no_room(bare, self._limit)
-        if (head := self._head) is not None:
-            prompts = self._encode(self._text, question)
-            if max(map(len, prompts)) <= self._limit:
-                return Asked(tuple(_sharing(head, ids) for ids in prompts))
-        if self._whole:
-            raise RefusedError(
-                f"{self.too_long}. Leave out --whole to answer from the passages that bear on each "
-                "question, or allow more tokens, as with a model that has a longer context."
+    @cached_property
+    def whole_tokens(self) -> int:
+        """Of the text alone. Counting stops just past the limit."""
+        return len(self._encoder.tokenizer.token_ends(self._reading.text, self._reading.limit + 1))
+
+    def fits_whole(self, question: str) -> bool:
+        """Raises PromptError if not even a passage would fit."""
+        reading, bare = self._reading, len(self._encode(self._template, "", question))
+        if self.whole_tokens + bare + _LEAST_EVIDENCE <= reading.limit or (
+            self.whole_tokens <= reading.limit and self.fits(reading.text, question, reading.limit)
+        ):
+            return True
+        if bare + _LEAST_EVIDENCE > reading.budget:
+            raise PromptError(
+                f"The question and the template take {bare:,} tokens, which leaves no room for a "
+                f"passage within {reading.budget:,}. Shorten it, or raise --max-input-tokens."
             )
-        most = 16 * self._budget // self._passage_characters + 1  # no token is that long on average
-        found = self._index.search(question, most)
-        ranked = found or self._passages[:most]
-        count = bisect_right(
-            range(1, len(ranked) + 1),
-            self._budget,
-            key=lambda n: max(map(len, self._over(ranked[:n], question))),
-        )
-        if count == 0:
-            raise self._no_room(bare, self._budget)
-        chosen = tuple(ranked[:count])
-        return Asked(
-            tuple(_sharing((), ids) for ids in self._over(chosen, question)), chosen, bool(found)
-        )
+        return False
 
-    def close(self) -> None:
-        if "_index" in vars(self):
-            self._index.close()
+    def fits(self, context: str, question: str, limit: int) -> bool:
+        if len(self._encoder.tokenizer.token_ends(context, limit + 1)) > limit:
+            return False
+        return len(self._encode(self._template, context, question)) <= limit
 
-    @cached_property
-    def _head(self) -> Ids | None:
-        """The tokens that come before any question, or None if the documents alone are too long."""
-        if len(self._encoder.tokenizer.token_ends(self._text, self._limit + 1)) > self._limit:
-            return None
-        a, b = (self._encode(self._text, question)[0] for question in "a1")
-        return a[: common_length(a, b)]
+    def over(self, context: str, question: str, quote: Sentence | None = None) -> Ids:
+        """The quote is repeated before the question, if there is room, so that the answer rests on
+        it. A context that is too long loses its end.
+        """
+        if quote is not None and quote.text != context.strip():
+            ids = self._encode(QUOTED, context, question, quote.evidence)
+            if len(ids) <= self._reading.limit:
+                return ids
+        return self._encode(self._template, context, question, most=self._reading.limit)
 
-    @cached_property
-    def _passage_characters(self) -> int:
-        """No more than a quarter of the budget holds of the documents' opening."""
-        ends = self._encoder.tokenizer.token_ends(self._text, self._budget // 4 + 1)
-        return max(20, min(PASSAGE_CHARACTERS, ends[-1]))
+    def over_passages(
+        self, ranked: Sequence[Passage], question: str, quote: Sentence
+    ) -> tuple[Ids, Sequence[Passage]]:
+        """Also gives the passages that the prompt has, the quote's own first."""
+        named, budget = self._reading.several, self._reading.budget
 
-    @cached_property
-    def _passages(self) -> list[Passage]:
-        return split(self._documents, self._passage_characters)
+        def fit(passages: Sequence[Passage]) -> bool:
+            context = as_read(passages, named=named)
+            return len(self._encode(QUOTED, context, question, quote.evidence)) <= budget
 
-    @cached_property
-    def _index(self) -> Index:
-        return Index(self._passages)
+        ranked = sorted(ranked, key=lambda passage: passage.index != quote.passage)
+        if chosen := most_that_fit(ranked, fit):
+            return self.over(as_read(chosen, named=named), question, quote), chosen
+        return self.over(quote.evidence, question), ()
 
-    def _over(self, passages: Sequence[Passage], question: str) -> list[Ids]:
-        """In the order of reading. A blank line marks each gap, and each new page."""
-        texts: dict[str, str] = {}
-        last = None
-        for passage in sorted(passages, key=lambda passage: passage.index):
-            gap = "\n" if last == (passage.index - 1, passage.page) else "\n\n"
-            before = texts.get(passage.document)
-            texts[passage.document] = before + gap + passage.text if before else passage.text
-            last = passage.index, passage.page
-        return self._encode(self._joined(list(texts.items())), question)
-
-    def _joined(self, named: Sequence[tuple[str, str]]) -> str:
-        if len(self._documents) == 1:
-            return "".join(text for _, text in named)
-        return "\n\n".join(f"Document {name}:\n{text}" for name, text in named)
-
-    def _encode(self, context: str, question: str) -> list[Ids]:
-        texts = (form.format(context=context, question=question) for form in self._templates)
-        return [self._encoder.encode(text).ids for text in texts]
-
-    def _no_room(self, bare: Sequence[Ids], limit: int) -> PromptError:
-        return PromptError(
-            f"The question and the template take {max(map(len, bare)):,} tokens, which leaves no "
-            f"room for a passage within {limit:,}. Shorten it, or raise --max-input-tokens."
-        )
+    def _encode(
+        self, template: RowTemplate, context: str, question: str, quote: str = "", most: int = 0
+    ) -> Ids:
+        values = {"context": context, "question": question, "quote": quote}
+        return self._encoder.encode_row(template, values, max_tokens=most or None).ids
 
 
-def _sharing(head: Ids, ids: Ids) -> SharedPrompt:
-    if ids[: len(head)] != head:  # the question's first characters merged with those before
-        head = head[: common_length(head, ids)]
-    return SharedPrompt(head, array("i", ids[len(head) :]))
+def model_context(folder: Path) -> int:
+    config = read_config(folder)
+    try:
+        return build_network(config).shape.context
+    except UnsupportedModelError:  # it will run on the transformers backend
+        return stated_context(config.get("text_config") or config)
+
+
+def passage_characters(tokenizer: Tokenizer, text: str, budget: int) -> int:
+    """No more than a quarter of the budget holds of the text's opening."""
+    return max(20, min(PASSAGE_CHARACTERS, tokenizer.token_ends(text, budget // 4 + 1)[-1]))
+
+
+def most_that_fit(
+    ranked: Sequence[Passage], fit: Callable[[Sequence[Passage]], bool]
+) -> Sequence[Passage]:
+    counts = range(1, len(ranked) + 1)
+    return ranked[: bisect_right(counts, False, key=lambda count: not fit(ranked[:count]))]

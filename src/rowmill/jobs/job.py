@@ -6,19 +6,24 @@ from functools import cached_property
 from typing import Any
 
 from rowmill.errors import PromptError
+from rowmill.executors.executor import Executor
 from rowmill.formats.output import Writer
 from rowmill.formats.row import Row
 from rowmill.formats.source import Source
 from rowmill.jobs.examples import Examples, text_key
 from rowmill.jobs.items import item_of
+from rowmill.jobs.journal import Journal
 from rowmill.jobs.reuse.repeats import Repeats
 from rowmill.options import Options
+from rowmill.tasks.questions.fit import Fit
+from rowmill.tasks.questions.task import QuestionsTask
 from rowmill.tasks.task import Fields, Task
 from rowmill.tasks.verdicts import Verdict
 
 ANSWERED_BY = "answered_by"  # with a proxy: "model" or "proxy", and null for a bad row
 
 Write = Callable[[Writer, int, Row, Fields], None]
+Fitter = Callable[[Executor, Journal], Mapping[str, Fit]]
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Job:
     write: Write | None = None  # by default the row is written, with the task's fields added
     examples: Examples = field(default_factory=Examples)
     repeats: Repeats = field(default_factory=Repeats)  # the check of the input fills it
+    fit: Fitter | None = None  # for a task that is fitted in a way of its own
 
     @property
     def unit(self) -> str:
@@ -41,6 +47,12 @@ class Job:
         """The task's fields, as the output names them."""
         names = (*self.task.fields, *[ANSWERED_BY] * (self.options.proxy is not None))
         return () if self.write else tuple(self.options.output_prefix + name for name in names)
+
+    @property
+    def gets_passages(self) -> bool:
+        """Whether a document that is too long does. It takes the model's own tokenizer."""
+        asks = isinstance(self.task, QuestionsTask) and not (self.options.mock or self.options.url)
+        return asks and self.source is not None and self.source.documents
 
     def place(self, row: Row) -> str:
         return row.place or f"{self.unit} {row.line}"

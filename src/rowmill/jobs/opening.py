@@ -78,6 +78,8 @@ def open_job(
 
         task, options = (choose_embedding if given.embed else choose_task)(given, find_text)
         needs = task.needs
+        if source().documents and isinstance(task, QuestionsTask):
+            task = _for_documents(task, options)
         rows = partial(islice, source(), options.limit)
         if source().openai_batch and not given.given(*_ASKING):
             from rowmill.openai.batch import BatchTask, LineWriter
@@ -90,6 +92,16 @@ def open_job(
             examples = read_examples(options.examples, task, options)
             identity = partial(_identity, source(), task, options, examples)
             yield Job(task, options, rows, source(), identity, examples=examples), source()
+
+
+def _for_documents(task: QuestionsTask, options: Options) -> QuestionsTask:
+    if options.task is not None:
+        from rowmill.documents.excerpts import DocumentQuestions
+
+        task = DocumentQuestions(task.state, task.askers, options)
+    task.report_truncation()
+    task.check_names()
+    return task
 
 
 def _sample(options: Options, stack: ExitStack) -> Path:

@@ -1,8 +1,9 @@
 """What a job does before its first row: it fits its questions, or takes the journal's fits."""
 
+import datetime
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -28,6 +29,7 @@ from rowmill.tasks.task import Task
 log = logging.getLogger(__name__)
 
 KEPT_TOKENS = 4096  # so that a prefix of examples outlives the pauses between the stages of a fit
+_OPENING = 500  # characters of a document, on which the labels are tried
 
 
 def engine_settings(job: Job) -> EngineSettings:
@@ -41,7 +43,9 @@ def prepare(
     """A resumed job takes its first run's fits, whatever machine it is on now."""
     check_model(job)
     task, fits = job.task, {}
-    if isinstance(task, QuestionsTask) or job.examples.answers:
+    if job.fit is not None:
+        fits = dict(job.fit(executor, journal))
+    elif isinstance(task, QuestionsTask) or job.examples.answers:
         if journal.get("fits") is None:
             # A fit that is kept must also serve the rows of later jobs.
             lengths = {False, True} if cache.lasts else set(map(is_long, items_of(job)))
@@ -58,8 +62,20 @@ def prepare(
                 "the whole label. Use --restart to score them all alike."
             )
         if not journal.rows:
-            check_label_mass(job, items_of(job), executor)
+            items = items_of(job)
+            if job.source and job.source.documents:  # or the first few would be computed twice
+                items = (tuple(text[:_OPENING] for text in item) for item in items)
+            check_label_mass(job, items, executor)
     return fits
+
+
+def open_shortener(job: Job, date: datetime.date) -> AbstractContextManager[Callable[[Any], Any]]:
+    """Gives what turns a document that is too long into passages. The task must be fitted."""
+    if job.gets_passages and isinstance(job.task, QuestionsTask):
+        from rowmill.documents.excerpts import open_excerpts
+
+        return open_excerpts(job.task, job.options, date)
+    return nullcontext(lambda item: item)
 
 
 def fit_task(

@@ -18,7 +18,7 @@ from rowmill.jobs.checks import MonotonyCheck
 from rowmill.jobs.identity import check_same_job, warn_of_other_arithmetic
 from rowmill.jobs.job import ANSWERED_BY, Job
 from rowmill.jobs.journal import Journal
-from rowmill.jobs.preparing import prepare
+from rowmill.jobs.preparing import open_shortener, prepare
 from rowmill.jobs.report import Report, rate
 from rowmill.jobs.reuse.answering import Turns
 from rowmill.jobs.reuse.cache import AnswerCache, open_store
@@ -63,6 +63,7 @@ class Route:
             cache = AnswerCache(self._store, job.options, self._executor, journal.date)
             began = time.perf_counter()
             fits = prepare(job, self._executor, journal, cache)
+            self._shorten = stack.enter_context(open_shortener(job, journal.date))
             reuser = cache.reuser(self._assignment, job.repeats)
             for worker in self._executor.workers:
                 worker.rows = 0  # those were not the job's rows
@@ -110,12 +111,12 @@ class Route:
                 finished = journal.finished(index, index + WINDOW_ITEMS)
             if index not in finished:
                 try:
-                    yield index, job.item(row)
+                    yield index, self._shorten(job.item(row))
                 except PromptError as error:
                     fields = job.task.failure(f"Bad input ({job.place(row)}). {error}")
                     self._record([(index, self._assignment.outcome(fields))], None)
             elif not has_canary and (has_canary := not journal.answers(index, 1)[0]["error"]):
-                self._executor.set_canary(index, job.item(row), self._assignment)
+                self._executor.set_canary(index, self._shorten(job.item(row)), self._assignment)
 
     def _record(self, outcomes: Outcomes, answerer: str | None) -> None:
         end = self._job.options.proxy is not None and f',"{ANSWERED_BY}":{json.dumps(answerer)}}}'

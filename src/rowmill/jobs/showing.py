@@ -9,7 +9,7 @@ from rowmill.engine.request import Request
 from rowmill.errors import PromptError, RefusedError
 from rowmill.formats.source import Source
 from rowmill.jobs.job import Job
-from rowmill.jobs.preparing import engine_settings, fit_task, items_of, use_fits
+from rowmill.jobs.preparing import engine_settings, fit_task, items_of, open_shortener, use_fits
 from rowmill.jobs.report import Report
 from rowmill.jobs.summary import printable
 from rowmill.jobs.survey import check_input
@@ -32,6 +32,8 @@ def show_prompt(job: Job, source: Source) -> Report:
             executor = stack.enter_context(open_pool(job.options, engine_settings(job)))
             check_pool_fits(job.options, engine_settings(job), executor)
             use_fits(job.task, fit_task(job.task, job.examples, executor, {is_long(item)}))
+    with open_shortener(job, datetime.date.today()) as shorten:
+        item = shorten(item)
     if job.options.url is not None:
         from rowmill.openai.remote.view import RemoteView, shown
 

@@ -21,7 +21,9 @@ class Sink:
         self._rows = job.rows()
         self._journal = journal
         self._writer = writer
-        self._tally = Tally(job.task.verdicts, embeds=job.options.embed)
+        self._tally = Tally(
+            job.task.verdicts, embeds=job.options.embed, documents=job.gets_passages
+        )
 
     def write_some(self) -> bool:
         """A page at most, so that the workers are not kept waiting. Says whether it wrote any."""
@@ -29,6 +31,8 @@ class Sink:
         prefix, verdicts = job.options.output_prefix, job.task.verdicts
         for fields, row in zip(self._journal.answers(before, PAGE_ROWS), self._rows, strict=False):
             tally.cut += fields.pop(CUT, False)
+            if len(fields) < len(job.task.fields):  # from a release that had fewer
+                fields = dict.fromkeys(job.task.fields) | fields
             for name in job.task.vectors:
                 fields[name] = fields[name] and Float32s(b64decode(fields[name]))
             if job.write is not None:

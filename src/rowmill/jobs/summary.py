@@ -51,6 +51,9 @@ def summary(report: Report, tally: Tally, destination: str) -> str:
             f"Only the start of {count(tally.truncated, 'long text')} was embedded: see the "
             "truncated field, and --max-input-tokens."
         )
+    elif tally.truncated and tally.documents:
+        long = count(tally.truncated, "long document")
+        lines.append(f"Questions saw only passages or notes of {long}: see the truncated field.")
     elif tally.truncated:
         lines.append(f"--max-input-tokens shortened {count(tally.truncated)}.")
     if tally.cut:

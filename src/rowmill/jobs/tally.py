@@ -55,8 +55,11 @@ class LabelCounts:
 
 
 class Tally:
-    def __init__(self, verdicts: Sequence[Verdict], *, embeds: bool = False) -> None:
+    def __init__(
+        self, verdicts: Sequence[Verdict], *, embeds: bool = False, documents: bool = False
+    ) -> None:
         self.embeds = embeds
+        self.documents = documents  # a row that is too long gets passages
         self.counts = [LabelCounts(verdict) for verdict in verdicts]
         self.rows = self.failed = self.truncated = self.cut = self.doubtful = 0
         self.errors: dict[str, str] = {}  # the first few, by place

@@ -140,6 +140,8 @@ def form_for(name: str, item: Item) -> str:
 
 
 class ScoredAsker:
+    cases: Sequence[Item] = ()  # as many for each label; if any, they show the model's leaning
+
     def __init__(self, question: Question, wording: Wording) -> None:
         self.question = question
         self.wording = wording

@@ -74,6 +74,8 @@ def forms_needed(names: Collection[str], lengths: Collection[bool]) -> list[str]
 
 def probes(asker: ScoredAsker, form: str, shots: tuple[Shot, ...] = ()) -> list[Measurement]:
     """States that favour no label: empty ones, and then one for each label alike."""
+    if asker.cases:
+        return [Measurement(form, item, shots) for item in asker.cases]
     wording = asker.wording
     own = wording.examples if len(wording.labels) <= MOST_LABELS_PROBED and not shots else ()
     fields = len(wording.forms[form].template.fields)
@@ -82,12 +84,13 @@ def probes(asker: ScoredAsker, form: str, shots: tuple[Shot, ...] = ()) -> list[
 
 def bias_from(asker: ScoredAsker, found: Sequence[Fields]) -> list[float]:
     """What undoes the leaning that the probes show. Each of their two kinds counts half."""
-    for fields in found[: len(EMPTY_STATES)]:
+    first = len(asker.cases or EMPTY_STATES)
+    for fields in found[:first]:
         if fields["error"] is not None:
             raise RefusedError(
                 f'The question "{asker.question.name}" cannot be put. {fields["error"]}'
             )
-    empty, own = found[: len(EMPTY_STATES)], found[len(EMPTY_STATES) :]
+    empty, own = found[:first], found[first:]
     kinds = [empty, own] if own and not any(fields["error"] for fields in own) else [empty]
     return [
         -fmean(fmean(fields["scores"][label] for fields in kind) for kind in kinds)

@@ -23,7 +23,15 @@ EXTRACT_TOKENS = 1024  # a limit reserves nothing, and the schema's bounds end t
 _ANSWERS = "_answers"  # the one field of a _Narrowed item
 
 
-class _Narrowed(tuple[str, ...]):
+class Excerpted(tuple[str, ...]):
+    """An item that is too long, so that some questions get a state of their own in its place."""
+
+    states: Mapping[str, Item] = {}  # by the question's name
+    in_parts: Mapping[str, int] = {}  # those that need notes first, with their room in tokens
+    method: str = ""  # by which they were chosen
+
+
+class _Narrowed(Excerpted):
     """An item that gets only some questions, and gives their answers one by one.
 
     An answer is a list: whether the state was truncated, and then a Decision's fields.
@@ -70,6 +78,10 @@ class QuestionsTask(Task):
             verdicts=tuple(verdict_of(question) for question in questions if question.scored),
         )
 
+    def report_truncation(self) -> None:
+        if not self._truncates:
+            self._truncates, self.fields = True, (*self.fields[:-1], "truncated", "error")
+
     def check_names(self) -> None:
         for name in self.fields:
             if self.fields.count(name) > 1 or name == CUT:
@@ -87,7 +99,7 @@ class QuestionsTask(Task):
         asked: list[dict[str, Posed] | PromptError] = []
         for asker in self._askers_of(item):
             try:
-                asked.append(asker.ask(item, row))
+                asked.append(asker.ask(_state_of(item, asker), row))
             except PromptError as error:
                 asked.append(error)
         forms = (posed for each in asked if isinstance(each, dict) for posed in each.values())
@@ -95,7 +107,7 @@ class QuestionsTask(Task):
         # Hidden states need the state computed afresh, and the others can then share it.
         return Work(sorted(requests.values(), key=lambda r: r.pooling is None), (item, asked))
 
-    def finish(self, state: Any, results: Sequence[Result]) -> Fields:
+    def finish(self, state: Any, results: Sequence[Result]) -> Fields | Work:
         item, asked = state
         forms = [posed for each in asked if isinstance(each, dict) for posed in each.values()]
         ids = {_content(request): request.id for posed in forms for request in posed.requests}
@@ -108,16 +120,20 @@ class QuestionsTask(Task):
                 for result in (result for found in own.values() for result in found):
                     if result.error is not None:
                         raise PromptError(result.error)
-                decisions.append(asker.decide(item, posed, own))
+                decisions.append(asker.decide(_state_of(item, asker), posed, own))
             except PromptError as error:
                 decisions.append(Decision(error=str(error)))
         if isinstance(item, _Narrowed):
-            cuts = (isinstance(a, dict) and any(p.truncated for p in a.values()) for a in asked)
+            cuts = (
+                asker.question.name in item.states
+                or (isinstance(each, dict) and any(posed.truncated for posed in each.values()))
+                for asker, each in zip(self._askers_of(item), asked, strict=True)
+            )
             pairs = zip(decisions, cuts, strict=True)
             return {_ANSWERS: [(truncated, *vars(each).values()) for each, truncated in pairs]}
         fields = self._fields(decisions)
         if self._truncates:
-            fields["truncated"] = any(posed.truncated for posed in forms)
+            fields["truncated"] = isinstance(item, Excerpted) or any(p.truncated for p in forms)
         return fields
 
     def _askers_of(self, item: Item) -> Sequence[Asker]:
@@ -126,9 +142,12 @@ class QuestionsTask(Task):
     def parts(self) -> Sequence[Reusable]:
         return [asker.part(self.thinking) for asker in self.askers]
 
+    def content(self, item: Item, row: int) -> str:
+        return ascii(item) + (item.method if isinstance(item, Excerpted) else "")
+
     def narrowed(self, item: Item, parts: Sequence[int]) -> Item:
         narrowed = _Narrowed(item)
-        narrowed.askers = parts
+        vars(narrowed).update(getattr(item, "__dict__", {}), askers=parts)
         return narrowed
 
     def split(self, fields: str, count: int) -> Sequence[tuple[str, bool]]:
@@ -211,6 +230,10 @@ class SystemOneTask(QuestionsTask):
     def _fields(self, decisions: Sequence[Decision]) -> Fields:
         pairs = zip((asker.question for asker in self.askers), decisions, strict=True)
         return {q.name: {"type": q.type, **_system_one(q, decision)} for q, decision in pairs}
+
+
+def _state_of(item: Item, asker: Asker) -> Item:
+    return item.states.get(asker.question.name, item) if isinstance(item, Excerpted) else item
 
 
 def _content(request: Request) -> tuple[object, ...]:
