@@ -49,8 +49,8 @@ class CheckingBackend(ScriptedBackend):
     def open_states(self, limit_bytes, most):
         return self.extra
 
-    def run(self, step):
-        wait = super().run(step)
+    def forward(self, step):
+        logits = super().forward(step)
         chunks = np.split(step.positions, step.starts[1:-1])
         slots = [self._slots(t)[: c[-1] + 1] for t, c in zip(step.page_tables, chunks, strict=True)]
         hashes = [
@@ -63,7 +63,7 @@ class CheckingBackend(ScriptedBackend):
             self._check_states(step.states, chunks, hashes)
         if self.shape.long_after:
             self._check_long(step, chunks, slots)
-        return wait
+        return logits
 
     def _check_windows(self, paging, chunks, hashes):
         rows = list(zip(map(self._slots, paging.page_tables), chunks, hashes, strict=True))

@@ -3,9 +3,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.scripted import chaotic, events_of, results_of, scripted_engine
+from support.scripted import ScriptedBackend, chaotic, events_of, results_of, scripted_engine
 
 from rowmill.backends.choice import Choice
+from rowmill.engine import budget
 from rowmill.engine.request import Request, Sampling, TokenBias
 from rowmill.errors import PromptError, RefusedError
 
@@ -83,11 +84,64 @@ def test_a_step_ahead_of_an_end_token_leaves_no_trace():
     assert engine.stats().output_tokens == 2 * sum(len(s.token_ids) for s in expected)
 
 
-def test_a_draw_that_depends_on_the_last_token_is_never_run_ahead():
-    sampling = replace(SAMPLED, repetition_penalty=2.0)
-    engine = make_engine(overlaps=True)
-    assert samples(engine, sampling) == samples(make_engine(), sampling)
-    assert all(step.carried is None for step in engine.backend.steps)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repetition_penalty": 2.0},
+        {"presence_penalty": 0.5, "frequency_penalty": 1.0, "logit_bias": (TokenBias(3, 2),)},
+        {"min_new_tokens": 9, "ignore_eos": False, "logprobs": 2},
+    ],
+)
+def test_a_draw_that_depends_on_the_tokens_so_far_is_run_ahead_too(options):
+    sampling, engine = replace(SAMPLED, **options), make_engine(overlaps=True)
+    assert samples(engine, sampling) == samples(make_engine(), sampling) != samples(make_engine())
+    assert all(step.carried is not None for step in engine.backend.steps[1:])
+
+
+def ragged(count, **fields):
+    return [
+        Request(i, (i % 7, i // 7, *PROMPT), Sampling(3 + i % 11, temperature=1.0), row=i, **fields)
+        for i in range(count)
+    ]
+
+
+@pytest.mark.parametrize("labels", [(), ((1,), (2,))])
+def test_steps_with_prompts_are_started_before_the_one_in_front_has_answered(labels):
+    engine, requests = make_engine(overlaps=True, batch_size=4), ragged(24, labels=labels)
+    for request in requests:
+        engine.add(request)
+    results, steps = [], engine.backend.steps
+    while len(results) < 16:
+        results += engine.step()
+        assert len(steps) == engine.stats().steps + 1
+    assert all(len(step.adapters) == 4 for step in steps)
+    results = sorted(results + results_of(engine), key=lambda result: result.id)
+    expected = results_of(make_engine(), requests)
+    assert [(r.samples, r.label_probs) for r in results] == [
+        (r.samples, r.label_probs) for r in expected
+    ]
+
+
+def test_newcomers_start_in_groups_where_only_decoding_is_cheap(monkeypatch):
+    def prompt_steps():
+        engine = make_engine(overlaps=True, batch_size=8)
+        assert all(result.samples for result in results_of(engine, ragged(40)))
+        return sum(len(step.tokens) > len(step.adapters) for step in engine.backend.steps)
+
+    monkeypatch.setattr(budget, "GROUPS", 2)
+    singly = prompt_steps()
+    monkeypatch.setattr(ScriptedBackend, "favours_decoding", True)
+    assert prompt_steps() <= 1 + 32 // 4 < singly
+
+
+def test_a_job_on_a_gpu_keeps_its_latest_pages_and_any_long_prefix_that_is_shared(monkeypatch):
+    monkeypatch.setattr(budget, "GPU_IDLE_PAGES", 3)
+    monkeypatch.setattr(budget, "GPU_CHEAP_PAGES", 5)
+    for length, cached in ((10, 6), (12, 12)):
+        engine = make_engine(device="cuda:0", batch_size=1)
+        rows = [Request(i, (1,) * length + (i,) * 9, Sampling(1)) for i in (2, 3)]
+        assert results_of(engine, rows)[1].cached_prompt_tokens == cached
+        assert engine.stats().idle_pages == 3
 
 
 def test_a_step_that_runs_out_of_memory_is_halved_with_the_same_result(caplog):

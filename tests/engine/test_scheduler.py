@@ -77,6 +77,7 @@ def check_pages(engine):
         pages.append(below.pop())
         below += pages[-1].children
     owners = [*scheduler.running, *engine._holds._held.values()]
+    pages += [owner.pages[-1] for owner in owners if not owner.pages[-1].tokens]
     assert [p.users for p in pages] == [sum(p in owner.pages for owner in owners) for p in pages]
     assert len({page.id for page in pages} | set(tree._freed)) == len(pages) + len(tree._freed)
     held = sum(page.users > 0 for page in pages)

@@ -1,10 +1,13 @@
 """A real engine over a model that a test scripts."""
 
+from collections import Counter
+from dataclasses import replace
+
 import numpy as np
 
 from rowmill.backends.protocol import Shape
 from rowmill.backends.sampling import choose, probe
-from rowmill.backends.step import Probe
+from rowmill.backends.step import AnswerBatch, Draw, Edits, Probe
 from rowmill.engine.engine import Engine
 from rowmill.engine.request import Result
 from rowmill.engine.settings import EngineSettings
@@ -22,6 +25,7 @@ class ScriptedBackend:
 
     description = "scripted"
     precision = "float32"
+    favours_decoding = False
 
     def __init__(self, logits, *, pages, page_size, overlaps, memory_tokens):
         self.logits = logits
@@ -37,10 +41,31 @@ class ScriptedBackend:
         return len(self._cache) // self.page_size
 
     def run(self, step):
+        answers = self._answer(self.forward(step), step.queries, {})
+        return lambda: answers
+
+    def start(self, step):
+        assert self.overlaps
+        logits = self.forward(step)
+
+        def ask(batch):
+            queries = [
+                replace(query, uniform=uniform) if isinstance(query, Draw) else query
+                for query, uniform in zip(batch.queries, batch.uniforms, strict=True)
+            ]
+            answers = self._answer(logits, queries, batch.histories)
+            tokens, logprobs = ([getattr(a, n, 0) for a in answers] for n in ("token", "logprob"))
+            others = {r: a for r, a in enumerate(answers) if getattr(a, "alternatives", True)}
+            return lambda: AnswerBatch(tokens, logprobs, others)
+
+        return ask
+
+    def forward(self, step):
+        """The logits of its outputs."""
         tokens = step.tokens
         if step.carried is not None:
-            assert self.overlaps
-            tokens = [self._answers[index].token for index in step.carried]
+            chosen = [self._answers[index].token for index in step.carried]
+            tokens = [*chosen, *tokens[len(chosen) :]]
         seen = [  # for each sequence, the slots of all its positions
             self._slots(table)[: step.positions[stop - 1] + 1]
             for table, stop in zip(step.page_tables, step.starts[1:], strict=True)
@@ -63,12 +88,18 @@ class ScriptedBackend:
 
         owners = np.searchsorted(step.starts, step.outputs, side="right") - 1
         ends = step.positions[step.outputs] + 1
-        self._answers = answers = [
-            answer(np.asarray(self.logits(adapters[owner], texts[owner][:end]), np.float32), query)
-            for owner, end, query in zip(owners, ends, step.queries, strict=True)
-        ]
         self.steps.append(step)
-        return lambda: answers
+        return [
+            np.asarray(self.logits(adapters[owner], texts[owner][:end]), np.float32)
+            for owner, end in zip(owners, ends, strict=True)
+        ]
+
+    def _answer(self, logits, queries, histories):
+        self._answers = [
+            answer(row, penalised(query, row, histories[at]) if at in histories else query)
+            for at, (row, query) in enumerate(zip(logits, queries, strict=True))
+        ]
+        return self._answers
 
     def read_pages(self, pages, tokens):
         data = self._cache[self._slots(pages)]
@@ -92,6 +123,17 @@ class ScriptedBackend:
 def prefix_hashes(adapter, tokens):
     value = adapter
     return [value := hash((value, token)) for token in tokens]
+
+
+def penalised(draw, logits, history):
+    """The Draw with its penalties as edits, as a backend that does not overlap gets them."""
+    edits = draw.edits or Edits(None, 1.0, np.zeros(0, np.int32), np.zeros(0, np.float32), None)
+    bias = np.zeros(len(logits), np.float32)
+    bias[edits.biased] = edits.bias
+    for token, count in Counter(history.tokens[history.prompt :]).items():
+        bias[token] -= history.presence + history.frequency * count
+    seen, every = np.unique(history.tokens), np.arange(len(logits))
+    return replace(draw, edits=Edits(seen, history.repetition, every, bias, edits.allowed))
 
 
 def answer(logits, query):

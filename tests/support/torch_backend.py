@@ -61,28 +61,31 @@ class PretendGpu(Device):
     queued = True
     processors = 8
 
-    def __init__(self, free=2**24, scratch=2**20):
+    def __init__(self, free=2**24, scratch=2**20, warms_up=True):
         super().__init__()
-        self.free, self.scratch = free, scratch
+        self.free, self.scratch, self.warms_up = free, scratch, warms_up
         self.captures = self.replays = 0
         self._results = []
 
     def capture(self, work):
         self.captures += 1
-        result = torch.empty(0)
-        self._results.append(result)
+        results = []
 
         def replay():
             self.replays += 1
             for other in self._results:  # graphs share one pool
-                other.fill_(torch.nan)
+                other.fill_(torch.nan if other.is_floating_point() else -1)
             fresh = work()
-            return result.resize_(fresh.shape).copy_(fresh).to(fresh.dtype)
+            if not results:
+                results.extend(map(torch.empty_like, fresh))
+                self._results += results
+            return tuple(map(torch.Tensor.copy_, results, fresh))
 
         return replay
 
     def peak_bytes(self, work):
-        work()
+        if self.warms_up:
+            work()
         return self.scratch
 
     def free_bytes(self):
@@ -102,8 +105,8 @@ class Calls(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def queued_device():
-    return PretendGpu() if DEVICE == "cpu" else DEVICE
+def queued_device(warms_up=False):
+    return PretendGpu(warms_up=warms_up) if DEVICE == "cpu" else DEVICE
 
 
 def random_adapter(network, seed, rank, targets):
@@ -129,16 +132,16 @@ def loaded(backend, config="llama"):
     return network
 
 
-def opened(backend, config="llama", pages=256):
+def opened(backend, config="llama", pages=256, sequences=1):
     if loaded(backend, config).shape.states:
         backend.open_states(None, 8)
-    backend.open_cache(pages * backend.page_bytes, 2, 1)
+    backend.open_cache(pages * backend.page_bytes, 2, sequences)
     return backend
 
 
-def pair(config="llama", precision="float32", *, triton=False, device=DEVICE, pages=256):
+def pair(config="llama", precision="float32", *, triton=False, device=DEVICE, **cache):
     backend = TorchBackend(device, precision, 1, triton=triton)
-    return opened(backend, config, pages), opened(ReferenceBackend(), config, pages)
+    return opened(backend, config, **cache), opened(ReferenceBackend(), config, **cache)
 
 
 def make_step(chunks, *, adapters=None, copies=(), quiet=(), queries=None, carried=None):

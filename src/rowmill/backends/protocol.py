@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar, runtime_checkable
 
 from rowmill.backends.split import CacheSplit
-from rowmill.backends.step import Answer, Step
+from rowmill.backends.step import Answer, AnswerBatch, QueryBatch, Step
 from rowmill.backends.weights import (
     Attention,
     Experts,
@@ -161,7 +161,7 @@ class Backend(Protocol):
     description: str  # says which path runs, such as "cpu (avx2, int8)"
     precision: str
     page_size: int
-    overlaps: bool  # `run` returns before the work is done, and accepts `Step.carried`
+    overlaps: bool  # it is an OverlappingBackend, whose device works while the host goes on
 
     def load(
         self, network: Network, source: WeightSource, adapters: Sequence[Adapter] = ({},)
@@ -183,6 +183,22 @@ class Backend(Protocol):
     def write_pages(self, pages: Sequence[int], data: bytes) -> None: ...
 
     def close(self) -> None: ...
+
+
+Ask = Callable[[QueryBatch], Callable[[], AnswerBatch]]
+
+
+class OverlappingBackend(Protocol):
+    """What a backend adds if it `overlaps`. Its device does things in the order of the calls."""
+
+    favours_decoding: bool  # a step that only decodes costs the host far less than any other
+
+    def start(self, step: Step) -> Ask:
+        """Start a step's layers, leaving `Step.queries` aside. It may have `carried` tokens.
+
+        Call the result with the queries before the next `start`. That starts the head and the
+        sampler, and returns a call that waits for the answers.
+        """
 
 
 class StatefulBackend(Protocol):

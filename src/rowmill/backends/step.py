@@ -1,6 +1,7 @@
 """One step of the engine as a plain value, and what a backend answers to it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,12 +9,13 @@ from numpy.typing import NDArray
 from rowmill.backends.choice import Candidate as Candidate
 from rowmill.backends.choice import Choice as Choice
 from rowmill.backends.weights import Floats
+from rowmill.values import row_value
 
 Ints = NDArray[np.int32]
 Sums = NDArray[np.float64]
 
 
-@dataclass(frozen=True, slots=True)
+@row_value
 class Edits:
     """Changes to one row of logits before a token is drawn, applied in the order of the fields."""
 
@@ -24,7 +26,7 @@ class Edits:
     allowed: Ints | None  # a mask: bit t % 32 of word t // 32 lets token t through
 
 
-@dataclass(frozen=True, slots=True)
+@row_value
 class Draw:
     """Asks for a next token.
 
@@ -50,7 +52,7 @@ class Probe:
     normalised: bool = False  # asks for log-probabilities instead, which needs the whole head
 
 
-@dataclass(frozen=True, slots=True)
+@row_value
 class Scores:
     """Answers a Probe. Unless it is normalised, only the differences between logits count."""
 
@@ -82,6 +84,46 @@ class Pooled:
 
 Query = Draw | Probe
 Answer = Choice | Scores | Pooled
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class History:
+    """A sample's tokens and their penalties, which apply before a Draw's edits.
+
+    A sample has one for its whole life, and `tokens` grows between steps. So a backend that keeps
+    the tokens on its device sends only the new ones.
+    """
+
+    tokens: Sequence[int]
+    prompt: int  # how many of them are the prompt's
+    repetition: float  # as `Edits.penalty`, for every token
+    presence: float  # taken from each token that is in the output
+    frequency: float  # and this for each time that it is
+
+
+@dataclass(frozen=True, slots=True)
+class QueryBatch:
+    """A step's queries with no object made for each: the same one may stand in many rows."""
+
+    queries: Sequence[Query]
+    uniforms: Sequence[float] | Sums  # for each row, in place of its Draw's own
+    histories: Mapping[int, History] = field(default_factory=dict)  # by row
+
+    @classmethod
+    def of(cls, queries: Sequence[Query]) -> "QueryBatch":
+        return cls(queries, [query.uniform if type(query) is Draw else 0.0 for query in queries])
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerBatch:
+    """Answers each query and then each span, with no object for a Choice without alternatives."""
+
+    tokens: list[int]  # for each query
+    logprobs: list[float]
+    others: dict[int, Answer]  # by row; these come before the two lists
+
+    def __getitem__(self, row: int) -> Answer:
+        return self.others.get(row) or Choice(self.tokens[row], self.logprobs[row])
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,8 +170,8 @@ class Step:
     copy_to: Ints  # [copies] slots
     outputs: Ints  # [queries], rising: the tokens that need logits
     queries: tuple[Query, ...]
-    # Only for a backend that `overlaps`: in place of `tokens`, token i is the one that the
-    # previous step chose for its query number carried[i].
+    # Only for a backend that `overlaps`. For each i, tokens[i] is not known yet: it is the one that
+    # the previous step chose for its query number carried[i].
     carried: Ints | None = None
     spans: tuple[Span, ...] = ()
     # With no outputs, a step may stop after this many layers, and cache nothing for the others.

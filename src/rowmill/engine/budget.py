@@ -11,6 +11,10 @@ from rowmill.engine.settings import EngineSettings
 CPU = Budget(step_tokens=512, sequences=128, beside_decode=128)
 GPU = Budget(step_tokens=8192, sequences=512, beside_decode=2048)
 LIBRARY_IDLE_BYTES = 256 * 2**20
+# A GPU's cache is allocated anyway, so a job keeps its latest pages. A short prefix that has been
+# idle for longer is cheaper to compute again than to search the waiting rows for.
+GPU_IDLE_PAGES, GPU_CHEAP_PAGES = 1024, 16
+GROUPS = 8  # where newcomers start in groups, each is this share of the slots
 PATIENCE = 8  # full steps that must fit before a lowered limit doubles
 
 
@@ -27,7 +31,16 @@ def step_budget(settings: EngineSettings) -> Budget:
 def with_idle_pages(settings: EngineSettings, total_pages: int, page_bytes: int) -> Budget:
     idle = {"job": 0, "library": LIBRARY_IDLE_BYTES // page_bytes, "server": total_pages}
     kept = -(-settings.keep_tokens // PAGE_SIZE)
-    return replace(step_budget(settings), idle_pages=max(idle[settings.use], kept))
+    budget = replace(step_budget(settings), idle_pages=max(idle[settings.use], kept))
+    if settings.device == "cpu":
+        return budget
+    idle_pages = max(budget.idle_pages, GPU_IDLE_PAGES)
+    return replace(budget, idle_pages=idle_pages, cheap_pages=GPU_CHEAP_PAGES)
+
+
+def in_groups(budget: Budget) -> Budget:
+    """So that most of a job's steps only decode. A server's newcomers never wait for others."""
+    return budget if budget.serving else replace(budget, group=max(1, budget.sequences // GROUPS))
 
 
 def within(budget: Budget, tokens: int) -> Budget:

@@ -5,12 +5,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
-from rowmill.backends.protocol import Backend, Shape
-from rowmill.backends.step import Answer, Query
+from rowmill.backends.protocol import Backend, OverlappingBackend, Shape
+from rowmill.backends.step import AnswerBatch
 from rowmill.engine import budget
 from rowmill.engine.allotment import allot
-from rowmill.engine.batch import lay_out
+from rowmill.engine.batch import Layout, batch_of_queries, lay_out, queries_of
+from rowmill.engine.generation import Sampler
 from rowmill.engine.group import Branch
 from rowmill.engine.holds import Holds
 from rowmill.engine.intake import Intake
@@ -31,8 +33,8 @@ class Flight:
     """A step that the backend has started."""
 
     plan: Plan[Branch]
-    askers: list[Branch]  # one for each answer
-    wait: Callable[[], list[Answer]]
+    layout: Layout
+    wait: Callable[[], AnswerBatch]
 
 
 class Engine:
@@ -66,6 +68,9 @@ class Engine:
         self._budget = self._allotment.fit(
             budget.with_idle_pages(settings, self._allotment.pages, backend.page_bytes)
         )
+        self._overlapping = cast(OverlappingBackend, backend) if backend.overlaps else None
+        if self._overlapping and self._overlapping.favours_decoding:
+            self._budget = budget.in_groups(self._budget)
         self._backoff = budget.Backoff(self._budget.step_tokens)
         self._movable = shape.causal and not (
             self._allotment.states or self._allotment.windowed_pages
@@ -152,27 +157,13 @@ class Engine:
     def _advance(self) -> None:
         started = time.perf_counter()
         flight, self._ahead = self._ahead, None
-        plan = flight.plan if flight else self._plan()
-        if not plan.chunks:
+        if not (flight := flight or self._launch(self._plan())):
             return
-        try:
-            flight = flight or self._start(plan, self._queries(plan))
-            ahead = self._start_next(flight) if self.backend.overlaps else None
-            answers = flight.wait()
-        except DeviceMemoryError as error:
-            self._shrink(plan, error)
-            return
-        self._scheduler.commit(plan)
-        self._backoff.fitted(plan.tokens)
-        prompt_tokens = self._count(plan)
-        replies = list(zip(flight.askers, answers, strict=True))
-        queries = sum(chunk.outputs for chunk in plan.chunks)
-        # States go first, since a branch's last logits finish it.
-        for branch, answer in replies[queries:] + replies[:queries]:
-            self._requests.accept(branch, answer)
-        if ahead is not None:
-            self._scheduler.confirm(ahead.plan)
-            self._ahead = ahead
+        prompt_tokens = self._count(flight.plan)
+        if self._overlapping and (ahead := self._plan_ahead(flight)):
+            self._ahead = self._launch(*ahead, behind=flight)
+        else:
+            self._land(flight)
         self._scheduler.tidy()
         if prompt_tokens:
             self._prefill_seconds += time.perf_counter() - started
@@ -180,11 +171,63 @@ class Engine:
             self._decode_seconds += time.perf_counter() - started
 
     def _plan(self) -> Plan[Branch]:
+        self._follow_backoff()
+        return self._without_unfit(self._scheduler.plan())
+
+    def _plan_ahead(self, flight: Flight) -> tuple[Plan[Branch], list[int]] | None:
+        """The step to queue behind `flight`, and which of its queries choose the carried tokens."""
+        self._follow_backoff()
+        askers = flight.layout.askers
+        rows = [n for n, b in enumerate(askers) if len(b.tokens) < b.last_from and not b.done]
+        plan = self._scheduler.plan_ahead([askers[n] for n in rows], set(flight.layout.poolers))
+        return plan and (self._without_unfit(plan), rows)
+
+    def _launch(
+        self, plan: Plan[Branch], carried: Sequence[int] = (), behind: Flight | None = None
+    ) -> Flight | None:
+        """Start a step, and land the one that it is `behind`. None if it is empty, or failed.
+
+        That one lands while this one's layers run, so the device waits for no mask or stop string.
+        """
+        self._scheduler.commit(plan)
+        if not (plan.carried or plan.chunks):
+            return self._land(behind)
+        backend, size = self.backend, self.backend.page_size
+        try:
+            if self._overlapping is None:
+                layout = lay_out(plan, size, queries_of(plan))
+                answers = AnswerBatch([], [], dict(enumerate(backend.run(layout.step)())))
+                return Flight(plan, layout, lambda: answers)
+            layout = lay_out(plan, size, carried=carried)
+            ask = self._overlapping.start(layout.step)
+            landing, behind = behind, None
+            self._land(landing)
+            return Flight(plan, layout, ask(batch_of_queries(plan, layout.askers)))
+        except DeviceMemoryError as error:
+            self._land(behind)
+            self._shrink(plan, error)
+            return None
+
+    def _land(self, flight: Flight | None) -> None:
+        """Wait for a step, and hand out its answers."""
+        if flight is None:
+            return
+        answers, askers, carried = flight.wait(), flight.layout.askers, flight.plan.carried
+        self._backoff.fitted(len(flight.layout.step.tokens))
+        # States go first, since a branch's last logits finish it.
+        for row, branch in enumerate(flight.layout.poolers, len(askers)):
+            self._requests.accept(branch, answers[row])
+        self._requests.accept_tokens(cast(list[Sampler], carried), answers)
+        for row in range(len(carried), len(askers)):
+            self._requests.accept(askers[row], answers[row])
+
+    def _follow_backoff(self) -> None:
         if self._scheduler.budget.step_tokens != self._backoff.limit:
             self._scheduler.budget = budget.within(self._budget, self._backoff.limit)
-        plan = self._scheduler.plan()
-        room = self._scheduler.available_pages * self.backend.page_size
+
+    def _without_unfit(self, plan: Plan[Branch]) -> Plan[Branch]:
         for branch in plan.unfit:
+            room = self._scheduler.available_pages * self.backend.page_size
             self._requests.fail(
                 branch.group,
                 f"The request has reached {len(branch.tokens):,} tokens, and the cache has room "
@@ -192,35 +235,11 @@ class Engine:
             )
         return plan
 
-    def _queries(self, plan: Plan[Branch]) -> list[Query]:
-        return [q for c in plan.chunks if c.outputs for q in c.sequence.queries(c.outputs)]
-
-    def _start(
-        self, plan: Plan[Branch], queries: list[Query], carried: list[int] | None = None
-    ) -> Flight:
-        layout = lay_out(plan, queries, carried)
-        return Flight(plan, layout.askers, self.backend.run(layout.step))
-
-    def _start_next(self, flight: Flight) -> Flight | None:
-        """Queue the next decode step behind `flight`, so that the device never waits for us."""
-        branches, queries, carried = [], [], []
-        for index, branch in enumerate(flight.askers):
-            if not branch.done and not branch.ends_next():
-                if (query := branch.query_ahead()) is None:
-                    return None
-                branches.append(branch)
-                queries.append(query)
-                carried.append(index)
-        ahead = self._scheduler.plan_ahead(branches)
-        if ahead is None:
-            return None
-        return self._start(ahead, queries, carried)
-
     def _shrink(self, plan: Plan[Branch], error: DeviceMemoryError) -> None:
         tokens = plan.tokens
-        self._scheduler.undo(plan)
+        self._scheduler.undo()
         if tokens == 1 or (len(plan.chunks) == 1 and not self.shape.causal):
-            group = plan.chunks[0].sequence.group
+            group = (plan.carried[0] if plan.carried else plan.chunks[0].sequence).group
             self._requests.fail(group, f"The device is out of memory: {error}")
             return
         self._backoff.failed(tokens)
@@ -228,18 +247,19 @@ class Engine:
 
     def _count(self, plan: Plan[Branch]) -> int:
         """Record the step, and return how many prompt tokens it computed."""
-        total = 0
+        total = cached = 0
         for chunk in plan.chunks:
             group = chunk.sequence.group
             length = len(group.request.prompt)
             if group.cached_prompt_tokens is None:
                 group.cached_prompt_tokens = min(chunk.start, length)
-                self._counts["cached_prompt_tokens"] += group.cached_prompt_tokens
+                cached += group.cached_prompt_tokens
             if chunk.start < length:
                 computed = min(chunk.stop, length) - chunk.start
                 group.computed_prompt_tokens += computed
                 total += computed
         self._counts["computed_prompt_tokens"] += total
+        self._counts["cached_prompt_tokens"] += cached
         self._counts["steps"] += 1
-        self._counts["last_batch"] = len(plan.chunks)
+        self._counts["last_batch"] = len(plan.carried) + len(plan.chunks)
         return total

@@ -3,14 +3,16 @@
 import math
 import struct
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import filterfalse
 from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
 
-from rowmill.backends.step import Answer, Choice, Draw, Edits, Query
+from rowmill.backends.step import Answer, AnswerBatch, Choice, Draw, Edits, History, Query, Sums
 from rowmill.engine.group import Branch, SequenceGroup
 from rowmill.engine.masks import TokenMasks, only
 from rowmill.engine.request import Delta, FinishReason, Request, Result, Sample
@@ -20,14 +22,23 @@ if TYPE_CHECKING:
     from rowmill.text.detokenizer import Detokenizer
 
 NOT_FINITE = (
-    "The model's output is not a number. Its weights may be damaged, or overflow this precision."
+    "The model's output is not a number. Its weights may be damaged, or overflow this precision. "
+    "In place of float16, use --precision float32."
 )
+
+
+_STREAM, _INDEX = struct.Struct("<3Q"), struct.Struct("<Q")
+_NO_TOKENS = np.zeros(0, np.int32)
+_shared_draw = lru_cache(maxsize=256)(Draw)
 
 
 def uniform(seed: int, row: int, sample: int, index: int) -> float:
     """A counter-based stream, so that a draw depends on nothing else that the engine does."""
-    counter = struct.pack("<4Q", seed % 2**64, row % 2**64, sample, index)
-    return (xxhash.xxh3_64_intdigest(counter) >> 11) / 2**53
+    return (xxhash.xxh3_64_intdigest(_stream(seed, row, sample) + _INDEX.pack(index)) >> 11) / 2**53
+
+
+def _stream(seed: int, row: int, sample: int) -> bytes:
+    return _STREAM.pack(seed % 2**64, row % 2**64, sample)
 
 
 @dataclass(frozen=True)
@@ -54,11 +65,9 @@ class Generation(SequenceGroup):
         return [self._add_sampler(self) for _ in range(count)]
 
     def result(self) -> Result:
-        request, sampling = self.request, self.request.sampling
+        sampling = self.request.sampling
         empty = Sample("", (), 0.0, "length", None if sampling.logprobs is None else ())
-        return Result(
-            request.id,
-            len(request.prompt),
+        return self.counted(
             samples=tuple(self.samples.get(index, empty) for index in range(sampling.n)),
             prompt_logprobs=tuple(self.prompt_logprobs),
         )
@@ -84,7 +93,7 @@ class PromptScorer(Branch):
         return len(self._choices)
 
     def queries(self, count: int) -> list[Query]:
-        request, none = self.group.request, np.zeros(0, np.int32)
+        request, none = self.group.request, _NO_TOKENS
         # The last token is computed too, so that LongRoPE sees the whole prompt's length.
         following = (*request.prompt[self.first_output + 1 : self.first_output + 1 + count], 0)
         return [
@@ -105,6 +114,8 @@ class PromptScorer(Branch):
 
 
 class Sampler(Branch):
+    """Its public attributes are for the functions below, which take a whole step's samplers."""
+
     generates = True
 
     def __init__(
@@ -115,30 +126,52 @@ class Sampler(Branch):
         masks: TokenMasks | None,
     ) -> None:
         super().__init__(group, adapter)
+        request, self._prompt = group.request, len(self.tokens)
         self._index = group.samplers
         group.samplers += 1
         self._generation = group
-        self._sampling = sampling = group.request.sampling
+        self._sampling = s = request.sampling
         self._text = text
+        self._spells_each = request.stream or bool(s.stop)  # else the text is made at the end
         self._masks = masks
-        # Worked out before a step is planned: a grammar that fails must not spoil the step.
+        # Worked out before a step is asked: a grammar that fails must not spoil the step.
         self._allowed = None if masks is None else masks.mask()
         self._pieces: list[str] = []
-        self._choices: list[Choice] = []
-        self._seen = set(self.tokens) if sampling.repetition_penalty != 1 else None
-        counts_matter = sampling.presence_penalty or sampling.frequency_penalty
-        self._counts: Counter[int] | None = Counter() if counts_matter else None
+        self._choices: list[Choice] | None = None if s.logprobs is None else []
+        self._seen: set[int] = set()
+        self._counts: Counter[int] = Counter()
+        self._counted = 0  # how many of the tokens those two know of
+
+        self.logprobs: list[float] = []
+        self.end_tokens = group.ending.tokens
+        self.last_from = self._prompt + group.ending.new_tokens - 1
+        # Before it has this many tokens, any but an end token is only noted.
+        watched = self._spells_each or masks is not None or s.logprobs is not None
+        self.quiet_until = 0 if watched else self.last_from
+        self.stream = _stream(s.seed, request.row, self._index) if s.temperature else b""
+        self.stream_offset = request.drawn - self._prompt
+        # Its Draw but for `uniform` and the penalties, unless that changes from token to token.
+        self.draw: Draw | None = None
+        if masks is None and not (s.logit_bias or s.min_new_tokens):
+            self.draw = _shared_draw(
+                s.temperature, s.top_k, s.top_p, 0.0, s.logprobs or 0, None, s.min_p
+            )
+        self.history: History | None = None
+        penalties = s.repetition_penalty, s.presence_penalty, s.frequency_penalty
+        if penalties != (1, 0, 0):
+            self.history = History(self.tokens, self._prompt, *penalties)
 
     def queries(self, count: int) -> list[Query]:
-        return [self._draw(len(self._choices))]
+        request, drawn = self.group.request, 0.0
+        if self.stream:
+            index = request.drawn + len(self.logprobs)
+            drawn = uniform(self._sampling.seed, request.row, self._index, index)
+        return [self.edited_draw(drawn, penalised=self.history is not None)]
 
-    def ends_next(self) -> bool:
-        return len(self._choices) + 1 >= self._generation.ending.new_tokens
-
-    def query_ahead(self) -> Draw | None:
-        if self._seen is None and self._counts is None and self._masks is None:
-            return self._draw(len(self._choices) + 1)
-        return None
+    def edited_draw(self, drawn: float = 0.0, *, penalised: bool = False) -> Draw:
+        s = self._sampling
+        edits = self._edits(penalised) if penalised or self.draw is None else None
+        return Draw(s.temperature, s.top_k, s.top_p, drawn, s.logprobs or 0, edits, s.min_p)
 
     def accept(self, answer: Answer) -> Delta | None:
         assert isinstance(answer, Choice)
@@ -148,26 +181,27 @@ class Sampler(Branch):
                 if math.isnan(answer.logprob)
                 else "The settings leave no token to choose."
             )
-        token, ending = answer.token, self._generation.ending
+        token = answer.token
         self.tokens.append(token)
-        self._choices.append(answer)
-        if self._seen is not None:
-            self._seen.add(token)
-        if self._counts is not None:
-            self._counts[token] += 1
+        self.logprobs.append(answer.logprob)
+        if self._choices is not None:
+            self._choices.append(answer)
 
-        is_end = token in ending.tokens
+        is_end = token in self.end_tokens
         stopped = is_end and self._masks is None and not self._sampling.ignore_eos
         text = ""
-        if self._text is not None and not is_end:
+        if self._text is not None and self._spells_each and not is_end:
             text = self._text.push(token)
             stopped = self._text.stopped
         if self._masks is not None and not stopped:
             stopped = self._masks.accept(token, is_end=is_end)
 
         reason: FinishReason | None = None
-        if stopped or len(self._choices) >= ending.new_tokens:
+        if stopped or len(self.tokens) > self.last_from:
             if self._text is not None:
+                if not self._spells_each:
+                    written = filterfalse(self.end_tokens.__contains__, self.tokens[self._prompt :])
+                    text = self._text.push_all(list(written))
                 text += self._text.flush()
                 stopped = stopped or self._text.stopped
             reason = "stop" if stopped else "length"
@@ -183,40 +217,57 @@ class Sampler(Branch):
         self.finished = True
         self._generation.samples[self._index] = Sample(
             text="".join(self._pieces),
-            token_ids=tuple(choice.token for choice in self._choices),
-            logprob=math.fsum(choice.logprob for choice in self._choices) / len(self._choices),
+            token_ids=tuple(self.tokens[self._prompt :]),
+            logprob=math.fsum(self.logprobs) / len(self.logprobs),
             finish_reason=reason,
-            logprobs=None if self._sampling.logprobs is None else tuple(self._choices),
+            logprobs=None if self._choices is None else tuple(self._choices),
         )
 
-    def _draw(self, index: int) -> Draw:
-        s, request = self._sampling, self.group.request
-        return Draw(
-            s.temperature,
-            s.top_k,
-            s.top_p,
-            uniform(s.seed, request.row, self._index, request.drawn + index)
-            if s.temperature
-            else 0.0,
-            s.logprobs or 0,
-            self._edits(index),
-            s.min_p,
-        )
-
-    def _edits(self, index: int) -> Edits | None:
-        sampling = self._sampling
+    def _edits(self, penalised: bool) -> Edits | None:
+        sampling, seen = self._sampling, _NO_TOKENS
         bias = {entry.token: entry.bias for entry in sampling.logit_bias}
-        for token, count in (self._counts or {}).items():
-            penalty = sampling.presence_penalty + sampling.frequency_penalty * count
-            bias[token] = bias.get(token, 0.0) - penalty
-        if index < sampling.min_new_tokens and self._allowed is None:
-            bias.update(dict.fromkeys(self._generation.ending.tokens, -math.inf))
-        if not bias and self._seen is None and self._allowed is None:
+        if penalised:
+            if sampling.repetition_penalty != 1:
+                self._seen.update(self.tokens[self._counted :])
+                seen = np.fromiter(self._seen, np.int32)
+            if sampling.presence_penalty or sampling.frequency_penalty:
+                self._counts.update(self.tokens[max(self._counted, self._prompt) :])
+            self._counted = len(self.tokens)
+            for token, count in self._counts.items():
+                penalty = sampling.presence_penalty + sampling.frequency_penalty * count
+                bias[token] = bias.get(token, 0.0) - penalty
+        if len(self.logprobs) < sampling.min_new_tokens and self._allowed is None:
+            bias.update(dict.fromkeys(self.end_tokens, -math.inf))
+        if not bias and not len(seen) and self._allowed is None:
             return None
         return Edits(
-            penalised=np.fromiter(self._seen or (), np.int32),
+            penalised=seen,
             penalty=sampling.repetition_penalty,
-            biased=np.fromiter(bias, np.int32),
+            biased=np.fromiter(bias, np.int32) if bias else _NO_TOKENS,
             bias=np.fromiter(bias.values(), np.float32),
             allowed=self._allowed,
         )
+
+
+def next_uniforms(samplers: Sequence[Sampler]) -> Sums:
+    """`uniform` for the next token of each, or 0 for one that is greedy."""
+    digest, index = xxhash.xxh3_64_intdigest, _INDEX.pack
+    digests = [
+        digest(s.stream + index(len(s.tokens) + s.stream_offset)) if s.stream else 0
+        for s in samplers
+    ]
+    return (np.array(digests, np.uint64) >> np.uint64(11)) / 2**53
+
+
+def accept_quietly(samplers: Sequence[Sampler], answers: AnswerBatch) -> list[int]:
+    """Note each token with which nothing else happens, and return the rows of the others."""
+    eventful, least = [], -math.inf
+    for row, s, token, logprob in zip(
+        range(len(samplers)), samplers, answers.tokens, answers.logprobs, strict=False
+    ):
+        if s.done or len(s.tokens) >= s.quiet_until or token in s.end_tokens or not logprob > least:
+            eventful.append(row)
+        else:
+            s.tokens.append(token)
+            s.logprobs.append(logprob)
+    return eventful

@@ -1,7 +1,8 @@
 """A request in progress, as the sequences that will answer it."""
 
+import time
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rowmill.backends.step import Answer, Query
 from rowmill.engine.request import Delta, Request, Result
@@ -26,13 +27,25 @@ class SequenceGroup(ABC):
 
     @abstractmethod
     def result(self) -> Result:
-        """The answer, once every branch has finished. The engine adds the token counts."""
+        """The answer, once every branch has finished."""
+
+    def counted(self, **fields: Any) -> Result:
+        """A Result with these fields, and with what the request cost."""
+        return Result(
+            self.request.id,
+            len(self.request.prompt),
+            self.computed_prompt_tokens,
+            self.cached_prompt_tokens or 0,
+            decode_seconds=time.perf_counter() - at if (at := self.first_answer_at) else 0.0,
+            **fields,
+        )
 
 
 class Branch(Sequence, ABC):
     """One sample of a request, one node of its labels' tree, or its prompt alone."""
 
     generates = False  # whether each answer adds a token to it
+    last_from = 0  # once it has this many tokens, its next answer is sure to be its last
 
     def __init__(
         self, group: SequenceGroup, adapter: int, beyond_prompt: tuple[int, ...] = ()
@@ -58,11 +71,3 @@ class Branch(Sequence, ABC):
     @abstractmethod
     def accept(self, answer: Answer) -> Delta | None:
         """Take the next answer, and maybe become `finished`. Raises PromptError on a failure."""
-
-    def ends_next(self) -> bool:
-        """Whether the coming answer is sure to be the last."""
-        return True
-
-    def query_ahead(self) -> Query | None:
-        """The query after the coming answer, if it doesn't depend on that answer."""
-        return None

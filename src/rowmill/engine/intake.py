@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 from rowmill.backends.protocol import Shape
@@ -33,6 +33,7 @@ class Intake:
         self._end_tokens = frozenset(t for t in end_tokens if 0 <= t < shape.vocabulary)
         self._tokenizer = tokenizer
         self._adapters = {None: 0} | {name: index + 1 for index, name in enumerate(adapters)}
+        self._longest_label = lru_cache(maxsize=64)(self._check_labels)
 
     def warm_up(self) -> None:
         """llguidance holds the GIL while it reads the vocabulary, which would pause streams."""
@@ -82,14 +83,18 @@ class Intake:
         self._check_tokens("The prompt", prompt)
 
     def _scoring(self, request: Request, adapter: int, sums: StateSums | None) -> Scoring:
-        self._check_tokens("A label", [token for label in request.labels for token in label])
-        self._check_length(len(request.prompt), max(map(len, request.labels)) - 1)
-        bias = request.label_bias
-        if bias and len(bias) != len(request.labels):
-            raise PromptError(f"{len(request.labels)} labels got {len(bias)} biases.")
+        longest = self._longest_label(request.labels, request.label_bias)
+        self._check_length(len(request.prompt), longest - 1)
+        return Scoring(request, adapter, sums)
+
+    def _check_labels(self, labels: Sequence[Sequence[int]], bias: Sequence[float]) -> int:
+        """Returns how many tokens the longest has."""
+        self._check_tokens("A label", [token for label in labels for token in label])
+        if bias and len(bias) != len(labels):
+            raise PromptError(f"{len(labels)} labels got {len(bias)} biases.")
         if not all(abs(value) <= MAX_LABEL_BIAS for value in bias):
             raise PromptError(f"A label's bias must be a number within {MAX_LABEL_BIAS:,} of 0.")
-        return Scoring(request, adapter, sums)
+        return max(map(len, labels))
 
     def _samples(self, request: Request, adapter: int) -> Generation:
         sampling, tokenizer = request.sampling, self._tokenizer
@@ -151,7 +156,7 @@ class Intake:
             )
 
     def _check_tokens(self, what: str, tokens: Sequence[int]) -> None:
-        for token in (min(tokens, default=0), max(tokens, default=0)):
+        for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < self._shape.vocabulary:
                 raise PromptError(
                     f"{what} holds token {token}, and the model's run from 0 to "

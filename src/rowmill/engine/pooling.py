@@ -56,7 +56,7 @@ class StatesOnly(SequenceGroup):
         Prefill(self, adapter, sums).depth = depth
 
     def result(self) -> Result:
-        return Result(self.request.id, len(self.request.prompt), states=self._sums.states)
+        return self.counted(states=self._sums.states)
 
 
 class Prefill(Branch):

@@ -5,26 +5,33 @@ import math
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import islice
 from operator import attrgetter
+
+from rowmill.values import row_value
 
 by_tokens = attrgetter("tokens")
 
 
 @dataclass(eq=False, slots=True)
 class Page:
-    """Only a full page has children, and only the sequence that made a page adds tokens to it."""
+    """Only a full page has children, and only the sequence that made a page adds tokens to it.
+
+    A page is not among its parent's children until it has a token.
+    """
 
     id: int
     parent: "Page | None"  # None for the root of an adapter's tree, whose id is the adapter's
-    tokens: list[int] = field(default_factory=list)
-    children: list["Page"] = field(default_factory=list)  # sorted by tokens; may hold twins
+    level: int  # how many pages its path has
+    tokens: list[int]
+    children: list["Page"]  # sorted by tokens; may hold twins
     users: int = 0
     depth: float = math.inf  # the layers that are sure to be written; at most its parent's
     windowed_id: int | None = None  # of its page for the layers with a window, while it has one
 
 
-@dataclass(frozen=True, slots=True)
+@row_value
 class Match:
     """The longest cached prefix: `pages` to share, then `extra` tokens to copy from `partial`."""
 
@@ -43,10 +50,12 @@ class Match:
 
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    for index, (x, y) in enumerate(zip(a, b, strict=False)):
+    length = 0
+    for x, y in zip(a, b):  # noqa: B905 (a keyword would double the time)
         if x != y:
-            return index
-    return min(len(a), len(b))
+            break
+        length += 1
+    return length
 
 
 class PrefixTree:
@@ -82,20 +91,20 @@ class PrefixTree:
 
     def root(self, adapter: int) -> Page:
         if adapter not in self._roots:
-            self._roots[adapter] = Page(adapter, None)
+            self._roots[adapter] = Page(adapter, None, 0, [], [])
         return self._roots[adapter]
 
     def match(self, adapter: int, tokens: list[int], limit: int, depth: float = math.inf) -> Match:
         """Find the longest prefix of tokens[:limit] that is cached for at least `depth` layers."""
-        parents, at = [self.root(adapter)], 0
+        size, parents, at = self.page_size, [self.root(adapter)], 0
         while True:
-            piece = tokens[at : min(at + self.page_size, limit)]
-            whole, nearest = [], []
+            piece = tokens[at : at + size if at + size < limit else limit]
+            whole, places = [], []
             for parent in parents:
                 siblings = parent.children
                 index = bisect_left(siblings, piece, key=by_tokens)
-                nearest += neighbours(siblings, index - 1, index, depth)
-                if len(piece) == self.page_size:
+                places.append((siblings, index))
+                if len(piece) == size:
                     while index < len(siblings) and siblings[index].tokens == piece:
                         if siblings[index].depth >= depth:
                             whole.append(siblings[index])
@@ -104,11 +113,13 @@ class PrefixTree:
                 break
             if len(whole) > 1:  # a twin that was computed again may have its windowed page
                 whole.sort(key=lambda page: page.windowed_id is None)
-            parents, at = whole, at + self.page_size
-        best = max(nearest, key=lambda page: common_length(page.tokens, piece), default=None)
-        if best is None or (extra := common_length(best.tokens, piece)) == 0:
-            return Match(path_to(parents[0]), None, 0)
-        return Match(path_to(best)[:-1], best, extra)
+            parents, at = whole, at + size
+        last, best, extra = parents[0], None, 0
+        for siblings, index in places:
+            for page in neighbours(siblings, index - 1, index, depth):
+                if (length := common_length(page.tokens, piece)) > extra:
+                    last, best, extra = page.parent or last, page, length
+        return Match(path_to(last), best, extra)
 
     def acquire(self, path: Sequence[Page]) -> None:
         for page in path:
@@ -128,40 +139,48 @@ class PrefixTree:
 
     def new_page(self, parent: Page, depth: float) -> Page:
         """An empty page with one user. The caller has checked `available_pages`."""
-        if self.free_pages == 0:
+        if not self._freed and self._never_used == self.total_pages:
             self._free(next(iter(self._idle)))
         if self._freed:
             page_id = heapq.heappop(self._freed)
         else:
             page_id = self._never_used
             self._never_used += 1
-        page = Page(page_id, parent, users=1, depth=depth)
-        parent.children.insert(0, page)
         self.held_pages += 1
-        return page
+        return Page(page_id, parent, parent.level + 1, [], [], 1, depth)
 
     def extend(self, page: Page, tokens: Sequence[int]) -> None:
-        siblings = siblings_of(page)
-        del siblings[place_of(page)]
+        assert page.parent is not None
+        siblings = page.parent.children
+        if page.tokens:
+            del siblings[place_of(page, siblings)]
         page.tokens += tokens
-        insort(siblings, page, key=by_tokens)
+        if siblings:
+            insort(siblings, page, key=by_tokens)
+        else:
+            siblings.append(page)
 
-    def prune(self, keep: int, wanted: Callable[[int, list[int]], bool]) -> None:
-        """Free idle pages down to `keep`, sparing any that alone holds a `wanted` prefix."""
-        if len(self._idle) <= keep:
-            return
-        for page in list(self._idle):
-            if not page.children and not self._is_needed(page, wanted):
-                self._free(page)
-                if len(self._idle) <= keep:
-                    return
+    def prune(self, keep: int, wanted: Callable[[int, list[int]], bool], cheap: int = 0) -> None:
+        """Free idle pages down to `keep`, sparing any that alone holds a `wanted` prefix.
+
+        A prefix of up to `cheap` pages is not spared.
+        """
+        spared = 0
+        while (excess := len(self._idle) - keep) > 0 and spared < len(self._idle):
+            for page in list(islice(self._idle, spared, spared + excess)):
+                if page.children or (page.level > cheap and self._is_needed(page, wanted)):
+                    spared += 1
+                else:
+                    self._free(page)
 
     def clear(self) -> None:
         for page in list(self._idle):
             self._free(page)
 
     def _is_needed(self, leaf: Page, wanted: Callable[[int, list[int]], bool]) -> bool:
-        siblings, place = siblings_of(leaf), place_of(leaf)
+        assert leaf.parent is not None
+        siblings = leaf.parent.children
+        place = place_of(leaf, siblings)
         beside = neighbours(siblings, place - 1, place + 1, leaf.depth)
         elsewhere = max((common_length(leaf.tokens, page.tokens) for page in beside), default=0)
         if elsewhere == len(leaf.tokens):
@@ -174,9 +193,11 @@ class PrefixTree:
         return wanted(path[0].parent.id, prefix + leaf.tokens[: elsewhere + 1])
 
     def _free(self, leaf: Page) -> None:
-        assert not leaf.children
+        assert leaf.parent is not None and not leaf.children
         del self._idle[leaf]
-        del siblings_of(leaf)[place_of(leaf)]
+        if leaf.tokens:
+            siblings = leaf.parent.children
+            del siblings[place_of(leaf, siblings)]
         heapq.heappush(self._freed, leaf.id)
         if self.on_free:
             self.on_free(leaf)
@@ -188,7 +209,7 @@ def neighbours(siblings: list[Page], below: int, above: int, depth: float) -> li
         below -= 1
     while above < len(siblings) and siblings[above].depth < depth:
         above += 1
-    return siblings[max(below, 0) : below + 1] + siblings[above : above + 1]
+    return siblings[below : below + 1] + siblings[above : above + 1]
 
 
 def path_to(page: Page) -> list[Page]:
@@ -199,11 +220,7 @@ def path_to(page: Page) -> list[Page]:
     return path[::-1]
 
 
-def siblings_of(page: Page) -> list[Page]:
-    assert page.parent is not None
-    return page.parent.children
-
-
-def place_of(page: Page) -> int:
-    siblings = siblings_of(page)
+def place_of(page: Page, siblings: list[Page]) -> int:
+    if siblings[0] is page:
+        return 0
     return siblings.index(page, bisect_left(siblings, page.tokens, key=by_tokens))

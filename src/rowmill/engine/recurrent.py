@@ -56,7 +56,7 @@ class RecurrentScheduler(Scheduler[S]):
         self.free_states = list(range(states))  # a heap: low numbers keep the memory small
         self._most_snapshots = states - budget.sequences
         self._cursors: dict[Sequence, Cursor] = {}
-        self._reading: list[Snapshot] = []  # in the step that is being planned or run
+        self._reading: list[Snapshot] = []  # in the step that is being planned
         self._writing: list[Snapshot] = []
 
     def commit(self, plan: Plan[S]) -> None:
@@ -65,14 +65,8 @@ class RecurrentScheduler(Scheduler[S]):
             snapshot.users -= 1
         self._reading, self._writing = [], []
 
-    def plan_ahead(self, sequences: list[S]) -> Plan[S] | None:
-        if plan := super().plan_ahead(sequences):
-            plan.states_after = [self._cursors[sequence].state for sequence in sequences]
-            plan.states_before = plan.states_after
-        return plan
-
-    def undo(self, plan: Plan[S]) -> None:
-        super().undo(plan)
+    def undo(self) -> None:
+        super().undo()
         while self.snapshots:
             heapq.heappush(self.free_states, self.snapshots.pop().state)
 
@@ -82,6 +76,15 @@ class RecurrentScheduler(Scheduler[S]):
             heapq.heappush(self.free_states, cursor.state)
             if cursor.source:
                 cursor.source.users -= 1
+
+    def _carry(self, sequences: list[S], plan: Plan[S]) -> None:
+        super()._carry(sequences, plan)
+        plan.states_before = [self._cursors[sequence].state for sequence in sequences]
+        plan.states_after = list(plan.states_before)
+
+    def _has_slot(self) -> bool:
+        """A sequence that is leaving still has its state."""
+        return len(self.running) < self.budget.sequences
 
     def _must_wait(self, candidate: S, prefilling: list[S]) -> bool:
         in_use = sum(snapshot.users > 0 for snapshot in self.snapshots) if candidate.forks_at else 0

@@ -7,6 +7,7 @@ from typing import Literal
 
 from rowmill.backends.choice import Choice
 from rowmill.errors import RefusedError
+from rowmill.values import row_value
 
 MAX_SAMPLES = 1024
 MAX_LOGPROBS = 100
@@ -95,7 +96,7 @@ class Pooling:
     stop: int | None = None  # for an encoder, whose states depend on the later tokens too
 
 
-@dataclass(frozen=True, slots=True)
+@row_value
 class Request:
     id: int  # unique among the requests that the engine has
     prompt: tuple[int, ...]
@@ -118,7 +119,7 @@ class Request:
         return not self.labels and self.pooling is None
 
 
-@dataclass(frozen=True, slots=True)
+@row_value
 class Delta:
     """One new token of a streamed request. A sample's texts add up to its final text."""
 
@@ -139,7 +140,7 @@ class Sample:
     thoughts: str = field(default="", repr=False)  # from an endpoint, which sends them apart
 
 
-@dataclass(frozen=True, slots=True)
+@row_value
 class Result:
     """The last word on a request. Every request that is not aborted gets exactly one."""
 

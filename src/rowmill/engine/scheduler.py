@@ -1,6 +1,7 @@
 """Decides which tokens each step computes, and in which pages. It touches no tensors."""
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
@@ -10,8 +11,11 @@ from rowmill.engine.fairness import displaced_by, fair_order
 from rowmill.engine.prefix_tree import Match, Page, PrefixTree
 from rowmill.engine.sequence import Sequence
 from rowmill.engine.waiting import S, Waiting
+from rowmill.values import row_value
 
 LEAST_LOGIT_ROWS = 64  # for scored prompts in a step, however few slots are free
+
+Copies = dict[int, list[int]]  # for a page, the slots that its first slots are to be filled from
 
 
 @dataclass(frozen=True)
@@ -21,13 +25,17 @@ class Budget:
     idle_pages: int = 0  # kept for reuse though no waiting sequence shares them
     # For a server: the most prompt tokens in a step that also decodes.
     beside_decode: int | None = None
+    cheap_pages: int = (
+        0  # a prefix this short is not kept beyond `idle_pages`, even if it is shared
+    )
+    group: int = 1  # while a job only decodes, its newcomers wait until this many can start
 
     @property
     def serving(self) -> bool:
         return self.beside_decode is not None
 
 
-@dataclass(frozen=True, slots=True)
+@row_value
 class Chunk(Generic[S]):
     sequence: S
     start: int
@@ -37,17 +45,21 @@ class Chunk(Generic[S]):
 
 @dataclass
 class Plan(Generic[S]):
+    """The step has one token of each `carried` sequence, and then the chunks."""
+
+    ahead: bool = False  # of the answers to the step before, so it takes nothing from a sequence
+    carried: list[S] = field(default_factory=list)  # that step is still choosing their tokens
     chunks: list[Chunk[S]] = field(default_factory=list)
-    copies: dict[int, int] = field(default_factory=dict)  # slot to fill: slot to read
+    copies: Copies = field(default_factory=dict)
     sources: list[Page] = field(default_factory=list)  # held until the copies are made
     unfit: list[S] = field(default_factory=list)  # dropped: too large for the cache even alone
-    windowed_copies: dict[int, int] = field(default_factory=dict)
-    states_before: list[int] = field(default_factory=list)  # for each chunk, as in `States`
+    windowed_copies: Copies = field(default_factory=dict)
+    states_before: list[int] = field(default_factory=list)  # for each sequence, as in `States`
     states_after: list[int] = field(default_factory=list)
 
     @property
     def tokens(self) -> int:
-        return sum(chunk.stop - chunk.start for chunk in self.chunks)
+        return len(self.carried) + sum([chunk.stop - chunk.start for chunk in self.chunks])
 
 
 class Scheduler(Generic[S]):
@@ -64,6 +76,9 @@ class Scheduler(Generic[S]):
         self.preemptions = 0
         self._long_after = long_after
         self._untidy = False
+        # While a step is planned:
+        self._due: list[S] = []  # the running sequences that may have tokens left to plan
+        self._leaving = 0  # how many are sure to end with the step before, and so need no slot
 
     @property
     def available_pages(self) -> int:
@@ -92,18 +107,82 @@ class Scheduler(Generic[S]):
         self.let_go(sequence)
 
     def plan(self) -> Plan[S]:
-        plan: Plan[S] = Plan()
         if self._long_after is not None:
             for sequence in [s for s in self.running if s.root != self.root_for(s)]:
                 self._start_again(sequence)
-        decoding = sum(sequence.pending == 1 for sequence in self.running)
+        return self._complete(Plan(), list(self.running))
+
+    def plan_ahead(self, carried: list[S], resting: Container[S] = ()) -> Plan[S] | None:
+        """Plan a step while the one before runs, unless a sequence would have to make way.
+
+        Of the sequences that wait for their answers, the `carried` ones go on, and the others end.
+        Those that are `resting` need their answers before their next chunk.
+        """
+        size = self.tree.page_size
+        turning = [s for s in carried if not s.computed % size]
+        if len(turning) > self.available_pages or self._may_displace():
+            return None
+        if self._long_after is not None and any(s.root != self.root_for(s, 1) for s in carried):
+            return None
+        due = [s for s in self.running if s.computed < len(s.tokens)]
+        for sequence in turning:
+            self._enter(sequence, sequence.computed)
+            self._add_page(sequence)
+        plan: Plan[S] = Plan(ahead=True)
+        self._carry(carried, plan)
+        self._leaving = len(self.running) - len(carried) - len(due)
+        return self._complete(plan, due, resting)
+
+    def commit(self, plan: Plan[S]) -> None:
+        """The step has started, so any later one runs after it."""
+        for page in plan.sources:
+            self.tree.release([page])
+
+    def tidy(self) -> None:
+        """Free the idle pages that the budget has no room for and no waiting sequence shares."""
+        if self._untidy:
+            budget = self.budget
+            self.tree.prune(budget.idle_pages, self.waiting.any_starts_with, budget.cheap_pages)
+            self._untidy = False
+
+    def undo(self) -> None:
+        """The latest step failed part way, so no page of a running sequence can be trusted."""
+        while self.running:
+            self._preempt()
+        self.tree.clear()
+
+    def fill(self, sequence: Sequence, count: int) -> None:
+        """Enter the next `count` tokens in the sequence's pages, taking new ones as needed."""
+        sequence.computed += count
+        self._enter(sequence, sequence.computed)
+
+    def share(self, sequence: Sequence, pages: list[Page]) -> None:
+        """Start an empty sequence on pages that hold a prefix of it."""
+        self.tree.acquire(pages)
+        sequence.pages += pages
+        sequence.page_ids.fromlist([page.id for page in pages])
+        sequence.computed = min(len(pages) * self.tree.page_size, len(sequence.tokens))
+
+    def let_go(self, sequence: Sequence) -> None:
+        # Its last token is left out, since the step that was to compute that may have failed.
+        self._enter(sequence, min(sequence.computed, len(sequence.tokens) - 1))
+        self.tree.release(sequence.pages)
+        del sequence.pages[:], sequence.page_ids[:]
+        sequence.computed = 0
+        self._untidy = True
+
+    def _complete(self, plan: Plan[S], due: list[S], resting: Container[S] = ()) -> Plan[S]:
+        """Add chunks of the running sequences that are `due`, and of newcomers."""
+        self._due = due
+        prefilling = self._prefilling()
+        decoding = len(plan.carried) + len(due) - len(prefilling)
         room = self.budget.step_tokens - decoding  # for prompt tokens
         shortest = None
         if (beside_decode := self.budget.beside_decode) is not None:
             # Newcomers get up to half, the prompt nearest its end half of the rest, and the oldest
             # what is left. Nobody can join a step that has begun, so long prompts take short ones.
             room = min(room, beside_decode) if decoding else room
-            if shortest := min(self._prefilling(), key=attrgetter("pending"), default=None):
+            if shortest := min(prefilling, key=attrgetter("pending"), default=None):
                 longest = max(room, shortest.pending)
                 room -= self._admit_waiting(plan, room // 2, longest, displacing=True)
                 room = min(room, self.budget.step_tokens // 2 or 1)
@@ -114,85 +193,42 @@ class Scheduler(Generic[S]):
         reserved = min(room // 2, shortest.pending) if shortest else 0
 
         # A newcomer starts only if all the running ones fit beside it, so none is preempted now.
-        preemptions, newcomers = self.preemptions, len(plan.chunks)
-        for sequence in islice(self.running, len(self.running) - newcomers):
+        preemptions = self.preemptions
+        for sequence in due:
+            if not sequence.pages or sequence in resting:  # without pages, it has made way
+                continue
             decodes = sequence.pending == 1
             reserved = 0 if sequence is shortest else reserved
             count = 1 if decodes else min(self._most(sequence, plan), room - reserved)
-            if count and self._make_room(sequence, count, plan):  # it may shorten the list's end
+            if count and self._make_room(sequence, count, plan):
                 count = self._advance(sequence, count, plan)
                 room -= 0 if decodes else count
-        if self.preemptions == preemptions:
+        if self.preemptions == preemptions and (prefilling or not decoding or self._group_fits()):
             self._admit_waiting(plan, room)
+        self._due, self._leaving = [], 0
         return plan
 
-    def commit(self, plan: Plan[S]) -> None:
-        """The step has run. Call this before removing the sequences that it finished."""
-        for page in plan.sources:
-            self.tree.release([page])
-
-    def tidy(self) -> None:
-        """Free the idle pages that the budget has no room for and no waiting sequence shares."""
-        if self._untidy:
-            self.tree.prune(self.budget.idle_pages, self.waiting.any_starts_with)
-            self._untidy = False
-
-    def plan_ahead(self, sequences: list[S]) -> Plan[S] | None:
-        """Plan a step for tokens that are still being chosen, if decoding is all there is to do."""
-        if not sequences or any(sequence.pending for sequence in self.running):
-            return None
-        if self.waiting and len(sequences) < self.budget.sequences:
-            return None
-        if self.waiting and self.budget.serving:
-            first = fair_order(self.waiting, self.running)[0]
-            if displaced_by(first, self.running):
-                return None
-        if self._long_after is not None and any(s.root != self.root_for(s, 1) for s in sequences):
-            return None
-        if sum(self._pages_short(sequence, 1) for sequence in sequences) > self.available_pages:
-            return None
+    def _carry(self, sequences: list[S], plan: Plan[S]) -> None:
+        plan.carried = sequences
         for sequence in sequences:
-            if self._pages_short(sequence, 1):
-                self._add_page(sequence)
-        return Plan([Chunk(s, s.computed, s.computed + 1, 1) for s in sequences])
+            sequence.computed += 1
 
-    def confirm(self, ahead: Plan[S]) -> None:
-        """The tokens that `plan_ahead` left open are now known."""
-        for chunk in ahead.chunks:
-            if not chunk.sequence.done:
-                self.fill(chunk.sequence, 1)
+    def _may_displace(self) -> bool:
+        """Whether the server is too full for all who wait, and the first has a right to room."""
+        if not (self.waiting and self.budget.serving):
+            return False
+        if len(self.running) + len(self.waiting) <= self.budget.sequences:
+            everyone = [*self.running, *self.waiting]
+            if sum(self._pages_short(s, s.pending + 1) for s in everyone) <= self.available_pages:
+                return False
+        return displaced_by(fair_order(self.waiting, self.running)[0], self.running) is not None
 
-    def undo(self, plan: Plan[S]) -> None:
-        """The step failed part way, so no page of a running sequence can be trusted."""
-        self.commit(plan)
-        while self.running:
-            self._preempt()
-        self.tree.clear()
-
-    def fill(self, sequence: Sequence, count: int) -> None:
-        """Enter the next `count` tokens in the sequence's pages, taking new ones as needed."""
-        size, stop = self.tree.page_size, sequence.computed + count
-        while (start := sequence.computed) < stop:
-            if start == len(sequence.pages) * size:
-                self._add_page(sequence)
-            sequence.computed = min(stop, (start // size + 1) * size)
-            self.tree.extend(sequence.pages[-1], sequence.tokens[start : sequence.computed])
-
-    def share(self, sequence: Sequence, pages: list[Page]) -> None:
-        """Start an empty sequence on pages that hold a prefix of it."""
-        self.tree.acquire(pages)
-        sequence.pages += pages
-        sequence.page_ids.extend(page.id for page in pages)
-        sequence.computed = min(len(pages) * self.tree.page_size, len(sequence.tokens))
-
-    def let_go(self, sequence: Sequence) -> None:
-        self.tree.release(sequence.pages)
-        del sequence.pages[:], sequence.page_ids[:]
-        sequence.computed = 0
-        self._untidy = True
+    def _group_fits(self) -> bool:
+        free = self.budget.sequences - len(self.running) + self._leaving
+        return free >= min(self.budget.group, len(self.waiting))
 
     def _prefilling(self) -> list[S]:
-        return [sequence for sequence in self.running if sequence.pending > 1]
+        return [sequence for sequence in self._due if sequence.pending > 1]
 
     def _admit_waiting(
         self, plan: Plan[S], room: int, longest: float = math.inf, *, displacing: bool = False
@@ -201,20 +237,24 @@ class Scheduler(Generic[S]):
         used = 0
         if room <= 0 or not self.waiting or not (displacing or self._has_slot()):
             return used
-        prefilling = self._prefilling()
+        self._due = [sequence for sequence in self._due if sequence.pages and sequence.pending]
+        prefilling, serving = self._prefilling(), self.budget.serving
         for newcomer in self._line():
             # An unfit sequence takes its request's others with it, so none of them may start now.
             if used >= room or plan.unfit:
                 break
             if newcomer.rank > longest or self._must_wait(newcomer, prefilling):
                 continue
-            oldest = next(iter(self.waiting))
+            oldest = next(iter(self.waiting)) if serving else None
             while not (self._has_slot() and self._admit(newcomer, plan)):
-                if not (displacing and self._displace(newcomer, plan)):
+                if plan.ahead or not (displacing and self._displace(newcomer, plan)):
                     return used
-            oldest.rank -= newcomer.pending  # so that its turn comes, however long it is
+            if oldest is not None:
+                oldest.rank -= newcomer.pending  # so that its turn comes, however long it is
             used += self._advance(newcomer, min(self._most(newcomer, plan), room - used), plan)
-            prefilling += [newcomer] if newcomer.pending > 1 else []
+            if pending := newcomer.pending:
+                self._due.append(newcomer)
+                prefilling += [newcomer] if pending > 1 else []
             if displacing:  # a long prompt must not lengthen a short one's step
                 longest = min(longest, room)
         return used
@@ -225,7 +265,7 @@ class Scheduler(Generic[S]):
         return list(islice(self.waiting, 2 * self.budget.sequences))
 
     def _has_slot(self) -> bool:
-        return len(self.running) < self.budget.sequences
+        return len(self.running) - self._leaving < self.budget.sequences
 
     def _displace(self, newcomer: S, plan: Plan[S]) -> bool:
         """Pause a sequence for this one, if that is fair. Only a short prompt takes its pages."""
@@ -235,21 +275,24 @@ class Scheduler(Generic[S]):
         if other is None:
             return False
         self._start_again(other, first=False)
+        self._due = [sequence for sequence in self._due if sequence is not other]
         self.preemptions += 1
         return True
 
     def _must_wait(self, candidate: S, prefilling: list[S]) -> bool:
-        return any(overlaps(candidate, other) for other in prefilling)
+        return bool(prefilling) and any(overlaps(candidate, other) for other in prefilling)
 
     def _match(self, sequence: S) -> Match:
         return self.tree.match(sequence.root, sequence.tokens, sequence.reusable, sequence.depth)
 
     def _spare(self, sequence: S, match: Match) -> int:
         """The pages left over if this sequence and the running ones get all that they need."""
-        tree = self.tree
-        needed = tree.pages_for(len(sequence.tokens)) - sum(page.users > 0 for page in match.pages)
-        promised = sum(self._pages_short(s, s.pending) for s in self.running if s.pending)
-        return tree.available_pages - promised - needed
+        spare = self.tree.available_pages - self.tree.pages_for(len(sequence.tokens))
+        for page in match.pages:
+            spare += page.users > 0
+        for other in self._due:
+            spare -= self._pages_short(other, other.pending)
+        return spare
 
     def _admit(self, sequence: S, plan: Plan[S]) -> bool:
         match = self._match(sequence)
@@ -270,15 +313,18 @@ class Scheduler(Generic[S]):
         return spare > 0 or page.users > 0
 
     def _copy(self, sequence: S, source: Page, count: int, plan: Plan[S]) -> None:
-        size = self.tree.page_size
+        """The tree learns these tokens with those of the chunk that follows at once."""
         self.tree.acquire([source])
         plan.sources.append(source)
-        self.fill(sequence, count)
-        add_copies(plan.copies, source.id * size, sequence.pages[-1].id * size, count)
+        page = self._add_page(sequence)
+        sequence.computed += count
+        add_copies(plan.copies, source.id, page.id, count, self.tree.page_size)
 
     def _make_room(self, sequence: S, count: int, plan: Plan[S]) -> bool:
         """Preempt the youngest sequences until this one's chunk fits, or it is the youngest."""
         while self._pages_short(sequence, count) > self.available_pages:
+            if plan.ahead:
+                return False
             if len(self.running) == 1:
                 self._drop(sequence, plan)
                 return False
@@ -289,9 +335,11 @@ class Scheduler(Generic[S]):
     def _advance(self, sequence: S, count: int, plan: Plan[S]) -> int:
         """Plan a chunk of about `count` tokens, and return how many it has."""
         start = sequence.computed
-        self.fill(sequence, count)
-        outputs = max(0, sequence.computed - sequence.first_output)
-        plan.chunks.append(Chunk(sequence, start, sequence.computed, outputs))
+        sequence.computed = stop = start + count
+        self._enter(sequence, stop)
+        # Ahead of its answers, a sequence's first output may lie in the chunk before.
+        outputs = stop - max(start, sequence.first_output)
+        plan.chunks.append(Chunk(sequence, start, stop, outputs if outputs > 0 else 0))
         return count
 
     def _most(self, sequence: S, plan: Plan[S]) -> int:
@@ -300,7 +348,8 @@ class Scheduler(Generic[S]):
             return sequence.pending
         rows = max(self.budget.sequences - len(self.running), LEAST_LOGIT_ROWS)
         rows -= sum(chunk.outputs for chunk in plan.chunks if chunk.sequence.scores_prompt)
-        return min(sequence.pending, sequence.first_output - sequence.computed + max(1, rows))
+        unscored = max(0, sequence.first_output - sequence.computed)
+        return min(sequence.pending, unscored + max(1, rows))
 
     def _start_again(self, sequence: S, *, first: bool = True) -> None:
         self.running.remove(sequence)
@@ -320,16 +369,30 @@ class Scheduler(Generic[S]):
     def _pages_short(self, sequence: Sequence, count: int) -> int:
         return self.tree.pages_for(sequence.computed + count) - len(sequence.pages)
 
-    def _add_page(self, sequence: Sequence) -> None:
+    def _enter(self, sequence: Sequence, stop: int) -> None:
+        """Tell the tree whatever it lacks of tokens[:stop]."""
+        size, pages = self.tree.page_size, sequence.pages
+        end = len(pages) * size  # of the last page
+        start = end - size + len(pages[-1].tokens) if pages else 0
+        while start < stop:
+            if start == end:
+                self._add_page(sequence)
+                end += size
+            self.tree.extend(pages[-1], sequence.tokens[start : end if end < stop else stop])
+            start = end
+
+    def _add_page(self, sequence: Sequence) -> Page:
         parent = sequence.pages[-1] if sequence.pages else self.tree.root(sequence.root)
         page = self.tree.new_page(parent, sequence.depth)
         sequence.pages.append(page)
         sequence.page_ids.append(page.id)
+        return page
 
 
-def add_copies(copies: dict[int, int], source: int, target: int, count: int) -> None:
-    for offset in range(count):  # a copy of a copy reads the original
-        copies[target + offset] = copies.get(source + offset, source + offset)
+def add_copies(copies: Copies, source: int, target: int, count: int, page_size: int) -> None:
+    """Fill the first `count` slots of page `target` from those of page `source`."""
+    slots = copies[target] = copies.get(source, [])[:count]  # a copy of a copy reads the original
+    slots += range(source * page_size + len(slots), source * page_size + count)
 
 
 def overlaps(waiting: Sequence, running: Sequence) -> bool:

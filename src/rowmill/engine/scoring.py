@@ -9,11 +9,13 @@ when the one before is complete, so the result does not depend on how steps are 
 
 import math
 from collections.abc import Collection, Sequence
+from functools import lru_cache
+from operator import add
 
 from rowmill.backends.step import Answer, Pooled, Probe, Query, Scores
 from rowmill.engine.generation import NOT_FINITE
 from rowmill.engine.group import Branch, SequenceGroup
-from rowmill.engine.label_tree import Node, label_tree
+from rowmill.engine.label_tree import Node, Tokens, label_tree
 from rowmill.engine.pooling import StateSums
 from rowmill.engine.request import Request, Result
 from rowmill.errors import PromptError
@@ -27,6 +29,16 @@ def log_sum(logs: Collection[float]) -> float:
     return top + math.log(math.fsum(math.exp(value - top) for value in logs))
 
 
+@lru_cache(maxsize=64)
+def _first_round(labels: tuple[Tokens, ...], exact: bool) -> tuple[Node, tuple[Probe, ...], bool]:
+    """The labels' root, its probes, and whether there may be another round."""
+    root = label_tree(labels)
+    # What comes before the first fork, and the softmax's total there, scale every label alike. A
+    # label that ends at the fork needs the total, to know what is left for it.
+    last = Probe(root.probes[-1].tokens, normalised=root.label is not None)
+    return root, root.probes if exact else (last,), any(child.probes for child in root.children)
+
+
 class Scoring(SequenceGroup):
     """Unless the request is exact, all log-probabilities here lack one common term."""
 
@@ -37,22 +49,17 @@ class Scoring(SequenceGroup):
         self._bias = request.label_bias or (0.0,) * len(request.labels)
         self._opened: dict[Node, float] = {}  # the log-probability of its path; parents first
         self._closed: dict[Node, float] = {}  # that of its path[:start]
-        root = label_tree(request.labels)
-        probes = root.probes
-        if not request.exact_labels:
-            # What comes before the first fork, and the softmax's total there, scale every label
-            # alike. A label that ends at the fork needs the total, to know what is left for it.
-            probes = (Probe(probes[-1].tokens, normalised=root.label is not None),)
+        root, probes, forks = _first_round(request.labels, request.exact_labels)
         first = Opening(self, adapter, root, 0.0, probes)
         first.sums = sums
-        if any(child.probes for child in root.children):
+        if forks:
             first.forks_at = len(first.tokens)
 
     def opened(self, node: Node, logprob: float, onward: Sequence[float]) -> None:
         """`logprob` is that of the node's path, and `onward` has each child's first token's."""
         self._opened[node] = logprob
-        for child, step in zip(node.children, onward, strict=True):
-            (self._closed if child.probes else self._opened)[child] = logprob + step
+        for index, child in enumerate(node.children):
+            (self._closed if child.probes else self._opened)[child] = logprob + onward[index]
 
     def next_round(self) -> list[Branch]:
         if not self._closed:
@@ -65,15 +72,14 @@ class Scoring(SequenceGroup):
 
     def result(self) -> Result:
         logprobs = self._logprobs()
-        scores = [logprob + bias for logprob, bias in zip(logprobs, self._bias, strict=True)]
+        scores = list(map(add, logprobs, self._bias))
         top = max(scores)
         mass = [math.exp(score - top) for score in scores]
         total = math.fsum(mass)
-        return Result(
-            self.request.id,
-            len(self.request.prompt),
-            label_probs=tuple(share / total for share in mass),
-            label_scores=tuple(score - top - math.log(total) for score in scores),
+        log_total = math.log(total)
+        return self.counted(
+            label_probs=tuple([share / total for share in mass]),
+            label_scores=tuple([score - top - log_total for score in scores]),
             label_mass=min(1.0, math.exp(log_sum(logprobs))) if self.request.exact_labels else None,
             states=self._sums.states if self._sums else b"",
         )

@@ -9,6 +9,9 @@ from rowmill.engine.prefix_tree import Page
 class Sequence:
     """`pages` hold exactly tokens[:computed], or will once the planned step has run.
 
+    While it is planned ahead, `computed` also counts the token that is being chosen, and the tree
+    learns the last page's tokens only when the page is full or let go.
+
     Positions from `first_output` on get logits. At its end a sequence gains a token or is done.
     """
 
@@ -17,7 +20,7 @@ class Sequence:
     def __init__(self, tokens: list[int], adapter: int = 0) -> None:
         self.tokens = tokens
         self.adapter = adapter
-        self.root = adapter  # names the tree that its pages are in
+        self.root = adapter  # names its pages' tree: negative with LongRoPE's long frequencies
         self.depth: float = math.inf  # the layers that it needs: all, unless it says fewer
         self.computed = 0
         self.pages: list[Page] = []
@@ -31,11 +34,6 @@ class Sequence:
         self.forks_at: int | None = None  # where its request's next round will start from
         self.passed = 0  # how many of its pages lie behind its window
         self.windowed_ids = array("i")  # as `page_ids`, with 0 for those pages
-
-    @property
-    def long(self) -> bool:
-        """Whether it has LongRoPE's long frequencies, and so pages in a tree apart."""
-        return self.root != self.adapter
 
     @property
     def pending(self) -> int:

@@ -4,11 +4,10 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import replace
-from functools import partial
 from typing import Protocol
 
-from rowmill.backends.step import Answer
+from rowmill.backends.step import Answer, AnswerBatch
+from rowmill.engine.generation import Sampler, accept_quietly
 from rowmill.engine.group import Branch, SequenceGroup
 from rowmill.engine.intake import Intake
 from rowmill.engine.request import Event, Request, Result
@@ -68,7 +67,7 @@ class RequestTable:
         elif self._threads and request.sampling.schema:
             self.compiling[request.id] = request, self._threads.submit(self._intake.group, request)
         else:
-            self._start(request, partial(self._intake.group, request))
+            self._start(request)
 
     def abort(self, request_id: int) -> None:
         if request_id in self.compiling:
@@ -85,7 +84,7 @@ class RequestTable:
         for request, compiled in list(self.compiling.values()):
             if compiled.done():
                 del self.compiling[request.id]
-                self._start(request, compiled.result)
+                self._start(request, compiled)
         if self.groups:
             advance()
         events, self._events = self._events, []
@@ -103,7 +102,8 @@ class RequestTable:
         except PromptError as error:
             self.fail(group, str(error))
             return
-        self._counts["output_tokens"] += branch.generates
+        if branch.generates:
+            self._counts["output_tokens"] += 1
         if delta is not None:
             self._events.append(delta)
         for later in next_round:  # first in line, while the prompt is cached
@@ -115,34 +115,35 @@ class RequestTable:
         elif branch.finished:
             self._runner.remove(branch)
 
+    def accept_tokens(self, samplers: list[Sampler], answers: AnswerBatch) -> None:
+        """The first answers are for these, none of which is at its first token."""
+        eventful = accept_quietly(samplers, answers)
+        self._counts["output_tokens"] += len(samplers) - len(eventful)
+        for row in eventful:
+            self.accept(samplers[row], answers[row])
+
     def fail(self, group: SequenceGroup, message: str) -> None:
         if self.groups.get(group.request.id) is group:
-            self._report(group, Result(group.request.id, len(group.request.prompt), error=message))
+            self._report(group, group.counted(error=message))
 
-    def _start(self, request: Request, make_group: Callable[[], SequenceGroup]) -> None:
+    def _start(self, request: Request, compiled: Future[SequenceGroup] | None = None) -> None:
         try:
-            group = self.groups[request.id] = make_group()
+            group = compiled.result() if compiled else self._intake.group(request)
         except (PromptError, RefusedError) as error:
             self.add(request, refusal=str(error))
             return
+        self.groups[request.id] = group
         self._counts["prompt_tokens"] += len(request.prompt)
-        for branch, choice in zip(group.branches, request.started, strict=False):
-            self.accept(branch, choice)
+        if request.started:
+            for branch, choice in zip(group.branches, request.started, strict=False):
+                self.accept(branch, choice)
         for branch in group.branches:
             if not branch.done:
                 self._runner.add(branch)
 
     def _report(self, group: SequenceGroup, result: Result) -> None:
         self._withdraw(group)
-        now = time.perf_counter()
-        self._events.append(
-            replace(
-                result,
-                computed_prompt_tokens=group.computed_prompt_tokens,
-                cached_prompt_tokens=group.cached_prompt_tokens or 0,
-                decode_seconds=now - (group.first_answer_at or now),
-            )
-        )
+        self._events.append(result)
 
     def _withdraw(self, group: SequenceGroup) -> None:
         del self.groups[group.request.id]

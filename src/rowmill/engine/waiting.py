@@ -16,7 +16,7 @@ by_content = attrgetter("root", "tokens")
 class Waiting(Generic[S]):
     def __init__(self) -> None:
         self._turns: OrderedDict[S, None] = OrderedDict()
-        self._sorted: list[S] = []
+        self._sorted: list[S] | None = None  # kept from the first search on
 
     def __len__(self) -> int:
         return len(self._turns)
@@ -29,33 +29,42 @@ class Waiting(Generic[S]):
 
     def add(self, sequence: S, *, first: bool = False) -> None:
         self._turns[sequence] = None
-        self._turns.move_to_end(sequence, last=not first)
-        insort(self._sorted, sequence, key=by_content)
+        if first:
+            self._turns.move_to_end(sequence, last=False)
+        if self._sorted is not None:
+            insort(self._sorted, sequence, key=by_content)
 
     def remove(self, sequence: S) -> None:
         del self._turns[sequence]
-        start = bisect_left(self._sorted, by_content(sequence), key=by_content)
-        del self._sorted[self._sorted.index(sequence, start)]
+        if self._sorted is not None:
+            start = bisect_left(self._sorted, by_content(sequence), key=by_content)
+            del self._sorted[self._sorted.index(sequence, start)]
 
     def any_starts_with(self, root: int, prefix: list[int]) -> bool:
-        index = bisect_left(self._sorted, (root, prefix), key=by_content)
-        if index == len(self._sorted):
+        ordered = self._by_content()
+        index = bisect_left(ordered, (root, prefix), key=by_content)
+        if index == len(ordered):
             return False
-        found = self._sorted[index]
+        found = ordered[index]
         return found.root == root and found.tokens[: len(prefix)] == prefix
 
     def parting(self, sequence: Sequence, first: int, last: int) -> int | None:
         """The fewest tokens, from `first` to `last`, that a waiting one could take from another."""
-        prefix = sequence.tokens[:first]
+        ordered, prefix = self._by_content(), sequence.tokens[:first]
         low, high = (
-            bisect_left(self._sorted, (sequence.root, tokens), key=by_content)
+            bisect_left(ordered, (sequence.root, tokens), key=by_content)
             for tokens in (prefix, [*prefix[:-1], prefix[-1] + 1])
         )
         # Of all that begin with the prefix, the first or the last in order is the least alike.
-        ends = (self._sorted[low], self._sorted[high - 1]) if low < high else ()
+        ends = (ordered[low], ordered[high - 1]) if low < high else ()
         rest = sequence.tokens[first : last + 1]
         lengths = (
             min(other.reusable, first + common_length(other.tokens[first : last + 1], rest))
             for other in ends
         )
         return min((length for length in lengths if first <= length <= last), default=None)
+
+    def _by_content(self) -> list[S]:
+        if self._sorted is None:
+            self._sorted = sorted(self._turns, key=by_content)
+        return self._sorted

@@ -6,6 +6,7 @@ it holds, and may be freed long before it. A prefix can be shared if its last wi
 
 import heapq
 from collections import Counter, OrderedDict
+from collections.abc import Container
 
 from rowmill.engine.prefix_tree import Match, Page, PrefixTree
 from rowmill.engine.scheduler import Budget, Plan, Scheduler, add_copies
@@ -74,9 +75,9 @@ class WindowScheduler(Scheduler[S]):
         self._slide()
         return super().plan()
 
-    def plan_ahead(self, sequences: list[S]) -> Plan[S] | None:
+    def plan_ahead(self, carried: list[S], resting: Container[S] = ()) -> Plan[S] | None:
         self._slide()
-        return super().plan_ahead(sequences)
+        return super().plan_ahead(carried, resting)
 
     def commit(self, plan: Plan[S]) -> None:
         for page in plan.sources:
@@ -118,9 +119,7 @@ class WindowScheduler(Scheduler[S]):
         passed = self._first_seen(len(match.pages) * self.tree.page_size)
         held = sum(page in self.windowed.users for page in match.pages[passed:])
         needed = min(most, self.tree.pages_for(len(sequence.tokens)) - passed - held)
-        promised = sum(
-            min(most, self._pages_short(s, s.pending)) for s in self.running if s.pending
-        )
+        promised = sum(min(most, self._pages_short(s, s.pending)) for s in self._due)
         return min(super()._spare(sequence, match), self.windowed.available - promised - needed)
 
     def _can_copy(self, page: Page, spare: int) -> bool:
@@ -131,19 +130,21 @@ class WindowScheduler(Scheduler[S]):
         self.windowed.acquire(source)
         super()._copy(sequence, source, count, plan)
         size, target = self.tree.page_size, sequence.windowed_ids[-1]
-        add_copies(plan.windowed_copies, source.windowed_id * size, target * size, count)
+        add_copies(plan.windowed_copies, source.windowed_id, target, count, size)
 
-    def _add_page(self, sequence: Sequence) -> None:
-        super()._add_page(sequence)
-        sequence.windowed_ids.append(self.windowed.add(sequence.pages[-1]))
+    def _add_page(self, sequence: Sequence) -> Page:
+        page = super()._add_page(sequence)
+        sequence.windowed_ids.append(self.windowed.add(page))
+        return page
 
     def _first_seen(self, position: int) -> int:
         """The first page that a query at `position` reads."""
         return max(0, position - self._window + 1) // self.tree.page_size
 
     def _slide(self) -> None:
+        size, reach = self.tree.page_size, self._window - 1
         for sequence in self.running:
-            while sequence.passed < self._first_seen(sequence.computed):
+            while sequence.passed < (sequence.computed - reach) // size:
                 page = sequence.pages[sequence.passed]
                 self.windowed.release(page)
                 if self._precedes_parting(sequence):

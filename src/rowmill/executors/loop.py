@@ -1,7 +1,6 @@
 """The step loop: items become requests as the engine has room, and results become answers."""
 
 import time
-from collections import deque
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from rowmill.engine.protocol import Stepper
 from rowmill.engine.request import Delta, Result
 from rowmill.errors import PromptError, RefusedError
+from rowmill.executors.backlog import Backlog
 from rowmill.executors.executor import Assignment, Events, Refusal
 from rowmill.executors.mock import MockEngine, MockView
 from rowmill.tasks.task import ModelView, Unfinished, Work
@@ -35,7 +35,7 @@ class StepLoop:
         self._model = model or view(tokenizer, engine.context, engine.layers)
         self._assignment: Assignment | None = None
         self._refusal: Refusal | None = None
-        self._waiting: deque[tuple[int, Any]] = deque()
+        self._waiting = Backlog()
         self._running: set[int] = set()  # keys
         self._started: dict[int, _Started] = {}  # by the id of each request without a result
         self._answers: list[tuple[int, Any]] = []
@@ -62,7 +62,7 @@ class StepLoop:
 
     def add(self, items: Mapping[int, Any]) -> None:
         if self._assignment is not None:
-            self._waiting.extend(items.items())
+            self._waiting.add(items)
             return
         self._running.update(items)
         for request in items.values():
@@ -73,8 +73,7 @@ class StepLoop:
         ids = keys = set(keys)
         if self._assignment is not None:
             ids = {id_ for id_, started in self._started.items() if started.key in keys}
-            self._answers += [(key, None) for key, _ in self._waiting if key in keys]
-            self._waiting = deque(entry for entry in self._waiting if entry[0] not in keys)
+            self._answers += [(key, None) for key in self._waiting.drop(keys)]
         for id_ in ids:
             self._started.pop(id_, None)
             self.engine.abort(id_)
@@ -104,17 +103,21 @@ class StepLoop:
 
     def _feed(self, assignment: Assignment) -> None:
         engine, task, rows = self.engine, assignment.task, assignment.rows
+        batches = self._refusal is None and not isinstance(self._model, MockView)
         deadline = time.monotonic() + FEED_SECONDS
         while self._waiting and (engine.hungry or not engine.busy) and time.monotonic() < deadline:
             if len(self._running) == task.most_at_once:
                 return
-            key, item = self._waiting.popleft()
+            key, item, tokenised = self._waiting.pop(task if batches else None)
             self._running.add(key)
             if self._refusal is not None:
                 self._answer(key, self._refusal)
                 continue
             try:
-                work = task.encode(item, key if rows is None else rows[key])
+                row = key if rows is None else rows[key]
+                work = (
+                    task.encode_tokenised(tokenised, row) if tokenised else task.encode(item, row)
+                )
             except PromptError as error:
                 self._answer(key, assignment.outcome(task.failure(str(error))))
             except RefusedError as error:

@@ -17,7 +17,7 @@ from rowmill.executors.routing import Router
 log = logging.getLogger(__name__)
 
 GATHER_SECONDS = 1.0  # the first worker waits this long for the others, so that all get items
-AHEAD_SECONDS = 0.3
+AHEAD_SECONDS = 0.5
 AHEAD_ITEMS = 8192
 AHEAD_CHARACTERS = 500_000
 HELD_CHARACTERS = 8_000_000  # of the items that one worker has

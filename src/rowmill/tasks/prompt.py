@@ -113,7 +113,15 @@ class PromptTask(Task):
         encoded = self.encoder.encode(
             item, raw=style.raw, system=style.system, max_tokens=style.max_tokens
         )
-        return self._work(encoded, row)
+        return self.encode_tokenised(encoded, row)
+
+    def tokenise(self, items: Sequence[Any]) -> "Sequence[Encoded | None]":
+        if not all(type(item) is str for item in items):
+            return super().tokenise(items)
+        style = self.style
+        return self.encoder.encode_plain(
+            items, raw=style.raw, system=style.system, max_tokens=style.max_tokens
+        )
 
     def request(self, prompt: tuple[int, ...], row: int, adapter: str | None = None) -> Request:
         return Request(new_id(), prompt, self.sampling, self._label_ids, row, adapter)
@@ -127,7 +135,7 @@ class PromptTask(Task):
             return Unfinished(state, [result])
         return self.answers.of(result, state.truncated, state.thoughts)
 
-    def _work(self, encoded: "Encoded", row: int) -> Work:
+    def encode_tokenised(self, encoded: "Encoded", row: int) -> Work:
         request = self.request(encoded.ids, row)
         if "thoughts" not in self.fields:
             return Work([request], _CUT if encoded.truncated else _WHOLE)
@@ -159,7 +167,10 @@ class TemplateTask(PromptTask):
 
     def encode(self, item: Item, row: int) -> Work:
         encoded = self._rows(item)
-        return self._work(encoded, row)
+        return self.encode_tokenised(encoded, row)
+
+    def tokenise(self, items: Sequence[Item]) -> "Sequence[Encoded | None]":
+        return self._rows.encode_plain(items)
 
     def parts(self) -> Sequence[Reusable]:
         answers, sampling = self.answers, None if self.answers.scored else self.sampling

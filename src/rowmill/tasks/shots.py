@@ -53,14 +53,27 @@ class RowEncoder:
 
     def __call__(self, item: Item) -> "Encoded":
         style = self._style
-        encoded = self._encode(item, style.system, style.max_tokens)
-        if not self._prefix:
-            return encoded
-        return type(encoded)(self._prefix + encoded.ids[self._replaced :], encoded.truncated)
+        return self._with_shots(self._encode(item, style.system, style.max_tokens))
+
+    def encode_plain(self, items: Sequence[Item]) -> "list[Encoded | None]":
+        """As `PromptEncoder.encode_plain`."""
+        template, style = self._template, self._style
+        places, literals = [*map(template.fields.index, template.slots)], template.literals
+        form = "%s".join(literal.replace("%", "%%") for literal in literals)
+        texts = [form % tuple(map(item.__getitem__, places)) for item in items]
+        found = self._encoder.encode_plain(
+            texts, raw=style.raw, system=style.system, max_tokens=style.max_tokens
+        )
+        return [one and self._with_shots(one) for one in found] if self._prefix else found
 
     def filled(self, text: str) -> Item:
         """An item whose every field is `text`."""
         return (text,) * len(self._template.fields)
+
+    def _with_shots(self, encoded: "Encoded") -> "Encoded":
+        if not self._prefix:
+            return encoded
+        return type(encoded)(self._prefix + encoded.ids[self._replaced :], encoded.truncated)
 
     def _encode(self, item: Item, system: str | None, most: int | None = None) -> "Encoded":
         values = dict(zip(self._template.fields, item, strict=True))

@@ -113,6 +113,16 @@ class Task(ABC):
     def finish(self, state: Any, results: Sequence[Result]) -> Fields | Work | Unfinished:
         """The item's fields, or more to compute. The results are in the requests' order."""
 
+    def tokenise(self, items: Sequence[Any]) -> Sequence[Any]:
+        """Does the part of `encode` that can be done for many items at once, on another thread.
+
+        Returns for each what `encode_tokenised` takes, or None to leave the item to `encode`.
+        """
+        return [None] * len(items)
+
+    def encode_tokenised(self, tokenised: Any, row: int) -> Work:
+        raise NotImplementedError
+
     def failure(self, message: str) -> Fields:
         """An error row has the same fields as any other."""
         return dict.fromkeys(self.fields) | {"finish_reason": "error", "error": message}

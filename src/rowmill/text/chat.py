@@ -17,6 +17,7 @@ import jinja2.sandbox
 import jinja2.utils
 
 from rowmill.errors import PromptError, RefusedError
+from rowmill.text.pasting import pasted_between
 
 logger = logging.getLogger(__name__)
 
@@ -102,6 +103,7 @@ class ChatTemplate:
         self._reserved -= {"tools", "documents"}
         if thinking is not None:
             self._variables["enable_thinking"] = thinking
+        self._source = source
         self._said_merged = False
 
     def render(
@@ -135,6 +137,11 @@ class ChatTemplate:
                 "so the system text opens the first user message."
             )
         return text
+
+    def pastes(self, messages: Sequence[Message]) -> tuple[str, str] | None:
+        """The text on each side of the last message's content, if no content could change that."""
+        variables = self._variables | {"add_generation_prompt": True}
+        return pasted_between(self._template.environment, self._source, variables, messages)
 
     def _render(self, messages: Sequence[Message], reply: bool, given: dict[str, Any]) -> str:
         variables = given | {"messages": messages, "add_generation_prompt": reply}

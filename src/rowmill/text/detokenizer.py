@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from rowmill.text.tokenizer import Tokenizer
 
@@ -60,6 +61,13 @@ class Detokenizer:
             self.stopped = True
             return rest
         return self._release(text, stops)
+
+    def push_all(self, tokens: Sequence[int]) -> str:
+        """The same for many tokens, and far quicker where each is whole characters."""
+        pieces: list[Any] = list(map(self._tokenizer.piece, tokens))
+        if self._stops or self._bytes or self._padded or bytes in map(type, pieces):
+            return "".join(map(self.push, tokens))
+        return "".join(pieces)
 
     def flush(self) -> str:
         """What was held back, now that no token follows."""

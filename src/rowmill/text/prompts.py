@@ -14,6 +14,7 @@ from rowmill.text.controls import Controls
 from rowmill.text.template import RowTemplate
 from rowmill.text.tokenizer import Tokenizer
 from rowmill.text.truncation import fit
+from rowmill.values import row_value
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ _QUICK_CHARACTERS = 200_000  # up to here, counting every token takes a fraction
 _PROBE = "rowmillprobe"
 
 
-@dataclass(frozen=True, slots=True)
+@row_value
 class Encoded:
     ids: tuple[int, ...]
     truncated: bool = False
@@ -48,6 +49,8 @@ class _EncodedTemplate:
     tail_length: int
     head_ids: list[int]
     tail_ids: list[int]
+    # If the template only pastes a message in: its text between those two tokens and the message.
+    around: tuple[str, str] | None
 
 
 class PromptEncoder:
@@ -117,6 +120,36 @@ class PromptEncoder:
             return self._turn(template.fill(values, template.literals), system)
 
         return self._fit(build, template.values(fields), max_tokens)
+
+    def encode_plain(
+        self, texts: Sequence[str], *, raw: bool, system: str | None, max_tokens: int | None
+    ) -> list[Encoded | None]:
+        """What `encode` gives for each text, found in one call to the tokenizer.
+
+        None for a text that needs more care: one that is huge, spells a control token or is cut.
+        """
+        tokenizer, search = self.tokenizer, self._controls.pattern.search
+        frame = None if raw or not self.chat else self._frame(system)
+        if (frame is None and not raw) or (system and search(system)):
+            return [None] * len(texts)
+        inner: dict[int, str] = {}
+        for at, text in enumerate(texts):
+            if len(text) > _QUICK_CHARACTERS // 2 or search(text):
+                continue
+            if frame is None:
+                inner[at] = f"{system}\n\n{text}" if system else text
+            elif frame.around and text and text == text.strip():
+                inner[at] = text.join(frame.around)
+            else:
+                whole = self._template.render(_one_turn(text, system))
+                if whole.startswith(frame.head) and whole.endswith(frame.tail):
+                    inner[at] = whole[frame.head_length : len(whole) - frame.tail_length]
+        found: list[Encoded | None] = [None] * len(texts)
+        for at, own in zip(inner, tokenizer.encode_all(inner.values()), strict=True):
+            ids = (*frame.head_ids, *own, *frame.tail_ids) if frame else (*tokenizer.started(own),)
+            if ids and (max_tokens is None or len(ids) <= max_tokens):
+                found[at] = Encoded(ids)
+        return found
 
     def label_ids(
         self, labels: Sequence[str], *, raw: bool = False, opening: str = ""
@@ -283,6 +316,9 @@ class PromptEncoder:
             tail_length=len(after) - closing.end(),
             head_ids=encode(head)[:-1],
             tail_ids=encode(tail)[1:],
+            around=(before[opening[-1].start() :], after[: closing.end()])
+            if self._template.pastes(_one_turn(_PROBE, system)) == (before, after)
+            else None,
         )
         middle = whole[frame.head_length : len(whole) - frame.tail_length]
         return frame if frame.head_ids + encode(middle) + frame.tail_ids == encode(whole) else None

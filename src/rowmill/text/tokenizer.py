@@ -60,6 +60,11 @@ class Tokenizer:
         ids: list[int] = self.backend.encode(mend(text), add_special_tokens=False).ids
         return self.started(ids) if start else ids
 
+    def encode_all(self, texts: Iterable[str]) -> list[list[int]]:
+        """`encode` for each, in one call that lets other threads run."""
+        batch = self.backend.encode_batch_fast(list(map(mend, texts)), add_special_tokens=False)
+        return [encoding.ids for encoding in batch]
+
     def started(self, ids: list[int]) -> list[int]:
         """Put the start token in front, if the model uses one and it is not there yet."""
         return ids if ids[: len(self.start)] == self.start else self.start + ids

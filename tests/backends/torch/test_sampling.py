@@ -34,7 +34,7 @@ def check(triton, monkeypatch):
             monkeypatch.setattr(kernel, "BLOCK", 256)  # a whole block and a part of one
         with device.active():
             logits = torch.tensor(np.array(rows, np.float32), device=DEVICE)
-            choices = choose(kernels, device, logits, draws)[1]()
+            choices = choose(kernels, device, logits, draws)
         for got, row, draw in zip(choices, rows, draws, strict=True):
             expected = sampling.choose(np.array(row, np.float32), draw)
             assert flat(got) == pytest.approx(flat(expected), abs=1e-4, nan_ok=True), draw

@@ -1,7 +1,7 @@
 """The `torch` backend: one replica on one device."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,20 +12,19 @@ from torch import Tensor
 
 from rowmill.backends.features import check_features
 from rowmill.backends.memory import default_cache_bytes
-from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network
+from rowmill.backends.protocol import PAGE_SIZE, Adapter, Ask, Network
 from rowmill.backends.split import CacheSplit, most_windowed_pages, split_cache
-from rowmill.backends.step import Answer, Step
+from rowmill.backends.step import Answer, AnswerBatch, Draw, QueryBatch, Step
 from rowmill.backends.torch.cache import KVCache, StateStore
 from rowmill.backends.torch.devices import Device, activation_type, is_out_of_memory, open_device
 from rowmill.backends.torch.fused import why_no_triton
-from rowmill.backends.torch.graphs import Graphs, carry
-from rowmill.backends.torch.layout import AttentionKind, lay_out, only_decodes
+from rowmill.backends.torch.graphs import Graphs, Inputs
+from rowmill.backends.torch.layout import AttentionKind, lay_out, only_decodes, padded_rows
 from rowmill.backends.torch.ops import TorchOps
 from rowmill.backends.torch.parameters import DeviceWeights
 from rowmill.backends.torch.plain import PlainKernels
 from rowmill.backends.torch.pooling import Pooler
-from rowmill.backends.torch.queries import answer_queries
-from rowmill.backends.torch.staging import Tensors
+from rowmill.backends.torch.queries import OutputHead
 from rowmill.backends.torch.warmup import worst_steps
 from rowmill.backends.trace import Trace
 from rowmill.backends.weights import WeightSource
@@ -54,6 +53,7 @@ class TorchBackend:
         self._triton = triton
         self._graphs = Graphs(self._device)
         self._chosen: Tensor | None = None  # by the latest step, for each of its queries
+        self._slots = 0  # the most sequences in a graph that does more than decode
         self.precision = precision
         self.page_size = page_size
         self.overlaps = self._device.queued
@@ -78,12 +78,20 @@ class TorchBackend:
                 )
                 self._cache = KVCache(network.shape, self.page_size, place, self._dtype)
                 self._states = StateStore(network.shape, place)
+                self._head = None
+                if head := network.head:
+                    cap = head.limit if head.activation == "soft_cap" else None
+                    matrix = self._parameters.matrices[head]
+                    self._head = OutputHead(self._kernels, self._device, matrix, cap)
         except DeviceMemoryError as error:
             raise self._too_large("The model's weights do not fit") from error
         self._graphed = self._device.queued and network.shape.causal  # an encoder never decodes
         if self._graphed and trace.mixtures and not self._kernels.captures_experts:
             log.warning("Without Triton, experts run without CUDA graphs. Decoding will be slower.")
             self._graphed = False
+        self.favours_decoding = self._graphed and not (
+            all(map(self._kernels.captures_prompts, self._kinds)) and not network.shape.states
+        )
         kernels, graphs = self._kernels.name, "CUDA graphs" if self._graphed else "no graphs"
         if lacking := self._kernels.lacks(trace):
             kernels += f" with plain {' and '.join(lacking)}"
@@ -130,36 +138,38 @@ class TorchBackend:
         return self._open(split, limit_bytes, step_tokens, sequences)
 
     def run(self, step: Step) -> Callable[[], list[Answer]]:
-        device, padded = self._device, self._graphed and only_decodes(step)
-        chosen = None if step.carried is None else self._chosen
+        wait = self.start(step)(QueryBatch.of(step.queries))
+        return lambda: list(map(wait().__getitem__, range(len(step.queries) + len(step.spans))))
+
+    def start(self, step: Step) -> Ask:
+        device, padded = self._device, self._can_pad(step)
         pooler = Pooler(device, step) if step.spans or step.depth else None
         narrows = not step.pools(self._network.shape.narrow_from)
         kept = (
             step if narrows else replace(step, outputs=np.arange(len(step.tokens), dtype=np.int32))
         )
-        staged = lay_out(kept, self._kernels, self._kinds, padded=padded)
+        staged = lay_out(kept, self._kernels, self._kinds, padded=padded, slots=self._slots)
+
+        def carry(inputs: Inputs) -> None:
+            """These tokens came as indices into those that the step before chose."""
+            if step.carried is not None and self._chosen is not None:
+                tokens = inputs["rows"]["tokens"][: len(step.carried)]
+                tokens.copy_(self._chosen.index_select(0, tokens))
+
         with self._on_device():
             if not device.queued:
                 self._grow_memory(step)
             if padded:
-                hidden = self._graphs.run(self._forward, staged, chosen)[: len(step.queries)]
+                rows = padded_rows(len(step.tokens))
+                hidden = self._graphs.run(self._forward, rows, staged, carry)[0]
+                hidden = hidden[: len(step.outputs)]
             else:
-                sent = staged.send(device)
-                carry(sent["rows"]["tokens"], chosen)
-                hidden = self._forward(sent, pooler)
+                carry(inputs := staged.send(device))
+                (hidden,) = self._forward(inputs, pooler)
             pooled = pooler.download() if pooler else list
-            if (head := self._network.head) is None:
-                return lambda: [*pooled()]
-            if not narrows:
+            if self._head and not narrows:
                 hidden = hidden[device.upload(step.outputs)]
-            adapters = step.adapters[step.starts.searchsorted(step.outputs, "right") - 1]
-            matrix = self._parameters.matrices[head]
-            cap = head.limit if head.activation == "soft_cap" else None
-            pending = answer_queries(
-                self._kernels, device, matrix, hidden, step.queries, adapters, cap
-            )
-        self._chosen = pending.tokens
-        return lambda: [*pending.wait(), *pooled()]
+        return partial(self._ask, step, hidden, pooled)
 
     def read_pages(self, pages: Sequence[int], tokens: int) -> bytes:
         with self._on_device():
@@ -175,14 +185,41 @@ class TorchBackend:
         with self._device.active():
             self._device.release()  # waits for a step that was started ahead
             self._graphs.clear()
-            for name in ("_parameters", "_cache", "_states"):
+            for name in ("_parameters", "_cache", "_states", "_head"):
                 vars(self).pop(name, None)
             self._device.release()
 
-    def _forward(self, step: Mapping[str, Tensors], pooler: Pooler | None = None) -> Tensor:
-        ops = TorchOps(self._kernels, self._parameters, self._cache, self._states, step, pooler)
+    def _can_pad(self, step: Step) -> bool:
+        if not self._graphed or step.spans or step.depth:
+            return False
+        fits = max(len(step.adapters), len(step.outputs)) <= self._slots
+        return only_decodes(step) or (fits and not self.favours_decoding)
+
+    def _forward(self, inputs: Inputs, pooler: Pooler | None = None) -> tuple[Tensor]:
+        ops = TorchOps(self._kernels, self._parameters, self._cache, self._states, inputs, pooler)
         x, norm = self._network.forward(ops), self._network.final_norm
-        return ops.norm(x, norm).to(self._dtype) if norm else x
+        if (picked := inputs["rows"].get("picked")) is not None:
+            x = x.index_select(0, picked)
+        return (ops.norm(x, norm).to(self._dtype) if norm else x,)
+
+    def _ask(
+        self, step: Step, hidden: Tensor, pooled: Callable[[], Sequence[Answer]], batch: QueryBatch
+    ) -> Callable[[], AnswerBatch]:
+        pending, adapters = None, None
+        if self._head and batch.queries:
+            if self._adapters > 1 and step.adapters.any():
+                adapters = step.adapters[step.starts.searchsorted(step.outputs, "right") - 1]
+            with self._on_device():
+                graphs = self._graphs if self._graphed else None
+                pending = self._head.answer(hidden, batch, adapters, graphs)
+            self._chosen = pending.tokens
+
+        def wait() -> AnswerBatch:
+            answers = pending.wait() if pending else AnswerBatch([], [], {})
+            answers.others.update(enumerate(pooled(), len(batch.queries)))
+            return answers
+
+        return wait
 
     def _open(
         self,
@@ -194,6 +231,7 @@ class TorchBackend:
         """`divide` turns bytes into pages."""
         if not self._device.queued:
             return divide(limit_bytes or default_cache_bytes())
+        self._slots = padded_rows(sequences)
         scratch = self._warm_up(step_tokens, sequences)
         with self._on_device():
             room = int(CACHE_SHARE * (self._device.free_bytes() - scratch))
@@ -235,8 +273,16 @@ class TorchBackend:
                 self._cache.resize(1, 1)
                 for layer in self._cache.layers:
                     layer.zero_()
-            for step in steps:
-                self.run(step)()
+            for step in filter(self._can_pad, steps[:2]):  # their graphs' memory stays taken
+                bare = replace(step, queries=(Draw(1.0, top_k=2),) * len(step.queries))
+                self.run(bare)()
+                self.run(bare)()
+            graphed, self._graphed = self._graphed, False
+            try:
+                for step in steps:
+                    self.run(step)()
+            finally:
+                self._graphed = graphed
 
         shape = self._network.shape
         while step_tokens:

@@ -14,7 +14,7 @@ from rowmill.errors import RefusedError
 AMPERE = (8, 0)  # the first compute capability with bfloat16, and the first that Triton supports
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "not enough memory")
 
-Replay = Callable[[], Tensor]
+Replay = Callable[[], tuple[Tensor, ...]]
 
 
 def default_precision(device: str) -> str:
@@ -45,7 +45,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Device:
     """A device that the host waits for, such as the CPU. Memory is taken as it is needed."""
 
-    queued = False  # True: work is asynchronous, decoding uses graphs, and the cache is fixed
+    queued = False  # True: work is asynchronous, steps use graphs, and the cache is fixed
     processors = 1
 
     def __init__(self, name: str = "cpu") -> None:
@@ -133,7 +133,7 @@ class CudaDevice(Device):
             if collecting:
                 gc.enable()
 
-        def replay() -> Tensor:
+        def replay() -> tuple[Tensor, ...]:
             graph.replay()
             return result
 

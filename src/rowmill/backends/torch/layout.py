@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cache
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rowmill.backends.protocol import Shape
 from rowmill.backends.step import Ints, Step
@@ -13,6 +15,7 @@ from rowmill.backends.torch.staging import Arrays, StagingBuffer
 from rowmill.backends.weights import Attention
 
 SCAN_BLOCK = 64  # tokens that a recurrent layer takes in one matrix product
+_LEAST_COPIES = 256  # slots, in a padded step that does more than decode
 _SCAN_STATE_VALUES = 2**25  # in the copies of one layer's states that are advanced together
 
 
@@ -35,6 +38,7 @@ class AttentionKind:
         """The name of the group that has its slots and copies."""
         return "windowed paging" if self.window else "paging"
 
+    @cache  # noqa: B019 (a model has a few kinds)
     def plan(self, *, final: bool) -> str:
         """The name of the group that has its plan: for every token, or for the outputs."""
         return f"{'final' if final else 'whole'} {self}"
@@ -47,7 +51,8 @@ class QueryRuns:
     first: Ints  # [runs], as indices into the step's tokens
     count: Ints  # [runs]
     position: Ints  # [runs], of each run's first token
-    tables: Ints  # [runs, pages]
+    tables: Ints  # [runs, pages]; with `room`, rows of padding may follow
+    room: int = 0  # in a padded step that does more than decode: its tokens, padding included
 
 
 class AttentionPlanner(Protocol):
@@ -58,7 +63,7 @@ class AttentionPlanner(Protocol):
         """Pages in the narrowest page table of a padded step."""
 
     def plan(self, queries: QueryRuns, kind: AttentionKind, *, padded: bool) -> Arrays:
-        """If `padded`, the arrays' shapes follow from the shape of `queries.tables` alone."""
+        """If `padded`, the arrays take few shapes for each `room` and shape of the tables."""
 
 
 def only_decodes(step: Step) -> bool:
@@ -68,11 +73,20 @@ def only_decodes(step: Step) -> bool:
 
 
 def padded_rows(rows: int) -> int:
-    """Powers of two up to 32, then four sizes to each doubling: few graphs, and little waste."""
+    """Few sizes, so few graphs, and little waste. Past 512, each is whole tiles of 128 rows."""
     if rows <= 32:
         return power_of_two(rows)
-    stride = max(16, power_of_two(rows) // 8)
+    whole = power_of_two(rows)
+    stride = max(16, whole // 8) if rows <= 512 else max(128, whole // 16)
     return -(-rows // stride) * stride
+
+
+def padded_to(values: NDArray[Any], length: int, filler: int = 0) -> NDArray[Any]:
+    if len(values) == length:
+        return values
+    padded = np.full((length, *values.shape[1:]), filler, np.int32)
+    padded[: len(values)] = values
+    return padded
 
 
 def power_of_two(least: int) -> int:
@@ -80,51 +94,64 @@ def power_of_two(least: int) -> int:
 
 
 def lay_out(
-    step: Step, planner: AttentionPlanner, kinds: Sequence[AttentionKind], *, padded: bool
+    step: Step,
+    planner: AttentionPlanner,
+    kinds: Sequence[AttentionKind],
+    *,
+    padded: bool,
+    slots: int = 0,
 ) -> StagingBuffer:
     """Groups: `rows`, those that each kind names, and `scans` if there are recurrent layers.
 
-    A row of padding is token 0 at position 0 of a sequence that lives in the spare page.
+    A row of padding is token 0 at position 0, and is cached in the spare page. If the step only
+    decodes, it is a sequence of its own. Otherwise it attends to nothing, and the step has room for
+    `slots` sequences and outputs, or for one a token.
     """
     page_size, (sequences, width) = planner.page_size, step.page_tables.shape
-    extra = padded_rows(sequences) - sequences if padded else 0
+    room = padded_rows(len(step.tokens)) if padded else len(step.tokens)
+    mixed = padded and not only_decodes(step)
+    runs = room if padded and not mixed else sequences
+    height = min(room, slots) if mixed else runs  # of the page tables
 
-    def pad(values: Ints, filler: int = 0) -> Ints:
-        return np.concatenate([values, np.full(extra, filler, np.int32)]) if extra else values
-
-    count, positions = pad(step.starts[1:] - step.starts[:-1], 1), pad(step.positions)
+    count = padded_to(step.starts[1:] - step.starts[:-1], runs, 1)
     first = count.cumsum(dtype=np.int32) - count
-    owners = np.arange(len(count)).repeat(count)
-    rows: Arrays = {
-        "tokens": pad(step.tokens if step.carried is None else step.carried),
-        "positions": positions,
-    }
+    owners = np.arange(runs).repeat(count)
+    tokens = step.tokens
+    if step.carried is not None:
+        tokens = np.concatenate([step.carried, tokens[len(step.carried) :]])
+    rows: Arrays = {"tokens": padded_to(tokens, room), "positions": padded_to(step.positions, room)}
+    positions = rows["positions"][: len(owners)]
     if step.adapters.any():
-        rows["adapters"] = pad(step.adapters)[owners]
+        rows["adapters"] = padded_to(padded_to(step.adapters, runs)[owners], room)
     if step.long is not None:
-        rows["long"] = pad(step.long.astype(np.int32))[owners]
-    if len(step.outputs) < len(step.tokens):
+        rows["long"] = padded_to(padded_to(step.long.astype(np.int32), runs)[owners], room)
+    if mixed:  # with as many outputs as tokens, they are picked only at the end
+        rows["outputs" if height < room else "picked"] = padded_to(step.outputs, height)
+    elif len(step.outputs) < len(step.tokens):
         rows["outputs"] = step.outputs
     groups = {"rows": rows}
+    pages, offsets = np.divmod(positions, page_size)
     for kind in kinds:
         paging = (kind.window and step.windowed) or step
         columns = max(planner.min_table_width(kind), power_of_two(width)) if padded else width
-        tables = np.zeros((sequences + extra, columns), np.int32)
-        tables[:sequences, :width] = paging.page_tables + SPARE_PAGES
+        tables = np.zeros((height, columns), np.int32)
+        np.add(paging.page_tables, SPARE_PAGES, out=tables[:sequences, :width])
         groups[kind.paging] = writes = {
-            "slots": tables[owners, positions // page_size] * page_size + positions % page_size
+            "slots": padded_to(tables[owners, pages] * page_size + offsets, room)
         }
-        if len(paging.copy_to):
-            writes["copy_from"] = paging.copy_from + SPARE_PAGES * page_size
-            writes["copy_to"] = paging.copy_to + SPARE_PAGES * page_size
-        queries = QueryRuns(first, count, positions[first], tables)
+        copies = len(paging.copy_to)
+        if copies := power_of_two(max(copies, _LEAST_COPIES)) if mixed else copies:
+            writes["copy_from"] = padded_to(paging.copy_from + SPARE_PAGES * page_size, copies)
+            writes["copy_to"] = padded_to(paging.copy_to + SPARE_PAGES * page_size, copies)
+        queries = QueryRuns(first, count, positions[first], tables, room if mixed else 0)
         groups[kind.plan(final=False)] = planner.plan(queries, kind, padded=padded)
-        if len(last := rows.get("outputs", step.outputs[:0])):
+        if not padded and len(last := rows.get("outputs", step.outputs[:0])):
             queries = QueryRuns(last, np.ones_like(last), positions[last], tables[owners[last]])
             groups[kind.plan(final=True)] = planner.plan(queries, kind, padded=False)
     if step.states:
-        before = np.where(positions[first] == 0, ZERO_STATE, pad(step.states.before + SPARE_STATES))
-        after = pad(step.states.after + SPARE_STATES, PADDING_STATE)
+        before = padded_to(step.states.before + SPARE_STATES, runs)
+        before = np.where(positions[first] == 0, ZERO_STATE, before)
+        after = padded_to(step.states.after + SPARE_STATES, runs, PADDING_STATE)
         groups["scans"] = plan_scans(planner.shape, first, count, before, after)
     return StagingBuffer(**groups)
 

@@ -119,7 +119,8 @@ class TorchOps:
             q, own = q.new_empty(len(positions), heads, size), q
             q[rows["outputs"]] = own
         sinks = self._parameters.vectors[attention.sinks] if attention.sinks else None
-        plan = self._step[kind.plan(final=fewer)]
+        # A padded step has no plan for its outputs alone, and attends for all its tokens.
+        plan = self._step.get(kind.plan(final=fewer)) or self._step[kind.plan(final=False)]
         out = self._kernels.attend(q, attention, sinks, cache, positions, plan)
         out = self.outputs(out) if fewer else out
         if attention.gated:

@@ -1,7 +1,7 @@
 """The kernels as plain PyTorch operations: they run on any device. Only `grouped` waits for it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, pairwise
 
@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from rowmill.backends.protocol import Shape
+from rowmill.backends.step import Ints
 from rowmill.backends.torch.layout import AttentionKind, QueryRuns, power_of_two
 from rowmill.backends.torch.parameters import DeviceMatrix, DeviceNorm, LoraWeights, StackedMatrices
+from rowmill.backends.torch.sharing import Indices, Segments, find_shared, spread
 from rowmill.backends.torch.staging import Arrays, Tensors
 from rowmill.backends.trace import Trace
 from rowmill.backends.weights import CLAMPED_SWIGLU_ALPHA, Activation, Attention
@@ -126,40 +128,45 @@ class PlainKernels:
         q = torch.unflatten(q, 1, (heads, -1))[:, :, :size]
         return self._norm_and_rope(q, transform.q_gain, transform.cos_sin)
 
+    def captures_prompts(self, kind: AttentionKind) -> bool:
+        """Whether a step that does more than decode can be padded for a CUDA graph."""
+        return False
+
     def min_table_width(self, kind: AttentionKind) -> int:
         return 8
 
     def plan(self, queries: QueryRuns, kind: AttentionKind, *, padded: bool) -> Arrays:
-        """Runs of like size make a block: its tokens [runs, length] and its pages [runs, width].
+        """Pieces of like size make a block: its tokens [pieces, length], its pages [pieces, width].
 
-        With a window, `skipped` [runs] counts the keys before those pages. In an encoder, `last`
-        [runs] is the position of each sequence's last token.
+        `skipped` [pieces] counts the keys before those pages. `last` [pieces] is the last key that
+        any token sees, in an encoder or a shared prefix. With a `shared` prefix, a token is in
+        several blocks, once in each.
         """
-        tables = queries.tables
-        alike: defaultdict[tuple[int, int], list[_QueryBlock]] = defaultdict(list)
-        for piece in self._pieces(queries, kind, padded=padded):
-            alike[power_of_two(piece.length), power_of_two(piece.width)].append(piece)
-        arrays: Arrays = {}
+        levels, depth = find_shared(queries, kind.window, self.page_size)
+        arrays: Arrays = {"shared": np.zeros(1, np.int32)} if levels else {}
         blocks = count()
-        for pieces in alike.values():
-            length, width = max(p.length for p in pieces), max(p.width for p in pieces)
-            runs, firsts, lasts, skipped = np.array(
-                [(p.run, p.first, p.first + p.length - 1, p.skipped) for p in pieces]
-            ).T
-            columns = np.minimum(skipped[:, None] + np.arange(width), tables.shape[1] - 1)
-            # A short piece repeats its last token, which is then written twice with one value.
-            own = {
-                "tokens": np.minimum(firsts[:, None] + np.arange(length), lasts[:, None]),
-                "pages": tables[runs[:, None], columns],
-            }
-            if kind.window:
-                own["skipped"] = skipped * self.page_size
-            if not kind.causal:
-                own["last"] = queries.position[runs] + queries.count[runs] - 1
-            each = max(length * kind.heads, kind.kv_heads * kind.head_size)
-            stride = max(1, SCRATCH_VALUES // (each * width * self.page_size))
-            for start, block in zip(range(0, len(pieces), stride), blocks, strict=False):
-                arrays |= {f"{name} {block}": a[start : start + stride] for name, a in own.items()}
+        own = self._pieces(queries, depth, kind, padded=padded)
+        for pieces in (*(self._shared_pieces(queries, level, kind) for level in levels), own):
+            alike: defaultdict[tuple[int, int], list[_QueryBlock]] = defaultdict(list)
+            for piece in pieces:
+                alike[power_of_two(len(piece.tokens)), power_of_two(piece.width)].append(piece)
+            for size in sorted(alike):
+                some, shared = alike[size], pieces is not own
+                length, width = max(len(p.tokens) for p in some), max(p.width for p in some)
+                if padded and shared:
+                    length, width = size
+                each = max(length * kind.heads, kind.kv_heads * kind.head_size)
+                stride = max(1, SCRATCH_VALUES // (each * width * self.page_size))
+                for start, block in zip(range(0, len(some), stride), blocks, strict=False):
+                    part = some[start : start + stride]
+                    if padded and shared:
+                        part += part[-1:] * (min(stride, power_of_two(len(part))) - len(part))
+                    made = self._block(part, queries.tables, length, width)
+                    if not (kind.window or levels):
+                        del made["skipped"]
+                    if kind.causal and not shared:
+                        del made["last"]
+                    arrays |= {f"{name} {block}": array for name, array in made.items()}
         return arrays
 
     def attend(
@@ -173,7 +180,12 @@ class PlainKernels:
     ) -> Tensor:
         """[tokens, heads * head_size], of which only the plan's tokens are written."""
         kv_heads, size = attention.kv_heads, attention.head_size
-        out = q.new_empty(len(q), attention.heads * size)
+        if merges := "shared" in plan:  # a sink is a first part, whose values are zero
+            out = q.new_zeros(len(q), attention.heads, size, dtype=torch.float32)
+            totals = out.new_full(out.shape[:2], -torch.inf)
+            totals = totals if sinks is None else totals.copy_(sinks)
+        else:
+            out = q.new_empty(len(q), attention.heads, size)
         by_page = cache.view(2, -1, self.page_size, kv_heads, size)
         for block in range(sum(name.startswith("tokens") for name in plan)):
             tokens, pages = plan[f"tokens {block}"], plan[f"pages {block}"]
@@ -181,9 +193,11 @@ class PlainKernels:
             # Each is [runs, kv_heads, keys, size].
             keys, values = by_page[:, pages].flatten(2, 3).transpose(2, 3).float()
             seen = torch.arange(keys.shape[2], device=q.device)
-            own = positions[tokens] if attention.causal else plan[f"last {block}"][:, None]
+            last, skipped = plan.get(f"last {block}"), plan.get(f"skipped {block}")
+            own = positions[tokens] if last is None else last[:, None]
+            own = own if skipped is None else own - skipped[:, None]
             if attention.window:
-                behind = (own - plan[f"skipped {block}"][:, None])[:, :, None] - seen
+                behind = own[:, :, None] - seen
                 unseen = (behind < 0) | (behind >= attention.window)
                 unread = unseen.all(dim=1)
             else:
@@ -192,15 +206,24 @@ class PlainKernels:
             values.masked_fill_(unread[:, None, :, None], 0)
             queries = q[tokens].float().view(runs, length, kv_heads, -1, size).transpose(1, 2)
             scores = (queries * attention.scale).flatten(2, 3) @ keys.transpose(2, 3)
+            if q.dtype == torch.float16:
+                show_overflow(scores)
             if attention.cap:
                 scores.div_(attention.cap).tanh_().mul_(attention.cap)
             by_token = scores.unflatten(2, (length, -1))
             by_token.masked_fill_(unseen[:, None, :, None], -torch.inf)
             mixed = (scores.softmax(dim=-1) @ values).unflatten(2, (length, -1))
-            if sinks is not None:  # the keys' share of the softmax, beside the sink's
-                mixed *= (by_token.logsumexp(-1) - sinks.view(kv_heads, 1, -1)).sigmoid()[..., None]
-            out[tokens] = mixed.transpose(1, 2).flatten(2).to(q.dtype)
-        return out
+            mixed = mixed.transpose(1, 2).flatten(2, 3)  # [runs, length, heads, size]
+            if merges or sinks is not None:
+                total = by_token.logsumexp(-1).transpose(1, 2).flatten(2)
+            if merges:
+                before = totals[tokens]
+                mixed = out[tokens].lerp_(mixed, (total - before).sigmoid()[..., None])
+                totals[tokens] = before.logaddexp(total)
+            elif sinks is not None:  # the keys' share of the softmax, beside the sink's
+                mixed = mixed * (total - sinks).sigmoid()[..., None]
+            out[tokens] = mixed.to(out.dtype)
+        return out.flatten(1).to(q.dtype)
 
     def draw(self, logits: Tensor, scores: Tensor, draws: Tensors) -> SampledTokens:
         """`scores` are the edited logits. `draws` lacks the settings that no row uses."""
@@ -220,22 +243,56 @@ class PlainKernels:
         )
 
     def _pieces(
-        self, queries: QueryRuns, kind: AttentionKind, *, padded: bool
-    ) -> Iterator["_QueryBlock"]:
-        widest = queries.tables.shape[1]
+        self, queries: QueryRuns, depth: Indices, kind: AttentionKind, *, padded: bool
+    ) -> list["_QueryBlock"]:
+        """Each run against the keys that it does not share, which follow `depth` pages."""
+        size, pieces = self.page_size, []
+        pages = -(-(queries.position + queries.count) // size) - depth
+        widest = max(self.min_table_width(kind), power_of_two(int(pages.max())))
         if kind.window:  # enough for one token, which is all that a padded step's run has
-            widest = min(widest, kind.window // self.page_size + 2)
-        for run, position in enumerate(queries.position.tolist()):
-            total = int(queries.count[run])
+            widest = min(widest, kind.window // size + 2)
+        columns = (array.tolist() for array in (queries.first, queries.count, queries.position))
+        for run, (first, total, position, shared) in enumerate(
+            zip(*columns, depth.tolist(), strict=True)
+        ):
             most = SCRATCH_VALUES // (kind.heads * (position + total))
             stride = max(1, min(_RUN_TOKENS, most))
             for start in range(0, total, stride):
-                length = min(stride, total - start)
-                oldest = max(0, position + start - kind.window + 1) if kind.window else 0
-                skipped = oldest // self.page_size
-                stop = position + (start + length if kind.causal else total)
-                width = widest if padded else -(-stop // self.page_size) - skipped
-                yield _QueryBlock(run, queries.first[run] + start, length, skipped, width)
+                end = min(start + stride, total)
+                oldest = position + start - kind.window + 1 if kind.window else 0
+                skipped = max(shared, oldest // size)
+                stop = position + (end if kind.causal else total)
+                width = widest if padded else -(-stop // size) - skipped
+                pieces.append(
+                    _QueryBlock(run, range(first + start, first + end), skipped, width, stop)
+                )
+        return pieces
+
+    def _shared_pieces(
+        self, queries: QueryRuns, level: Segments, kind: AttentionKind
+    ) -> Iterator["_QueryBlock"]:
+        counts = queries.count[level.members]
+        run, offset = spread(counts)
+        tokens = (queries.first[level.members][run] + offset).tolist()
+        ends = counts.cumsum()[level.sizes.cumsum() - 1].tolist()
+        columns = (array.tolist() for array in (level.rows, level.starts, level.stops))
+        for (first, end), row, start, stop in zip(pairwise([0, *ends]), *columns, strict=True):
+            stride = max(1, SCRATCH_VALUES // (kind.heads * (stop - start)))
+            skipped, width = start // self.page_size, (stop - start) // self.page_size
+            for at in range(first, end, stride):
+                yield _QueryBlock(row, tokens[at : min(at + stride, end)], skipped, width, stop)
+
+    def _block(self, pieces: list["_QueryBlock"], tables: Ints, length: int, width: int) -> Arrays:
+        runs, skipped, stops = np.array([(p.run, p.skipped, p.stop) for p in pieces]).T
+        columns = np.minimum(skipped[:, None] + np.arange(width), tables.shape[1] - 1)
+        # A short piece repeats its last token, which is then written twice with one value.
+        tokens = [[*p.tokens, *[p.tokens[-1]] * (length - len(p.tokens))] for p in pieces]
+        return {
+            "tokens": np.array(tokens),
+            "pages": tables[runs[:, None], columns],
+            "skipped": skipped * self.page_size,
+            "last": stops - 1,
+        }
 
     def _norm_and_rope(self, x: Tensor, gain: DeviceNorm | None, cos_sin: Tensor | None) -> Tensor:
         if gain is not None:
@@ -251,11 +308,16 @@ class PlainKernels:
 
 @dataclass(frozen=True, slots=True)
 class _QueryBlock:
-    run: int
-    first: int
-    length: int
-    skipped: int  # pages behind the window
+    run: int  # whose page table it reads
+    tokens: Sequence[int]
+    skipped: int  # pages behind the window, or of a shared prefix
     width: int  # pages after those
+    stop: int  # the end of its keys
+
+
+def show_overflow(x: Tensor) -> Tensor:
+    """Turns infinities into NaN, in place. A softmax or a cap would turn them into wrong numbers."""
+    return x.nan_to_num_(torch.nan, torch.nan, torch.nan)
 
 
 def _product(x: Tensor, values: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

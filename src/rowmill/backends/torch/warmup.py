@@ -6,6 +6,7 @@ import numpy as np
 
 from rowmill.backends.protocol import Shape
 from rowmill.backends.step import Draw, Edits, Span, States, Step
+from rowmill.backends.torch.sharing import LEAST_SHARED
 
 _ALTERNATIVES = 100
 _LONGEST = 32_768  # tokens. Reserving scratch for a longer sequence would leave no KV cache.
@@ -14,7 +15,7 @@ _LONGEST = 32_768  # tokens. Reserving scratch for a longer sequence would leave
 def worst_steps(
     shape: Shape, page_size: int, step_tokens: int, sequences: int, adapters: int
 ) -> list[Step]:
-    """The widest decode comes first, so that its graph is in memory during the others."""
+    """Each has the dearest kind of query."""
     token = np.zeros(1, np.int32)
     allowed = np.full(-(-shape.vocabulary // 32), -1, np.int32)
     edits = Edits(token, 2.0, token, np.ones(1, np.float32), allowed)
@@ -47,7 +48,7 @@ def worst_steps(
     if not shape.causal:
         return [encoding(sequences, length), encoding(1, min(shape.context, _LONGEST))]
     steps = [
-        step(sequences, 1, min(shape.context, 512)),
+        step(sequences, 1, min(shape.context, LEAST_SHARED)),  # too short to read its keys once
         step(sequences, length, min(shape.context, length + 256)),
         step(1, min(shape.context, step_tokens, 64), min(shape.context, _LONGEST)),
     ]

@@ -177,10 +177,8 @@ class TransformersStepper:
         answers: dict[int, Answer] = {}
         with self._device.active():
             if draws := {row: q for row, q in queries.items() if isinstance(q, Draw)}:
-                _, wait = choose(
-                    self._kernels, self._device, logits[list(draws)], [*draws.values()]
-                )
-                answers.update(zip(draws, wait(), strict=True))
+                chosen = choose(self._kernels, self._device, logits[list(draws)], [*draws.values()])
+                answers.update(zip(draws, chosen, strict=True))
             for row, query in queries.items():
                 if isinstance(query, Probe):
                     values = logits[row].log_softmax(dim=0) if query.normalised else logits[row]

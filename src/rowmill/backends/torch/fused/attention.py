@@ -69,6 +69,8 @@ def _attend(
         k = tl.load(keys + cached, mask=written, other=0.0)
         v = tl.load(values + cached, mask=written, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if k.dtype == tl.float16:  # an overflow must show, and a softmax would hide minus infinity
+            scores = tl.where(tl.abs(scores) < float("inf"), scores, float("nan"))
         if cap is not None:  # tanh(z) is 2 sigmoid(2 z) - 1
             scores = cap * (2 * tl.sigmoid(scores * (2 / cap)) - 1)
         visible = inside[None, :]

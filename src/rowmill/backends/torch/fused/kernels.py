@@ -68,9 +68,12 @@ class TritonKernels(PlainKernels):
             return super().store(qkv, attention, transform, slots, cache).contiguous()
         return rowwise.store(qkv, attention, transform, slots, cache)
 
+    def captures_prompts(self, kind: AttentionKind) -> bool:
+        return paged.fits(kind)
+
     def min_table_width(self, kind: AttentionKind) -> int:
-        """A wide table costs the Triton kernel nothing, and spares graphs."""
-        return 256 if paged.fits(kind) else super().min_table_width(kind)
+        """A wide table costs only its upload, and spares graphs."""
+        return 64 if paged.fits(kind) else super().min_table_width(kind)
 
     def plan(self, queries: QueryRuns, kind: AttentionKind, *, padded: bool) -> Arrays:
         if not paged.fits(kind):
