@@ -1,4 +1,4 @@
-"""Runs the GPU tests, then the four workloads on random weights beside Transformers.
+"""Runs the GPU tests, then the workloads on random weights beside Transformers and any vLLM.
 
 It needs no network, tokenizer, data, weights or installed rowmill. docs/gpu.md has the method.
 """
@@ -15,7 +15,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from gpu_suite.report import ENGINES, Measurement, render
-from gpu_suite.workloads import MODELS, TINY, cases
+from gpu_suite.workloads import MODELS, TINY, TINY_EXPERTS, cases
 
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = ROOT / "tests" / "backends" / "torch"
@@ -23,16 +23,17 @@ TEST_SHARE = 0.3  # of the time limit, at most
 
 
 def main() -> int:
+    installed = [name for name in ENGINES if name != "vllm" or importlib.util.find_spec(name)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a toy model on the CPU, as a check")
     parser.add_argument("--no-tests", action="store_true")
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=installed)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--seconds", type=float, default=570, help="the limit for the whole run")
     parser.add_argument("--json", type=Path, help="also write the measurements here")
     args = parser.parse_args()
     deadline = time.monotonic() + args.seconds
-    device, models = ("cpu", [TINY]) if args.tiny else ("cuda:0", args.models)
+    device, models = ("cpu", [TINY, TINY_EXPERTS]) if args.tiny else ("cuda:0", args.models)
     if not args.tiny and run(["-m", "gpu_suite.measure", "--check", device], args.seconds):
         return 2
 
@@ -74,6 +75,8 @@ def run(arguments: list[str], seconds: float) -> str | None:
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "HF_HUB_OFFLINE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
     command = [sys.executable, *arguments]

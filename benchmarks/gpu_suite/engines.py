@@ -1,15 +1,17 @@
-"""The three contestants. Each takes token ids, and gives back each sample's new tokens."""
+"""The contestants. Each takes token ids, and gives back each sample's new tokens."""
 
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 import transformers
 
-from gpu_suite.models import CONFIGS, ModelWeights, random_model
-from gpu_suite.workloads import LABELS, Case, Prompts
+from gpu_suite.models import CONFIGS, ModelWeights, random_model, transformers_config
+from gpu_suite.workloads import LABELS, Case, Prompts, cases
 from rowmill.backends.torch.backend import TorchBackend
 from rowmill.backends.torch.devices import default_precision
 from rowmill.backends.weights import Linear
@@ -27,7 +29,7 @@ class Outcome:
     decode_bytes_per_second: float | None = None  # of a lone sequence
 
 
-Run = Callable[[Prompts, int], Outcome]  # takes the number of new tokens
+Run = Callable[[Prompts, list[int]], Outcome]  # takes each prompt's number of new tokens
 
 
 class Contestant(Protocol):
@@ -57,10 +59,10 @@ class Rowmill:
 
     @contextmanager
     def ready(self, case: Case) -> Iterator[Run]:
-        def run(prompts: Prompts, new_tokens: int) -> Outcome:
-            sampling = Sampling(new_tokens, temperature=case.temperature, n=case.n)
+        def run(prompts: Prompts, wanted: list[int]) -> Outcome:
             labels = tuple((label,) for label in LABELS) if case.scored else ()
-            for row, prompt in enumerate(prompts):
+            for row, (prompt, new_tokens) in enumerate(zip(prompts, wanted, strict=True)):
+                sampling = Sampling(new_tokens, temperature=case.temperature, n=case.n)
                 self._engine.add(Request(row, tuple(prompt), sampling, labels, row))
             done: list[Result] = []
             while self._engine.busy:
@@ -87,7 +89,7 @@ class Generate:
 
     @contextmanager
     def ready(self, case: Case) -> Iterator[Run]:
-        def run(prompts: Prompts, new_tokens: int) -> Outcome:
+        def run(prompts: Prompts, wanted: list[int]) -> Outcome:
             order = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
             outputs: dict[int, Prompts] = {}
             for start in range(0, len(order), GENERATE_ROWS):
@@ -98,11 +100,11 @@ class Generate:
                 tokens = self._model.generate(
                     input_ids=ids,
                     attention_mask=(ids != 0).long(),
-                    generation_config=_generation_config(case, new_tokens),
+                    generation_config=_generation_config(case, max(wanted[row] for row in rows)),
                 )
                 by_row = tokens[:, width:].unflatten(0, (len(rows), case.n)).tolist()
                 outputs.update(zip(rows, by_row, strict=True))
-            return Outcome([sample for row in sorted(outputs) for sample in outputs[row]])
+            return Outcome([own[: wanted[row]] for row in sorted(outputs) for own in outputs[row]])
 
         yield run
 
@@ -114,8 +116,12 @@ class GenerateBatch(Generate):
     def ready(self, case: Case) -> Iterator[Run]:
         from transformers.generation.continuous_batching.utils import WorkloadHints
 
-        def run(prompts: Prompts, new_tokens: int) -> Outcome:
-            ids = manager.add_requests(prompts, max_new_tokens=new_tokens)
+        def run(prompts: Prompts, wanted: list[int]) -> Outcome:
+            if case.ragged:
+                pairs = zip(prompts, wanted, strict=True)
+                ids = [manager.add_request(own, max_new_tokens=count) for own, count in pairs]
+            else:
+                ids = manager.add_requests(prompts, max_new_tokens=wanted[0])
             done: dict[str, list[int]] = {}
             while len(done) < len(prompts) * case.n:
                 result = manager.get_result(timeout=1)
@@ -144,6 +150,40 @@ class GenerateBatch(Generate):
             yield run
 
 
+class Vllm:
+    """It makes random weights of its own, so its tokens are not compared with the others'."""
+
+    def __init__(self, name: str, device: str) -> None:
+        import vllm
+
+        config, self._folder = transformers_config(name), tempfile.TemporaryDirectory()
+        config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+        config.save_pretrained(self._folder.name)
+        self._llm = vllm.LLM(
+            self._folder.name,
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            dtype=default_precision(device),
+            max_model_len=max(max(case.lengths) + case.new_tokens for case in cases(name)),
+            enable_prefix_caching=True,
+        )
+        self._settings = partial(vllm.SamplingParams, ignore_eos=True, detokenize=False)
+        self.description = f"vLLM {vllm.__version__}"
+
+    @contextmanager
+    def ready(self, case: Case) -> Iterator[Run]:
+        def run(prompts: Prompts, wanted: list[int]) -> Outcome:
+            own = partial(self._settings, n=case.n, temperature=case.temperature)
+            done = self._llm.generate(
+                [{"prompt_token_ids": prompt} for prompt in prompts],
+                [own(max_tokens=count) for count in wanted],
+                use_tqdm=False,
+            )
+            return Outcome([list(sample.token_ids) for row in done for sample in row.outputs])
+
+        yield run
+
+
 def _generation_config(case: Case, new_tokens: int) -> Any:
     sampling = {"temperature": case.temperature, "top_k": 0} if case.temperature else {}
     return transformers.GenerationConfig(  # type: ignore[no-untyped-call]
@@ -159,4 +199,5 @@ CONTESTANTS: dict[str, Callable[[str, str], Contestant]] = {
     "rowmill": Rowmill,
     "generate_batch": GenerateBatch,
     "generate": Generate,
+    "vllm": Vllm,
 }

@@ -25,15 +25,17 @@ WARM_TOKENS = 4
 
 def timed_rounds(run: "Run", case: Case) -> list[tuple[float, "Outcome"]]:
     """An outcome is token ids on the host, so the device has finished when the clock stops."""
-    run(case.prompts(seed=0), min(WARM_TOKENS, case.new_tokens))
+    wanted = case.wanted(case.new_tokens)
+    # Ragged work has steps of many sizes, and each size's graph is captured as it occurs.
+    run(case.prompts(seed=0), wanted if case.ragged else case.wanted(WARM_TOKENS))
     rounds: list[tuple[float, Outcome]] = []
     while len(rounds) < ROUNDS and sum(seconds for seconds, _ in rounds) < ENOUGH_SECONDS:
         prompts = case.prompts(seed=1 + len(rounds))
         started = time.perf_counter()
-        outcome = run(prompts, case.new_tokens)
+        outcome = run(prompts, wanted)
         rounds.append((time.perf_counter() - started, outcome))
-        if list(map(len, outcome.outputs)) != [case.new_tokens] * (len(prompts) * case.n):
-            raise RuntimeError(f"{case.name} did not get exactly {case.new_tokens} new tokens each")
+        if list(map(len, outcome.outputs)) != [count for count in wanted for _ in range(case.n)]:
+            raise RuntimeError(f"{case.name} did not get exactly the new tokens that it asked for")
     return rounds
 
 

@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from gpu_suite.workloads import SMALL, Case, samples_name
+from gpu_suite.workloads import LARGE, TINY, Case, samples_name
 
-ENGINES = ("rowmill", "generate_batch", "generate")
+ENGINES = ("rowmill", "generate_batch", "generate", "vllm")
 LEAST_CLASSIFY_SPEEDUP = 3.0
 MOST_SAMPLES_RATIO = 1.34
 LEAST_BANDWIDTH_SHARE = 0.7
@@ -65,7 +65,7 @@ def _targets(model: str, found: Found) -> list[str]:
     lines = [
         _target("classify, speed over generate_batch's", speedup, least=LEAST_CLASSIFY_SPEEDUP)
     ]
-    if model != SMALL:
+    if model in (LARGE, TINY):
         one, many = ((samples_name(n, 256), "rowmill") for n in (1, 64))
         share = None
         if (m := found.get(one)) and m.decode_bytes_per_second and m.rated_bytes_per_second:

@@ -1,12 +1,13 @@
-"""The four workloads as random token ids, with the real prompts' lengths and shared prefixes."""
+"""The workloads as random token ids, with the real prompts' lengths and shared prefixes."""
 
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-SMALL, LARGE, TINY = "Qwen2.5-0.5B", "Qwen2-7B", "tiny"
-MODELS = (SMALL, LARGE)
+SMALL, LARGE, EXPERTS = "Qwen2.5-0.5B", "Qwen2-7B", "experts"
+TINY, TINY_EXPERTS = "tiny", "tiny experts"
+MODELS = (SMALL, LARGE, EXPERTS)
 OUTLINES = Path(__file__).with_name("outlines.json")
 LABELS = (3, 4)
 TOKEN_IDS = range(5, 2048)  # more than any workload has prompts
@@ -23,6 +24,13 @@ class Case:
     n: int = 1
     temperature: float = 0.0
     scored: bool = False
+    ragged: bool = False  # answers end at different lengths, of which `new_tokens` is the most
+
+    def wanted(self, most: int) -> list[int]:
+        """Each prompt's new tokens. A ragged answer has the same chance to end at any token."""
+        generator = random.Random(self.name)
+        ends = (1 + int(generator.expovariate(2.5 / self.new_tokens)) for _ in self.lengths)
+        return [min(most, end if self.ragged else self.new_tokens) for end in ends]
 
     def prompts(self, seed: int) -> Prompts:
         """Those of another seed share nothing with these, so every round has a cold cache."""
@@ -45,7 +53,7 @@ class Case:
 def cases(model: str) -> list[Case]:
     """Those that a target depends on come first, in case the time runs out."""
     outlines = json.loads(OUTLINES.read_text("utf-8"))
-    tiny = model == TINY
+    tiny = model in (TINY, TINY_EXPERTS)
 
     def outlined(name: str, new_tokens: int, *, scored: bool = False) -> Case:
         lengths, shared = outlines[name]["lengths"], outlines[name]["shared"]
@@ -59,10 +67,14 @@ def cases(model: str) -> list[Case]:
         length, count = (20, new_tokens // 32) if tiny else (2048, new_tokens)
         return Case(samples_name(n, new_tokens), [length], [0], count, n, temperature=1.0)
 
+    ragged = replace(outlined("classify", 256), name="ragged", ragged=True)
+    if model in (EXPERTS, TINY_EXPERTS):
+        return [outlined("classify", 1, scored=True), outlined("concurrent", 200), ragged]
     return [
         outlined("classify", 1, scored=True),
         *(samples(n, 256) for n in (1, 64) if model != SMALL),
         outlined("concurrent", 200),
+        ragged,
         outlined("document", 32),
         *(samples(n, 64) for n in (1, 16, 32, 64) if not tiny),
     ]

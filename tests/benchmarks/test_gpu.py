@@ -2,12 +2,13 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 from gpu_suite.outline import outline, real_outlines
 from gpu_suite.report import ENGINES, Measurement, render
-from gpu_suite.workloads import LARGE, OUTLINES, TINY, cases
+from gpu_suite.workloads import LARGE, OUTLINES, TINY, TINY_EXPERTS, cases
 
 COMMAND = [sys.executable, Path(__file__).parents[2] / "benchmarks" / "gpu.py"]
 ABSENT = "rowmill._kernels llguidance platformdirs pydantic starlette uvicorn openpyxl pypdfium2"
@@ -17,19 +18,37 @@ def test_the_one_command_runs_every_engine_without_the_other_packages(tmp_path):
     blocker = f"import sys\nsys.modules.update(dict.fromkeys({ABSENT.split()}))\n"
     (tmp_path / "sitecustomize.py").write_text(blocker)
     done = subprocess.run(
-        [*COMMAND, "--tiny", "--no-tests", "--json", tmp_path / "out.json"],
+        [
+            *COMMAND,
+            "--tiny",
+            "--no-tests",
+            "--engines",
+            *ENGINES[:3],
+            "--json",
+            tmp_path / "out.json",
+        ],
         env=os.environ | {"PYTHONPATH": str(tmp_path), "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
     found = json.loads((tmp_path / "out.json").read_text())["measurements"]
-    assert {(m["engine"], m["case"]) for m in found} == {
-        (engine, case.name) for engine in ENGINES for case in cases(TINY)
+    assert {(m["model"], m["engine"], m["case"]) for m in found} == {
+        (model, engine, case.name)
+        for model in (TINY, TINY_EXPERTS)
+        for engine in ENGINES[:3]
+        for case in cases(model)
     }
-    firsts = [m["first_tokens"] for m in found if m["case"] == "concurrent"]
-    assert firsts[0] == firsts[1] == firsts[2] != []
+    for turn in product((TINY, TINY_EXPERTS), ("concurrent", "ragged")):
+        firsts = [m["first_tokens"] for m in found if (m["model"], m["case"]) == turn]
+        assert firsts[0] == firsts[1] == firsts[2] != []
     assert "bandwidth: not measured" in done.stdout
+
+
+def test_ragged_answers_end_at_many_lengths():
+    [ragged] = (case for case in cases(LARGE) if case.ragged)
+    assert len(set(ragged.wanted(256))) > 100
+    assert (min(ragged.wanted(256)), max(ragged.wanted(4))) == (1, 4)
 
 
 def test_random_prompts_have_the_outline_that_was_asked_for():

@@ -4,7 +4,7 @@ from support.reading import Reader
 
 import rowmill
 
-CLAUSES = [f"Clause {number} is that the kettle works." for number in range(120)]
+CLAUSES = [f"Clause {number} is that the kettle works." for number in range(140)]
 FEE, TERM = "The fee is nine crowns.", "The term ends in March."
 QUESTIONS = {
     "fee": {"type": "text", "instructions": "Which fee?"},

@@ -54,7 +54,10 @@ def test_a_passage_is_whole_sentences():
             ["The tenant pays nine hundred euros each day.", "Pets stay out."],
         ),
         ("Gebühr\nZwölf Euro.", ["Gebühr", "Gebühr\nZwölf Euro."]),
-        ("Bring:\n(a) a key;\n(b) a pen.", ["Bring:", "Bring:\n(a) a key;", "(a) a key;\n(b) a pen."]),
+        (
+            "Bring:\n(a) a key;\n(b) a pen.",
+            ["Bring:", "Bring:\n(a) a key;", "(a) a key;\n(b) a pen."],
+        ),
         ("Name: Mira\nTown: Ashby", ["Name: Mira", "Name: Mira\nTown: Ashby"]),
         ("桥很长。路很短。", ["桥很长。", "路很短。"]),
     ],

@@ -67,6 +67,10 @@ class PretendGpu(Device):
         self.captures = self.replays = 0
         self._results = []
 
+    def download(self, tensors):
+        """A real copy is queued before any later work, which may overwrite the tensors."""
+        return super().download([tensor.clone() for tensor in tensors])
+
     def capture(self, work):
         self.captures += 1
         results = []

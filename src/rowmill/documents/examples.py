@@ -37,7 +37,8 @@ class _Claims(Task):
     def encode(self, *_: Any) -> NoReturn:
         raise TypeError("An example is only read.")
 
-    finish = encode
+    def finish(self, state: Any, results: Any) -> NoReturn:
+        self.encode()
 
 
 def read_claims(inquiry: Inquiry) -> Sequence[Shot]:

@@ -39,7 +39,7 @@ _MOST_SEARCHES = 16  # for one question
 _FILLER = "a " * LONG_STATE  # stands for a long state, while a prompt is measured
 
 
-class _Reading(NamedTuple):
+class _NoteTaking(NamedTuple):
     steps: Generator[Sequence[Request], Sequence[Result], None]
     item: Excerpted
     row: int
@@ -58,14 +58,14 @@ class DocumentQuestions(QuestionsTask):
     def encode(self, item: Item, row: int) -> Work:
         if not (isinstance(item, Excerpted) and item.in_parts):
             return super().encode(item, row)
-        return self._read_on(_Reading(self._take_notes(item), item, row), None)
+        return self._read_on(_NoteTaking(self._take_notes(item), item, row), None)
 
     def finish(self, state: Any, results: Sequence[Result]) -> Fields | Work:
-        if isinstance(state, _Reading):
+        if isinstance(state, _NoteTaking):
             return self._read_on(state, results)
         return super().finish(state, results)
 
-    def _read_on(self, reading: _Reading, results: Any) -> Work:
+    def _read_on(self, reading: _NoteTaking, results: Any) -> Work:
         try:
             return Work(reading.steps.send(results), reading)
         except StopIteration:

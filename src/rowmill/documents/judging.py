@@ -14,7 +14,7 @@ from statistics import fmean, pvariance
 from typing import Any
 
 from rowmill.documents import wording
-from rowmill.documents.passages import Match
+from rowmill.documents.passages import ScoredSentence
 from rowmill.engine.request import Request, Result
 from rowmill.errors import PromptError, RefusedError
 from rowmill.executors.answering import answer_list, wait_for_model
@@ -89,7 +89,7 @@ class Relevance(Task):
         [result] = results
         return {"score": None if result.error else _score(result), "error": result.error}
 
-    def log_odds(self, match: Match, result: Result) -> float:
+    def log_odds(self, match: ScoredSentence, result: Result) -> float:
         """That the sentence bears on it. The weaker the model, the more its similarity decides."""
         odds = self.scale.slope * (_score(result) - self.scale.centre)
         if match.similarity is None:

@@ -32,7 +32,7 @@ _EXHAUSTIVE = re.compile(
 # Where to end a part, best first: a paragraph, a sentence, a word.
 _ENDS = [re.compile(end) for end in (r"\n\s*\n", r"[.!?]\s|[。！？]", r"\s")]
 
-Steps = Generator[Sequence[Request], Sequence[Result], str]
+NoteSteps = Generator[Sequence[Request], Sequence[Result], str]
 
 
 def is_general(question: str) -> bool:
@@ -56,7 +56,7 @@ class PartReader:
         parts = _cut(self.encoder.tokenizer, text, self._room(question))
         return [self._request(part, question) for part in parts]
 
-    def notes(self, text: str, question: str, fits: Callable[[str], bool]) -> Steps:
+    def notes(self, text: str, question: str, fits: Callable[[str], bool]) -> NoteSteps:
         """Answers the question on each part, and then on parts of the answers, until they fit."""
         tokenizer = self.encoder.tokenizer
         while not fits(text):

@@ -20,8 +20,12 @@ _NO_STOP = re.compile(
     r"(?:\b(?:[A-Za-z]|Mrs?|Ms|Dr|Prof|St|Nos?|Nr|Art|Sec|Fig|vs|cf|approx|ca)|^\s*[\d.]+|\n\s*\d+)\Z"
 )
 _ITEM = re.compile(r"\s*(?:[-*\u2022#|]|\[.\]|[A-Z][\w ]{0,30}:\s)")
-_NUMBERED = re.compile(r"\s*\(?(?:\d{1,3}(?:\.\d+)*|[A-Za-z]|[ivx]{2,4})[.)]\s|\s*\d+(?:\.\d+)+ [A-Z]")
-_GOES_ON = re.compile(r"(?:\b(?:an?|the|of|to|in|on|at|by|for|from|with|than|is|are|was|were|be))\s*\Z")
+_NUMBERED = re.compile(
+    r"\s*\(?(?:\d{1,3}(?:\.\d+)*|[A-Za-z]|[ivx]{2,4})[.)]\s|\s*\d+(?:\.\d+)+ [A-Z]"
+)
+_GOES_ON = re.compile(
+    r"(?:\b(?:an?|the|of|to|in|on|at|by|for|from|with|than|is|are|was|were|be))\s*\Z"
+)
 _WIDE = re.compile("[\u3000-\u9fff\uac00-\ud7af\uff00-\uffef]")  # as wide as two letters
 # Where to cut a sentence that is too long, best first.
 _CUTS = [re.compile(cut) for cut in (r"[;:]\s", r",\s|[，、]", r"\s")]
@@ -53,7 +57,7 @@ class Sentence(Passage):
 
 
 @dataclass(frozen=True, slots=True)
-class Match:
+class ScoredSentence:
     sentence: Sentence
     score: float  # by words and meaning together
     similarity: float | None  # by meaning alone, as `Meanings.similarities` has it
@@ -129,7 +133,9 @@ def _breaks(lines: Sequence[str], is_table: bool) -> Iterator[int]:
         at += len(line) + 1
         short = _width(line) < _SHORT_LINE * width and not following.lstrip()[0].islower()
         numbered = _NUMBERED.match(following) and (is_list or line.rstrip()[-1] in ".:;")
-        if is_table or ((short or numbered or _ITEM.match(following)) and not _GOES_ON.search(line)):
+        if is_table or (
+            (short or numbered or _ITEM.match(following)) and not _GOES_ON.search(line)
+        ):
             yield at
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rowmill.documents.meaning import Meanings
-from rowmill.documents.passages import Match, Passage, Sentence, split
+from rowmill.documents.passages import Passage, ScoredSentence, Sentence, split
 from rowmill.documents.words import WordIndex
 from rowmill.formats.documents.reading import Document
 
@@ -28,7 +28,7 @@ _WEAKEST = 0.5  # of the best score; past the first few, a passage below it is n
 class Findings:
     """Each is best first."""
 
-    candidates: tuple[Match, ...]  # the sentences that are worth a model's look
+    candidates: tuple[ScoredSentence, ...]  # the sentences that are worth a model's look
     passages: tuple[Passage, ...]
 
 
@@ -61,7 +61,7 @@ def search(
             if similar is None and scores.any() and len(texts) > MOST_CANDIDATES:
                 best = best[scores[best] > 0]
             ranked = [
-                Match(
+                ScoredSentence(
                     sentences[n], float(scores[n]), None if similar is None else float(similar[n])
                 )
                 for n in best.tolist()
@@ -79,7 +79,7 @@ def _distinct(sentences: Iterable[Sentence]) -> Iterator[Sentence]:
             yield sentence
 
 
-def _candidates(ranked: Sequence[Match]) -> tuple[Match, ...]:
+def _candidates(ranked: Sequence[ScoredSentence]) -> tuple[ScoredSentence, ...]:
     return tuple(
         match
         for place, match in enumerate(ranked[:MOST_CANDIDATES])
@@ -87,7 +87,7 @@ def _candidates(ranked: Sequence[Match]) -> tuple[Match, ...]:
     )
 
 
-def _passages(ranked: Sequence[Match], passages: Sequence[Passage]) -> tuple[Passage, ...]:
+def _passages(ranked: Sequence[ScoredSentence], passages: Sequence[Passage]) -> tuple[Passage, ...]:
     chosen: dict[int, Passage] = {}
     for match in ranked:
         if len(chosen) >= _FEWEST_PASSAGES and match.score < _WEAKEST * ranked[0].score:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from rowmill.documents.judging import SIMILARITY_WEIGHT, Relevance, Verdicts
 from rowmill.documents.parts import PartReader, is_general, needs_all
-from rowmill.documents.passages import Match, Passage, Sentence
+from rowmill.documents.passages import Passage, ScoredSentence, Sentence
 from rowmill.documents.prompting import Inquiry, Prompter, Reading
 from rowmill.documents.questions import FIELD
 from rowmill.documents.search import Findings
@@ -94,7 +94,7 @@ class DocumentTask(Task):
     def finish(self, state: tuple[Steps[Fields], Asked, bool], results: Any) -> Fields | Work:
         steps, asked, first = state
         try:
-            return Work(steps.send(None if first else results), (steps, asked, False))
+            return Work(next(steps) if first else steps.send(results), (steps, asked, False))
         except StopIteration as end:
             fields: Fields = dict.fromkeys(self.fields) | end.value
             return fields | {"truncated": not asked.fits}
@@ -162,7 +162,7 @@ class DocumentTask(Task):
                 return sorted(merits, key=lambda sentence: -merits[sentence]), most
         return [], most
 
-    def _judging(self, match: Match, question: str) -> Request:
+    def _judging(self, match: ScoredSentence, question: str) -> Request:
         return self.relevance.request((self._evidence([match.sentence], question), question))
 
     def _evidence(self, sentences: Sequence[Sentence], question: str) -> str:
@@ -202,7 +202,7 @@ class _Opened:
     reader: PartReader
 
 
-def _rounds(candidates: Sequence[Match]) -> list[Sequence[Match]]:
+def _rounds(candidates: Sequence[ScoredSentence]) -> list[Sequence[ScoredSentence]]:
     """The second is judged only if nothing in the first bears on the question."""
     near = sum(m.score >= candidates[0].score - _FIRST_MARGIN for m in candidates[:MOST_EVIDENCE])
     return [matches for matches in (candidates[:near], candidates[near:]) if matches]

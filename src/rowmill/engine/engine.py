@@ -180,7 +180,7 @@ class Engine:
         askers = flight.layout.askers
         rows = [n for n, b in enumerate(askers) if len(b.tokens) < b.last_from and not b.done]
         plan = self._scheduler.plan_ahead([askers[n] for n in rows], set(flight.layout.poolers))
-        return plan and (self._without_unfit(plan), rows)
+        return None if plan is None else (self._without_unfit(plan), rows)
 
     def _launch(
         self, plan: Plan[Branch], carried: Sequence[int] = (), behind: Flight | None = None
@@ -191,7 +191,8 @@ class Engine:
         """
         self._scheduler.commit(plan)
         if not (plan.carried or plan.chunks):
-            return self._land(behind)
+            self._land(behind)
+            return None
         backend, size = self.backend, self.backend.page_size
         try:
             if self._overlapping is None:

@@ -25,9 +25,7 @@ class Budget:
     idle_pages: int = 0  # kept for reuse though no waiting sequence shares them
     # For a server: the most prompt tokens in a step that also decodes.
     beside_decode: int | None = None
-    cheap_pages: int = (
-        0  # a prefix this short is not kept beyond `idle_pages`, even if it is shared
-    )
+    cheap_pages: int = 0  # a prefix this short is not kept beyond `idle_pages`, even if shared
     group: int = 1  # while a job only decodes, its newcomers wait until this many can start
 
     @property

@@ -20,15 +20,15 @@ class _LookedAtError(Exception):
     """Jinja swallows some of Python's own errors, but not this."""
 
 
-class _Content:
+class _StandIn:
     def __init__(self, before: str = "", after: str = "") -> None:
         self._before, self._after = before, after
 
-    def __add__(self, text: object) -> "_Content":
-        return _Content(self._before, self._after + self._plain(text))
+    def __add__(self, text: object) -> "_StandIn":
+        return _StandIn(self._before, self._after + self._plain(text))
 
-    def __radd__(self, text: object) -> "_Content":
-        return _Content(self._plain(text) + self._before, self._after)
+    def __radd__(self, text: object) -> "_StandIn":
+        return _StandIn(self._plain(text) + self._before, self._after)
 
     def __bool__(self) -> bool:
         return True
@@ -52,21 +52,21 @@ def pasted_between(
     """What the template writes before and after the last message's content, if it only pastes."""
 
     def written(value: object) -> object:
-        return value._before + _PLACE + value._after if type(value) is _Content else value
+        return value._before + _PLACE + value._after if type(value) is _StandIn else value
 
     def trim(value: object, *characters: str) -> object:
-        if type(value) is _Content and not characters:
-            return _Content(value._before.lstrip(), value._after.rstrip())
+        if type(value) is _StandIn and not characters:
+            return _StandIn(value._before.lstrip(), value._after.rstrip())
         return environment.filters["trim"](value, *characters)
 
     tracing = environment.overlay(finalize=written)
     tracing.filters = {**environment.filters, "trim": trim}
-    tracing.tests = {**environment.tests, "string": lambda value: isinstance(value, str | _Content)}
+    tracing.tests = {**environment.tests, "string": lambda value: isinstance(value, str | _StandIn)}
     try:
         tree = tracing.parse(source)
-        if tree.find(_CAPTURING) or any(loop.recursive for loop in tree.find_all(nodes.For)):
+        if any(map(tree.find, _CAPTURING)) or any(f.recursive for f in tree.find_all(nodes.For)):
             return None
-        traced = [*messages[:-1], {**messages[-1], "content": _Content()}]
+        traced = [*messages[:-1], {**messages[-1], "content": _StandIn()}]
         parts = tracing.from_string(tree).render(variables, messages=traced).split(_PLACE)
     except Exception:  # whatever a template can raise; it then runs for each row, as it is
         return None

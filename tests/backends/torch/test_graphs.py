@@ -16,6 +16,7 @@ from support.torch_backend import (
     logits,
     make_engine,
     make_step,
+    need_triton,
     opened,
     pair,
     queued_device,
@@ -52,15 +53,40 @@ def test_a_replay_follows_new_tokens_positions_adapters_and_row_counts(triton):
         np.testing.assert_allclose(logits(ours, step), logits(reference, step), atol=5e-4)
 
 
-def test_a_form_is_captured_once_and_prefill_never():
-    device = PretendGpu()
-    ours = opened(TorchBackend(device, "float32", 1))
-    device.captures = 0
-    ours.run(make_step([([1, 2], 0, [row]) for row in range(8)]))()
+def test_a_form_is_captured_when_it_comes_again_and_without_triton_prefill_never():
+    device = PretendGpu(warms_up=False)
+    ours = opened(TorchBackend(device, "float32", 1), sequences=8)
+    for _ in range(3):
+        ours.run(make_step([([1, 2], 0, [row]) for row in range(8)]))()
     assert device.captures == 0
-    for position, count in enumerate([8, 7, 5, 4, 3, 3], start=2):
+    for position, count in enumerate([8, 7, 5, 4, 3, 3, 1], start=2):
         ours.run(decodes(count, position))()
     assert (device.captures, device.replays) == (2, 4)
+
+
+def test_with_triton_steps_that_mix_prompts_and_decoding_share_a_graph():
+    need_triton()
+    device = queued_device()
+    ours, reference = pair(SHALLOW, triton=True, device=device, sequences=4)
+    steps = [
+        make_step([([1, 2, 3], 0, [0]), ([4, 5, 6, 7], 0, [1])]),
+        make_step([([8], 3, [0]), ([9, 10, 11, 12], 0, [2]), ([13, 14], 4, [1])], quiet=[1]),
+        make_step([([15], 4, [0]), ([16, 17, 18, 19], 2, [3])], copies=[(16, 48), (17, 49)]),
+    ]
+    for step in steps:
+        np.testing.assert_allclose(logits(ours, step), logits(reference, step), atol=5e-4)
+    assert DEVICE != "cpu" or (device.captures, device.replays) == (1, 2)
+
+
+def test_the_head_and_the_sampler_run_as_a_graph_too():
+    device = PretendGpu(warms_up=False)
+    ours, reference = pair(SHALLOW, device=device)
+    for position in range(4):
+        draws = [Draw(0.9, 0, 0.8, uniform=(row + position) / 7) for row in range(3)]
+        step = decodes(3, position, queries=draws)
+        found, expected = ([a.token for a in own.run(step)()] for own in (ours, reference))
+        assert found == expected
+    assert (device.captures, device.replays) == (2, 6)
 
 
 def test_rows_of_padding_write_to_no_page_of_the_scheduler(triton):
@@ -91,11 +117,12 @@ def test_an_engine_that_plans_ahead_gives_the_reference_answers(triton):
         Request(0, document, Sampling(12, temperature=1.0, n=5, top_p=0.9)),
         Request(1, (*document, 4, 5), Sampling(7, logprobs=3), adapter="a"),
         Request(2, (9,), Sampling(20, temperature=0.7, top_k=10), adapter="b"),
-        Request(3, document[:40], Sampling(3, repetition_penalty=1.3)),
+        Request(3, document[:40], Sampling(9, repetition_penalty=1.3)),
+        Request(4, (7, 8), Sampling(40, n=2, presence_penalty=0.4, frequency_penalty=0.3)),
     ]
     backend = TorchBackend(queued_device(), "float32", 1, triton=triton)
-    run, steps = backend.run, []
-    backend.run = lambda step: steps.append(step) or run(step)
+    start, steps = backend.start, []
+    backend.start = lambda step: steps.append(step) or start(step)
     got, expected = (finish(make_engine(b), requests) for b in (backend, ReferenceBackend()))
     assert [[s.token_ids for s in r.samples] for r in got] == [
         [s.token_ids for s in r.samples] for r in expected
@@ -108,7 +135,7 @@ def test_starting_a_step_never_waits_for_the_device():
     shape = loaded(ours, SHALLOW).shape
     ours.open_cache(2**20, 2, 1)
     steps = [*worst_steps(shape, 16, 8, 4, 3), decodes(2, 0, queries=[Draw(), Probe((3,))])]
-    for step in steps:  # a capture does wait, once
+    for step in steps * 2:  # a capture does wait, once
         ours.run(step)()
     with Calls() as calls:
         if DEVICE != "cpu":

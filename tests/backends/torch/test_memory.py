@@ -76,7 +76,9 @@ def test_running_out_of_memory_shrinks_the_step_and_loses_nothing(monkeypatch, c
 def test_a_warm_up_that_does_not_fit_is_no_refusal(monkeypatch):
     expected = answers(make_engine(TorchBackend(DEVICE, "float32", 1)))
     cramp(monkeypatch, 20)
-    assert answers(make_engine(TorchBackend(queued_device(), "float32", 1))) == expected
+    assert (
+        answers(make_engine(TorchBackend(queued_device(warms_up=True), "float32", 1))) == expected
+    )
 
 
 def test_another_error_is_not_taken_for_a_lack_of_memory(monkeypatch):

@@ -138,7 +138,7 @@ class Geometry:
             with np.errstate(invalid="ignore"):
                 codes = np.minimum((weights - np.rint(weights) + 0.5) * 4, 3).astype(np.uint8)
             a, b, c, d = codes.reshape(-1, 4, ROTATION // 4).swapaxes(0, 1)
-            yield a | b << 2 | c << 4 | d << 6
+            yield np.asarray(a | b << 2 | c << 4 | d << 6, np.uint8)
 
 
 @cache

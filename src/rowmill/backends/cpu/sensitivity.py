@@ -26,7 +26,7 @@ def suffers(
     """Tries a few rows on made-up inputs. `choices` are w8a8 and w8a16, each with its balance."""
     gain, bias = _affine(source, norm)
     noise = np.frombuffer(hashlib.shake_128().digest(_SAMPLED_INPUTS * weight.inputs), np.int8)
-    inputs = (noise / np.float32(74)).reshape(_SAMPLED_INPUTS, -1) * gain + bias
+    inputs = (noise / 74).astype(np.float32).reshape(_SAMPLED_INPUTS, -1) * gain + bias
     picked = range(0, weight.outputs, max(1, weight.outputs // _SAMPLED_ROWS))
     rows = np.concatenate([source.rows(weight, row, row + 1) for row in picked])
     narrow, wide = (_error(inputs, rows, *choice) for choice in choices)

@@ -316,7 +316,7 @@ class _QueryBlock:
 
 
 def show_overflow(x: Tensor) -> Tensor:
-    """Turns infinities into NaN, in place. A softmax or a cap would turn them into wrong numbers."""
+    """Turns infinities into NaN, in place. A softmax or a cap would make them wrong numbers."""
     return x.nan_to_num_(torch.nan, torch.nan, torch.nan)
 
 

@@ -6,7 +6,7 @@ Text is mended first, and so holds no surrogates. That leaves those free to mark
 import datetime
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY
 from typing import Any
 
 from rowmill.engine.request import Pooling, Request, Result, new_id
@@ -16,16 +16,18 @@ from rowmill.tasks.task import ModelView
 from rowmill.text.prompts import MAX_CHARACTERS, Encoded
 from rowmill.text.template import RowTemplate
 from rowmill.text.tokenizer import mend
+from rowmill.values import row_value
 
 _MARKS = {"system": "\ud800", "user": "\ud801", "assistant": "\ud802"}
 _ROLES = {mark: role for role, mark in _MARKS.items()}
 _TURN = re.compile("([\ud800-\ud802])([^\ud800-\ud802]*)")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@row_value
 class Forwarded(Request):
     """A Batch file's line. Its one sample is JSON: the reply's status, body and any fault."""
 
+    _: KW_ONLY
     path: str
     body: str
 
