@@ -1,4 +1,5 @@
 // The `blocks` format, which blocks.h describes, times int8 activations with a scale for every 32.
+// That scale is a power of two, so that VNNI's sums can carry it in their exponent.
 //
 // A span's products are summed exactly, and then scaled into a float sum. One row reads the codes
 // straight from memory. For more, a group is unpacked to bytes, which stay in L1 while every tile
@@ -14,35 +15,47 @@
 namespace rowmill {
 namespace {
 
-// An Operand holds RoundedGroup[groups][rows]. Most layouts read only its first five cache lines.
+// An Operand holds RoundedGroup[groups][rows]. Most layouts read only its first six cache lines.
 struct RoundedGroup {
   Word quads[kGroupUnits][kUnitQuads];
   float scales[kGroupUnits];
-  float totals[kGroupUnits];  // of the rounded inputs, for the minimums
-  Word pairs[kGroupUnits];    // for `offset_by`
-  Word unused[kGroupUnits];
+  float totals[kGroupUnits];         // of the rounded inputs, for the minimums
+  Word pairs[kGroupUnits];           // for `offset_by`
+  float origins[kGroupUnits];        // 1.5 * 2^23 times the scale: its bits plus a sum are a float
   Word half_pairs[2 * kGroupUnits];  // these two are for spans of 16
   float half_totals[2 * kGroupUnits];
 };
 static_assert(sizeof(RoundedGroup) == kGroupWords * sizeof(Word));
 
 ROWMILL_INLINE void round_unit(F a, F b, RoundedGroup& out, int unit) {
-  const float scale = not_tiny(max_of(max(magnitude(a), magnitude(b))) * (1.0f / 127));
+  const float least = max_of(max(magnitude(a), magnitude(b))) * (1 / 127.4f);
+  const float scale =
+      not_tiny(bits<float>((bits<uint32_t>(not_tiny(least)) + 0x7FFFFF) & 0x7F800000));
   const F by = splat(1 / scale);
   alignas(64) int16_t values[kUnit];
   store_rounded(reinterpret_cast<Word*>(values), mul(a, by), mul(b, by));
   auto* const bytes = reinterpret_cast<int8_t*>(out.quads[unit]);
   for (int at = 0; at < kUnit; ++at) bytes[at] = static_cast<int8_t>(values[at]);
   int firsts[2] = {}, seconds[2] = {};
-  ROWMILL_UNROLL for (int at = 0; at < kUnit; at += 4) {
-    firsts[at / 16] += values[at] + values[at + 1];
-    seconds[at / 16] += values[at + 2] + values[at + 3];
+  ROWMILL_UNROLL for (int half = 0; half < 2; ++half) {
+    const int16_t* const own = values + half * kLanes;
+    if constexpr (kNarrowPartials) {
+      ROWMILL_UNROLL for (int at = 0; at < kLanes; at += 4) {
+        firsts[half] += own[at] + own[at + 1];
+        seconds[half] += own[at + 2] + own[at + 3];
+      }
+    } else {
+      int16_t sum = 0;
+      for (int at = 0; at < kLanes; ++at) sum = static_cast<int16_t>(sum + own[at]);
+      firsts[half] = sum;
+    }
   }
   const auto put = [&](int first, int second, Word& pair, float& total) {
     pair = bits<Word>(static_cast<uint16_t>(-first) | static_cast<uint32_t>(-second) << 16);
     total = scale * static_cast<float>(first + second);
   };
   out.scales[unit] = scale;
+  out.origins[unit] = 12582912 * scale;
   put(firsts[0] + firsts[1], seconds[0] + seconds[1], out.pairs[unit], out.totals[unit]);
   ROWMILL_UNROLL for (int half = 0; half < 2; ++half) {
     const int span = 2 * unit + half;
@@ -86,7 +99,7 @@ struct Summing {
   static constexpr bool minimum = Minimum;
   static constexpr int planes = kNarrowPartials && Centre == 128 ? 2 : 1;
   static constexpr int units = kGroupUnits / planes;  // that are unpacked at a time
-  static constexpr int row_bytes = Span == 16 ? 448 + 64 * Minimum : Centre ? 384 : 320;
+  static constexpr int row_bytes = Span == 16 ? 448 + 64 * Minimum : 384;
 
   static constexpr int centre_of(int plane) { return planes == 1 ? Centre : plane == 0 ? 8 : 0; }
 };
@@ -194,17 +207,26 @@ ROWMILL_INLINE void add_span(F (&sums)[Rows][Panels], const Feed& feed, const Ro
       const Word* const pair = Sum::spans == 1 ? &x[row].pairs[unit] : &x[row].half_pairs[half];
       ROWMILL_UNROLL for (int panel = 0; panel < Panels; ++panel) {
         Partial& own = partials[row][panel];
+#if defined(ROWMILL_VNNI)
+        own = dot_codes(step > 0 ? own : origin_of(x[row].origins[unit], pair, centre),
+                        codes[panel], inputs);
+#else
         own = step > 0 ? dot_codes(own, codes[panel], inputs)
               : centre ? dot_codes(offset_by(pair, centre), codes[panel], inputs)
                        : dot_codes(codes[panel], inputs);
+#endif
       }
     }
   }
   ROWMILL_UNROLL for (int panel = 0; panel < Panels; ++panel) {
     const F scale = feed.scale(unit, panel, span, plane);
     ROWMILL_UNROLL for (int row = 0; row < Rows; ++row) {
-      const F part = mul(whole(partials[row][panel]), scale);
-      sums[row][panel] = mul_add(part, splat(x[row].scales[unit]), sums[row][panel]);
+#if defined(ROWMILL_VNNI)  // the same value, and the multipliers are left to the products
+      const F part = sub(as_floats(partials[row][panel]), splat(x[row].origins[unit]));
+#else
+      const F part = mul(whole(partials[row][panel]), splat(x[row].scales[unit]));
+#endif
+      sums[row][panel] = mul_add(part, scale, sums[row][panel]);
     }
   }
   if constexpr (Sum::minimum) {

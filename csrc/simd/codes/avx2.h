@@ -32,10 +32,14 @@ ROWMILL_INLINE Inputs splat_inputs(const Word* p) { return splat_pair(p); }
 
 #if defined(ROWMILL_VNNI)
 constexpr bool kNarrowPartials = false;
-ROWMILL_INLINE Partial offset_by(const Word* pair, int centre) {
-  const __m256i by = _mm256_set1_epi16(static_cast<short>(centre));
-  const __m256i offset = _mm256_madd_epi16(splat_pair(pair), by);
-  return {offset, offset};
+ROWMILL_INLINE Partial origin_of(float origin, const Word* pair, int centre) {
+  __m256i start = _mm256_castps_si256(_mm256_set1_ps(origin));
+  if (centre)
+    start = dot_eight(start, splat_pair(pair), _mm256_set1_epi16(static_cast<short>(centre)));
+  return {start, start};
+}
+ROWMILL_INLINE F as_floats(Partial sums) {
+  return {_mm256_castsi256_ps(sums.a), _mm256_castsi256_ps(sums.b)};
 }
 ROWMILL_INLINE Partial dot_codes(Partial sums, Codes w, Inputs x) { return dot_quads(sums, w, x); }
 ROWMILL_INLINE Partial dot_codes(Codes w, Inputs x) { return dot_quads(no_sums(), w, x); }

@@ -26,8 +26,17 @@ ROWMILL_INLINE Inputs splat_inputs(const Word* p) { return splat_pair(p); }
 
 #if defined(ROWMILL_VNNI)
 constexpr bool kNarrowPartials = false;
-ROWMILL_INLINE Partial offset_by(const Word* pair, int centre) {
-  return _mm512_madd_epi16(splat_pair(pair), _mm512_set1_epi16(static_cast<short>(centre)));
+// The bits of `origin`, plus what `offset_by` gives.
+ROWMILL_INLINE Partial origin_of(float origin, const Word* pair, int centre) {
+  const I start = _mm512_castps_si512(splat(origin));
+  return centre ? dot(start, splat_pair(pair), _mm512_set1_epi16(static_cast<short>(centre)))
+                : start;
+}
+ROWMILL_INLINE F as_floats(Partial sums) {
+#if defined(__GNUC__)  // as in `to_float`
+  asm("" : "+v"(sums));
+#endif
+  return _mm512_castsi512_ps(sums);
 }
 ROWMILL_INLINE Partial dot_codes(Partial sums, Codes w, Inputs x) { return dot_quads(sums, w, x); }
 ROWMILL_INLINE Partial dot_codes(Codes w, Inputs x) { return dot_quads(no_sums(), w, x); }
