@@ -136,8 +136,8 @@ def run(order: Path, tree: Path) -> Figures:
         check=True,
     )
     found = json.loads(done.stdout) | json.loads(order.with_name("figures.json").read_text("utf-8"))
-    if found["failed_rows"]:
-        raise SystemExit(f"{found['failed_rows']} rows failed.")
+    if found["failed_rows"] or found["lost"]:
+        raise SystemExit(f"{found['failed_rows']} rows failed, and {found['lost']} workers died.")
     rows, steps = found["rows"], found["steps"]
     return {
         "rows a second": rows / found["job seconds"],

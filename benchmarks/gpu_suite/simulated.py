@@ -55,7 +55,7 @@ class SimulatedGpu(Device):
     def upload(self, host: Any, into: Any = None) -> Any:
         self.counts["copies"] += 1
         pinned = torch.from_numpy(host.copy())  # as the real one copies to pinned memory
-        return pinned if into is None else into
+        return pinned if into is None else into.copy_(pinned)
 
     def download(self, tensors: Sequence[Any]) -> Callable[[], list[Any]]:
         self.counts["copies"] += len(tensors)

@@ -72,6 +72,7 @@ def main(order: dict[str, Any]) -> None:
     run, began = rowmill.run, time.process_time()
     report = run(**order["job"])
     figures = {name: report[name] for name in ("rows", "failed_rows", "output_tokens")}
+    figures["lost"] = sum(worker["lost"] for worker in report["workers"])
     figures["job seconds"] = report["inference_seconds"]
     print(json.dumps(figures | {"coordinator seconds": time.process_time() - began}))
 
