@@ -36,14 +36,15 @@ install_test_wheels() {
   test -d "$work/wheels" && return
   "$python" -m pip install --quiet --target "$work/wheels" --only-binary :all: \
     --no-compile --python-version 3.11 "${@/#/--platform=}" \
-    colorama filelock jinja2 numpy platformdirs psutil pytest pytest-timeout 'tokenizers<1' xxhash
+    colorama filelock gguf jinja2 numpy platformdirs psutil pytest pytest-timeout 'tokenizers<1' \
+    xxhash
 }
 
 # Arguments for pytest. They leave out the suite's own conftest.py, which needs far more packages.
 # shellcheck disable=SC2034
 kernel_tests=(
   -q -p no:cacheprovider -p pytest_timeout --confcutdir tests/backends/cpu
-  tests/backends/cpu/test_{kernels,sampler,identical,features}.py
+  tests/backends/cpu/test_{kernels,sampler,identical,features,bytes,blocks}.py
 )
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OPENBLAS_NUM_THREADS=1
 cd "$checkout" || exit

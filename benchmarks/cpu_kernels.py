@@ -8,7 +8,8 @@ median of their ratios. ROWMILL_ISA picks another instruction set.
 
 import argparse
 import random
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import Any
 
@@ -27,7 +28,7 @@ from rowmill.models.hub import locate
 from rowmill.models.shapes import KNOWN_CONFIGS
 from rowmill.models.synthetic import RandomWeights
 
-MATMUL_TARGET, SAMPLING_TARGET = 0.85, 0.05
+MATMUL_TARGET, SAMPLING_TARGET = 0.8, 0.05
 CHUNK, CONTEXT, SAMPLES = 512, 1024, 64
 
 
@@ -95,10 +96,33 @@ def row(name: str, config: Mapping[str, Any], threads: int, rounds: int) -> str:
     return f"| {name} | {' | '.join(f'{share:.1%}' for share in shares)} | {peak / 1e9:.0f} |"
 
 
+def sharing_rows(config: Mapping[str, Any], threads: int, many: int) -> Iterator[str]:
+    """`many` threads need not have cores: they only show which barriers would lack tasks."""
+    network = build_network(config)
+    own, crowded = (CpuBackend("int8", count, on_disk=False) for count in (threads, many))
+    for backend in (own, crowded):
+        backend.load(network, RandomWeights(network))
+        backend.run(step([0], CONTEXT, [Draw()]))
+    for name, work in {
+        f"{CHUNK} prompt tokens": step([CHUNK], CHUNK, [Draw()]),
+        f"Decoding {SAMPLES}": step([CHUNK] * SAMPLES, 1, [Draw()] * SAMPLES),
+        "Decoding one": step([CHUNK], 1, [Draw()]),
+    }.items():
+        serial = []
+        for _ in range(9):
+            shared, started = own.sharing().seconds, time.perf_counter()
+            own.run(work)
+            serial.append(1 - (own.sharing().seconds - shared) / (time.perf_counter() - started))
+        before, _, after = crowded.sharing(), crowded.run(work), crowded.sharing()
+        barriers, thin = after.barriers - before.barriers, after.thin - before.thin
+        yield f"| {name} | {median(serial):.1%} | {barriers} | {thin} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--many", type=int, default=16, help="threads for which tasks are counted")
     args = parser.parse_args()
     hub = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
     configs = {name.partition("/")[2]: read_config(locate(name, weights=False)) for name in hub}
@@ -114,6 +138,11 @@ def main() -> None:
     )
     for name, config in configs.items():
         print(row(name, config, args.threads, args.rounds), flush=True)
+    print(
+        f"\n| A step of SmolLM2-135M | Serial time | Barriers on {args.many} threads "
+        "| With fewer tasks than threads |\n|---|---|---|---|"
+    )
+    print(*sharing_rows(configs["SmolLM2-135M-Instruct"], args.threads, args.many), sep="\n")
 
 
 if __name__ == "__main__":

@@ -29,12 +29,12 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLASSES = {"qwen2": "Qwen2ForCausalLM", "llama": "LlamaForCausalLM", "gpt2": "GPT2LMHeadModel"}
 
 
-def write_checkpoint(folder: Path, shape: str = SHAPE) -> Path:
+def write_checkpoint(folder: Path, shape: str = SHAPE, **changes: Any) -> Path:
     """In fp16. `folder` appears whole or not at all, and one that exists is kept."""
     if (folder / "config.json").exists():
         return folder
     source = locate(TOKENIZER, weights=False)
-    config = dict(KNOWN_CONFIGS[shape])
+    config = {**KNOWN_CONFIGS[shape], **changes}
     config |= {"architectures": [CLASSES[config["model_type"]]], "torch_dtype": "float16"}
     config |= {name: read_config(source)[name] for name in ("bos_token_id", "eos_token_id")}
     partial = folder.with_name(folder.name + ".partial")

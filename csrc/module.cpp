@@ -247,7 +247,7 @@ void bind_model(nb::module_& module) {
       .def("sharing",
            [](const Model& model) {
              const Sharing& s = model.sharing();
-             return nb::make_tuple(s.barriers, s.seconds, s.thin_seconds);
+             return nb::make_tuple(s.barriers, s.thin, s.seconds);
            })
       .def("seconds", [](const Model& model) {
         const Seconds& s = model.seconds();

@@ -88,7 +88,7 @@ void Pool::run(int tasks, const void* body, Call call) {
   const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - began;
   ++sharing_.barriers;
   sharing_.seconds += taken.count();
-  if (tasks < threads()) sharing_.thin_seconds += taken.count();
+  sharing_.thin += tasks < threads();
 }
 
 void Pool::drain(int thread) {

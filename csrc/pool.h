@@ -22,8 +22,8 @@ inline Part part_of(int items, int64_t index, int parts) {
 // Of the calls that had several tasks, each of which ends in a barrier.
 struct Sharing {
   int64_t barriers = 0;
+  int64_t thin = 0;  // those with fewer tasks than threads
   double seconds = 0;
-  double thin_seconds = 0;  // in those with fewer tasks than threads
 };
 
 // Each thread starts on its own stretch of the tasks, so that it streams neighbouring memory, and

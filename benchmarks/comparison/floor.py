@@ -14,9 +14,12 @@ from rowmill.planning.sizing import Replica
 from rowmill.planning.workload import Workload, spans_of, waves
 
 
-def least_seconds(network: Network, job: Job, limits: Mapping[str, float]) -> float:
+def least_seconds(
+    network: Network, job: Job, limits: Mapping[str, float], precision: str = "int8"
+) -> float:
     """With all arithmetic at the instruction's peak. A subset's time is scaled to the whole."""
-    replica = Replica(network, EngineSettings(backend="cpu", precision="int8", threads=job.threads))
+    settings = EngineSettings(backend="cpu", precision=precision, threads=job.threads)
+    replica = Replica(network, settings)
     sampling = Sampling(job.new_tokens, temperature=job.temperature, n=job.n)
     labels = tuple((token,) for token in job.label_ids)
     requests = [Request(row, tuple(job.prompts[row]), sampling, labels) for row in job.rows()]

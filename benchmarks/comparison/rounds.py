@@ -16,6 +16,7 @@ from rowmill.backends.cpu.limits import measure
 from rowmill.errors import RowmillError
 from rowmill.models.architectures import build_network
 from rowmill.models.config import read_config
+from rowmill.models.hub import locate
 
 FAR_BEHIND = 1.3  # times the fastest peer's time
 LONG_RUN = 15.0  # seconds
@@ -89,8 +90,9 @@ class Rounds:
         )
         if limits is None or job.kind == "start" or job.adapter:
             return run
-        network = build_network(read_config(Path(job.model)))
-        return replace(run, least_seconds=least_seconds(network, job, limits))
+        network = build_network(read_config(locate(job.model)))
+        precision = "int4" if bench.workload.quantisation else "int8"
+        return replace(run, least_seconds=least_seconds(network, job, limits, precision))
 
 
 @cache

@@ -217,5 +217,12 @@ def test_a_step_that_points_outside_memory_is_an_error(damage):
         loaded(Bench(8), "int8").run(replace(step_of([1], [Probe((0,))]), **damage))
 
 
+def test_a_narrow_matrix_gives_every_thread_a_task():
+    """Its columns alone make 6 tasks."""
+    backend = loaded(mlp(192, 192, "none", None), "w8a16", threads=16)
+    backend.run(step_of([1] * 128, []))
+    assert backend.sharing().barriers == 5 and backend.sharing().thin == 0
+
+
 def test_every_limit_is_measured():
     assert all(1e6 < rate < 1e15 for rate in vars(limits.measure("int8", 1)).values())

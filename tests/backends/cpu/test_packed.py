@@ -140,6 +140,8 @@ print(sorted({"torch", "transformers"} & set(sys.modules)))"""
 
 @pytest.mark.parametrize(("hidden", "backend"), [([], "torch"), (["torch"], "reference")])
 def test_without_the_kernels_it_runs_slowly_and_says_how_to_get_them(tiny_model, hidden, backend):
+    if backend == "torch":
+        pytest.importorskip("torch")  # the wheels are tested without it
     code = """import sys
 sys.modules.update(dict.fromkeys(["rowmill._kernels", *sys.argv[2:]]))
 import rowmill

@@ -45,8 +45,8 @@ class Sharing:
     """Of the work that threads have shared since loading, as in csrc/pool.h."""
 
     barriers: int
+    thin: int
     seconds: float
-    thin_seconds: float
 
 
 class CpuBackend:
