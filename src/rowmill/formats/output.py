@@ -1,6 +1,7 @@
 """An output: checked before the work, and written in one piece after it."""
 
 import contextlib
+import errno
 import gzip
 import io
 import itertools
@@ -118,6 +119,8 @@ def open_writer(
     except BrokenPipeError:
         raise
     except OSError as error:
+        if path is None and error.errno == errno.EINVAL:  # Windows' word for a closed pipe
+            raise BrokenPipeError from error
         raise RowmillError(_cannot_write(name, error)) from error
 
 

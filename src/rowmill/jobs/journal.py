@@ -68,6 +68,7 @@ class Journal:
         try:
             db.execute("PRAGMA locking_mode = EXCLUSIVE")
             db.execute(f"PRAGMA synchronous = {'FULL' if self._durable else 'OFF'}")
+            db.execute("PRAGMA fullfsync = ON")  # on macOS, which else skips the drive's own cache
             db.execute("BEGIN EXCLUSIVE")
             dropping = restart and self.path.stat().st_size > 0
             if restart or not self._has_progress():

@@ -71,6 +71,7 @@ class Store:
         db = self._db
         if db.execute("PRAGMA quick_check(1)").fetchall() != [(b"ok",)]:
             raise self._damage("SQLite's check of it fails")
+        db.execute("PRAGMA fullfsync = ON")  # as for a journal
         db.execute("BEGIN IMMEDIATE")
         is_new = not db.execute("PRAGMA user_version").fetchone()[0]
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")  # which shows that we can write
