@@ -103,7 +103,8 @@ class StepLoop:
 
     def _feed(self, assignment: Assignment) -> None:
         engine, task, rows = self.engine, assignment.task, assignment.rows
-        batches = self._refusal is None and not isinstance(self._model, MockView)
+        # The mock and an endpoint have views of their own, and no tokenizer to wait for.
+        batches = self._refusal is None and type(self._model) is ModelView
         deadline = time.monotonic() + FEED_SECONDS
         while self._waiting and (engine.hungry or not engine.busy) and time.monotonic() < deadline:
             if len(self._running) == task.most_at_once:

@@ -78,18 +78,20 @@ class WholeInputs(RandomBlocks):
         return self.inputs[start:stop].astype(np.float32)
 
     def gain(self, norm):
-        return np.ones(norm.size, np.float32)
+        return np.full(norm.size, 2.0**30, np.float32)
 
 
 @pytest.mark.parametrize("kind", LAYOUTS)
 def test_each_type_multiplies_by_the_values_that_gguf_reads(isa, kind):
     width = 512 if kind.endswith(("_K", "_XS")) else 416
     network = Bench(width, vocabulary=VOCABULARY, places=20)
+    network.final_norm = Norm("final", width, 2.0**60)  # so it only divides by a power of two
+    network.weights = (*network.weights[:2], network.final_norm, network.head)
     source = WholeInputs(network, kind)
     backend = loaded(network, "stored", 2, source)
     assert f"{kind} as stored" in backend.description or f"{kind} and" in backend.description
     weights = dequantised(source.head, kind).astype(np.float64)
-    inputs = source.inputs / np.sqrt((source.inputs**2).mean(axis=1, keepdims=True))
+    inputs = source.inputs
     together = logits(backend, [20])
     assert (
         np.abs(together - inputs @ weights.T) <= 2e-6 * np.abs(inputs) @ np.abs(weights).T

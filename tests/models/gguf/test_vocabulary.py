@@ -54,6 +54,13 @@ def test_each_pre_tokenizer_splits_as_its_models_do(vocabulary, tiny_contents, n
     assert found.replace("Ġ", " ") == words
 
 
+@pytest.mark.parametrize(("context", "words"), [(4096, 3), (131072, 1)])
+def test_later_granites_do_not_part_digits(vocabulary, tiny_contents, context, words):
+    keys = tiny_contents[0] | {"granitemoe.context_length": context}
+    splitter = vocabulary("granitemoe", keys, pre="refact").tokenizer.pre_tokenizer
+    assert len(splitter.pre_tokenize_str("123")) == words
+
+
 def test_sentencepiece_joins_by_score_and_falls_back_to_bytes(vocabulary):
     pieces = ["<unk>", "<s>", "</s>", *"▁abc", "ab", "bc", "▁a", "▁▁", "<0xC3>", "<0xA9>"]
     keys = {"model": "llama", "tokens": pieces, "bos_token_id": 1, "eos_token_id": 2}

@@ -96,7 +96,13 @@ class Vocabulary:
         return sorted({end for end in ends if end is not None and 0 <= end < len(self._tokens)})
 
     def _byte_level(self) -> Tokenizer:
-        splitting = SPLITTINGS[self._splitting_name()]
+        name, model_type = self._splitting_name(), self._model.architecture
+        # From 3.1 on, Granite has a long context and no longer parts digits first. The converter's
+        # sample text does not show that, so it names StarCoder's way for them all.
+        context = self._model.section(f"{model_type}.").size("context_length", 1)
+        if name == "refact" and model_type.startswith("granite") and context > 4096:
+            name = "gpt-2"
+        splitting = SPLITTINGS[name]
         model = models.BPE(self._ids(), self._merges(), ignore_merges=splitting.whole_words)
         tokenizer = Tokenizer(model)
         if self._keys.flag("normalizer.nfc", splitting.composed):
