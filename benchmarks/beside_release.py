@@ -24,6 +24,7 @@ import psutil
 
 from rowmill.jobs.sample import write_sample
 
+ROOT = Path(__file__).resolve().parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVER = """
 import pathlib, sys, server_load as load
@@ -42,8 +43,9 @@ def environment(tree: Path) -> dict[str, str]:
     return os.environ | {"PYTHONPATH": f"{tree / 'src'}{os.pathsep}{tree / 'benchmarks'}"}
 
 
-def run_job(words: list[str], tree: Path) -> Run:
-    """From command to exit."""
+def run_job(words: list[str], tree: Path, *, as_released: bool = False) -> Run:
+    """From command to exit. `as_released` gives this tree the first release's arithmetic."""
+    words = [*words, *["--precision", "w8a16"] * (as_released and tree == ROOT)]
     with tempfile.TemporaryDirectory() as folder:
         output, peak = Path(folder, "out.jsonl"), 0
         command = [sys.executable, "-m", "rowmill", "run", *words, "-o", str(output)]
@@ -86,19 +88,20 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
-    trees = [args.release.resolve(), Path(__file__).resolve().parents[1]]
+    trees = [args.release.resolve(), ROOT]
     reviews = [str(args.data / "reviews-1000.jsonl"), "--model", MODEL]
     one_row = partial(run_job, [*reviews, "--limit", "1"])
     for tree in trees:
         compileall.compile_dir(tree / "src", quiet=1)
-        one_row(tree)  # packs the weights
+        one_row(tree)  # these pack the weights
+        one_row(tree, as_released=True)
     with tempfile.TemporaryDirectory() as folder:
         rows = Path(folder, "rows.jsonl")
         if "mock" in args.workloads:
             write_sample(rows, 1_000_000)
         workloads: dict[str, Callable[[Path], Run]] = {
             "start": one_row,
-            "classify": partial(run_job, reviews),
+            "classify": partial(run_job, reviews, as_released=True),
             "mock": partial(run_job, [str(rows), "--mock"]),
             "server": partial(run_server, args.data),
         }
