@@ -85,7 +85,7 @@ def model_from(paths: Sequence[str]) -> str:
         raise RefusedError("model_paths is empty. Give a model's id or folder, or its shards.")
     if len(paths) == 1 and not paths[0].endswith(".safetensors"):
         return paths[0]
-    if sorted(paths) == part_names(paths[0]):
+    if len(paths) > 1 and sorted(paths) == part_names(paths[0]):
         return min(paths)
     # Not resolved: in the Hub's cache a shard is a link to a blob that lies elsewhere.
     shards = {Path(os.path.abspath(Path(path).expanduser())) for path in paths}  # noqa: PTH100
