@@ -4,7 +4,6 @@ import math
 from array import array
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import cast
 
 import numpy as np
@@ -115,7 +114,7 @@ def _page_tables(rows: "list[array[int]]", used: NDArray[np.bool_]) -> Ints:
 
 def _copies(copies: Copies, page_size: int) -> tuple[Ints, Ints]:
     """The slots to read, and those to fill."""
-    sources = np.fromiter(chain.from_iterable(copies.values()), np.int32)
+    sources = np.frombuffer(bytearray().join(copies.values()), np.int32)
     if not copies:
         return sources, sources
     counts = ints(list(map(len, copies.values())))

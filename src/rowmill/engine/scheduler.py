@@ -1,6 +1,7 @@
 """Decides which tokens each step computes, and in which pages. It touches no tensors."""
 
 import math
+from array import array
 from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import islice
@@ -15,7 +16,9 @@ from rowmill.values import row_value
 
 LEAST_LOGIT_ROWS = 64  # for scored prompts in a step, however few slots are free
 
-Copies = dict[int, list[int]]  # for a page, the slots that its first slots are to be filled from
+# For a page, the slots that its first slots are to be filled from.
+Copies = dict[int, "array[int]"]
+_NO_SLOTS = array("i")
 
 
 @dataclass(frozen=True)
@@ -389,8 +392,9 @@ class Scheduler(Generic[S]):
 
 def add_copies(copies: Copies, source: int, target: int, count: int, page_size: int) -> None:
     """Fill the first `count` slots of page `target` from those of page `source`."""
-    slots = copies[target] = copies.get(source, [])[:count]  # a copy of a copy reads the original
-    slots += range(source * page_size + len(slots), source * page_size + count)
+    slots = copies[target] = copies.get(source, _NO_SLOTS)[:count]  # a copy reads no other copy
+    if len(slots) < count:
+        slots.extend(range(source * page_size + len(slots), source * page_size + count))
 
 
 def overlaps(waiting: Sequence, running: Sequence) -> bool:

@@ -4,17 +4,19 @@ import datetime
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, NamedTuple, Protocol
 
 from rowmill.engine.request import Delta, EngineStats, Result
 from rowmill.tasks.task import Fields, Task
 
-# ASCII, so that SQLite can hold any string, a lone surrogate included.
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+# ASCII, so that SQLite can hold any string, a lone surrogate included. It is spaced as an output
+# is, so that most rows go there as they are.
+to_json = json.JSONEncoder(check_circular=False).encode
 
 
 class Outcome(NamedTuple):
-    """An item's fields, and what they cost. A named tuple, since it is pickled for every row."""
+    """An item's fields, and what they cost. A named tuple, since one is made for every row."""
 
     fields: Any
     prompt_tokens: int = 0
@@ -62,6 +64,18 @@ class Events(NamedTuple):
     deltas: Sequence[Delta] = ()
     # A key, and an Outcome, Unfinished or Refusal; a Request's Result; or a Failure.
     answers: Sequence[tuple[int, Any]] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Outcomes travel as columns, since pickling a named tuple calls Python code twice."""
+        keys, answers = zip(*self.answers, strict=True) if self.answers else ((), ())
+        if set(map(type, answers)) == {Outcome}:
+            return _from_columns, (self.deltas, keys, *zip(*answers, strict=True))
+        return Events, tuple(self)
+
+
+def _from_columns(deltas: Sequence[Delta], keys: Sequence[int], *columns: Sequence[Any]) -> Events:
+    outcomes = map(tuple.__new__, repeat(Outcome), zip(*columns, strict=True))
+    return Events(deltas, list(zip(keys, outcomes, strict=True)))
 
 
 @dataclass

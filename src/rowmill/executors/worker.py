@@ -1,5 +1,6 @@
 """The life of a worker: load an engine, then take commands and step until told to stop."""
 
+import gc
 import logging
 import os
 import threading
@@ -44,6 +45,7 @@ def work(spec: WorkerSpec, inbox: Inbox, emit: Deliver) -> None:
     logger.propagate = False
     try:
         with closing(_load(spec, inbox, emit)) as engine:
+            gc.freeze()  # PyTorch alone has 200,000 objects, which each full collection would scan
             _serve(StepLoop(engine), spec.heartbeat, inbox, emit)
         emit(Ended("it was stopped"))
     except RowmillError as error:

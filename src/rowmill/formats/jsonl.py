@@ -99,9 +99,13 @@ def read_lines(text: DecodedText, notes: Notes, field: str | None = None) -> Ite
 
 
 def row_json(row: Row, added: Mapping[str, Any]) -> str:
-    text = row.stored if isinstance(row.stored, str) else json_text(row.fields)
-    if not added:
-        return text
-    if not row.fields:
-        return added_json(added)
-    return f"{text[:-1].rstrip()}, {added_json(added)[1:]}"
+    return joined_json(row, added_json(added)) if added else _own_json(row)
+
+
+def joined_json(row: Row, added: str) -> str:
+    """`added` is a JSON object with at least one field."""
+    return f"{_own_json(row)[:-1].rstrip()}, {added[1:]}" if row.fields else added
+
+
+def _own_json(row: Row) -> str:
+    return row.stored if isinstance(row.stored, str) else json_text(row.fields)

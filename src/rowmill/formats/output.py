@@ -16,7 +16,7 @@ from rowmill.errors import RefusedError, RowmillError
 from rowmill.extras import require
 from rowmill.formats import limits
 from rowmill.formats.atomic import atomic_file
-from rowmill.formats.jsonl import row_json
+from rowmill.formats.jsonl import joined_json, row_json
 from rowmill.formats.notes import Notes
 from rowmill.formats.protocol import OpenedFile
 from rowmill.formats.row import Row
@@ -29,8 +29,15 @@ _TABLES = ("csv", "tsv", "xlsx", "parquet")
 
 
 class Writer:
-    def __init__(self, add: Callable[[Row, Mapping[str, Any]], object], notes: Notes) -> None:
-        self._add, self._notes = add, notes
+    """`write_json`, where the format has one, takes a row's new fields as JSON."""
+
+    def __init__(
+        self,
+        add: Callable[[Row, Mapping[str, Any]], object],
+        notes: Notes,
+        write_json: Callable[[Row, str], object] | None = None,
+    ) -> None:
+        self._add, self._notes, self.write_json = add, notes, write_json
 
     def write(self, row: Row | Mapping[str, Any], added: Mapping[str, Any]) -> None:
         self._add(row if isinstance(row, Row) else Row(0, dict(row)), added)
@@ -115,7 +122,11 @@ def open_writer(
                 yield Writer(lambda *row: file.write(utf8(next(gaps) + row_json(*row))), notes)
                 file.write(b"\n]\n" if next(gaps).startswith(",") else b"[]\n")
             else:
-                yield Writer(lambda row, new: file.write(utf8(row_json(row, new) + "\n")), notes)
+                yield Writer(
+                    lambda row, new: file.write(utf8(row_json(row, new) + "\n")),
+                    notes,
+                    lambda row, new: file.write(utf8(joined_json(row, new) + "\n")),
+                )
     except BrokenPipeError:
         raise
     except OSError as error:

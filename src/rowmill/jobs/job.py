@@ -69,6 +69,9 @@ class Job:
                 return None if is_example else verdict.read(row.fields[key])
         return None
 
+    def has_answer_field(self, row: Row) -> bool:
+        return any(row.key(name) for names in self._answer_fields.values() for name in names)
+
     @cached_property
     def _answer_fields(self) -> dict[str, list[str]]:
         """For each verdict's field, where the input may have the answer, the likeliest first."""

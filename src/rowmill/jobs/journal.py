@@ -196,6 +196,10 @@ class Journal:
 
     def answers(self, start: int, most: int) -> list[dict[str, Any]]:
         """Committed answers from row `start` on, in order, up to the first that is missing."""
+        return self.page(start, most)[0]
+
+    def page(self, start: int, most: int) -> tuple[list[dict[str, Any]], list[str]]:
+        """As `answers`, with the JSON of each."""
         query = "SELECT row, fields FROM answers WHERE row >= ? ORDER BY row LIMIT ?"
         texts, size = [], 0
         with self._guarded(), closing(self._db.execute(query, (start, most))) as cursor:
@@ -204,8 +208,7 @@ class Journal:
                     break
                 texts.append(fields)
                 size += len(fields)
-            answers: list[dict[str, Any]] = json.loads(f"[{','.join(texts)}]")
-        return answers
+            return json.loads(f"[{','.join(texts)}]"), texts
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

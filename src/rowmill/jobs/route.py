@@ -119,7 +119,7 @@ class Route:
                 self._executor.set_canary(index, self._shorten(job.item(row)), self._assignment)
 
     def _record(self, outcomes: Outcomes, answerer: str | None) -> None:
-        end = self._job.options.proxy is not None and f',"{ANSWERED_BY}":{json.dumps(answerer)}}}'
+        end = self._job.options.proxy is not None and f', "{ANSWERED_BY}": {json.dumps(answerer)}}}'
         for index, (fields, prompt, computed, output) in outcomes:
             self._journal.add(index, fields[:-1] + end if end else fields)
             self._prompt_tokens += prompt

@@ -4,13 +4,15 @@ from base64 import b64decode
 
 from rowmill.errors import RowmillError
 from rowmill.formats.output import Writer
+from rowmill.formats.row import Row
 from rowmill.formats.values import Float32s
 from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
 from rowmill.jobs.tally import Tally
-from rowmill.tasks.task import CUT
+from rowmill.tasks.task import CUT, Fields
 
 PAGE_ROWS = 1024
+_RESPELLED = ("\\u", "NaN", "Infinity", f'"{CUT}"')  # an output has these otherwise, or not at all
 
 
 class Sink:
@@ -21,28 +23,66 @@ class Sink:
         self._rows = job.rows()
         self._journal = journal
         self._writer = writer
+        self._without_answers: set[str] = set()  # the fields of a row that had no known answer
         self._tally = Tally(
             job.task.verdicts, embeds=job.options.embed, documents=job.gets_passages
         )
 
     def write_some(self) -> bool:
         """A page at most, so that the workers are not kept waiting. Says whether it wrote any."""
-        job, tally, before = self._job, self._tally, self._tally.rows
-        prefix, verdicts = job.options.output_prefix, job.task.verdicts
-        for fields, row in zip(self._journal.answers(before, PAGE_ROWS), self._rows, strict=False):
-            tally.cut += fields.pop(CUT, False)
-            if len(fields) < len(job.task.fields):  # from a release that had fewer
-                fields = dict.fromkeys(job.task.fields) | fields
-            for name in job.task.vectors:
-                fields[name] = fields[name] and Float32s(b64decode(fields[name]))
-            if job.write is not None:
-                job.write(self._writer, tally.rows, row, fields)
+        job, tally = self._job, self._tally
+        answers, texts = self._journal.page(tally.rows, PAGE_ROWS)
+        copy = self._writer.write_json if self._are_as_written(answers, texts) else None
+        if copy is None:
+            answers = [self._restored(fields) for fields in answers]
+        count, places, known = 0, {}, {}
+        for fields, text, row in zip(answers, texts, self._rows, strict=False):
+            if copy is not None:
+                copy(row, text)
             else:
-                added = {prefix + name: v for name, v in fields.items()} if prefix else fields
-                self._writer.write(row, added)
-            truths = [job.known_answer(verdict, row) for verdict in verdicts]
-            tally.add(job.place(row), fields, truths)
-        return tally.rows > before
+                self._write(tally.rows + count, row, fields)
+            if fields["error"]:
+                places[count] = job.place(row)
+            if row.fields.keys() != self._without_answers:
+                known[count] = self._known_answers(row)
+            count += 1
+        tally.add(answers[:count], known, places)
+        return count > 0
+
+    def _write(self, index: int, row: Row, fields: Fields) -> None:
+        if self._job.write is not None:
+            self._job.write(self._writer, index, row, fields)
+        elif prefix := self._job.options.output_prefix:
+            self._writer.write(row, {prefix + name: value for name, value in fields.items()})
+        else:
+            self._writer.write(row, fields)
+
+    def _known_answers(self, row: Row) -> list[str | None]:
+        job = self._job
+        if not job.has_answer_field(row):
+            self._without_answers = set(row.fields)
+        return [job.known_answer(verdict, row) for verdict in job.task.verdicts]
+
+    def _are_as_written(self, answers: list[Fields], texts: list[str]) -> bool:
+        """Whether the journal's JSON is just what encoding these rows' new fields would give."""
+        job = self._job
+        if job.write or job.options.output_prefix or job.task.vectors:
+            return False
+        whole, start = "".join(texts), f'{{"{job.task.fields[0]}": '  # release 0.1.0 has no space
+        return (
+            set(map(len, answers)) == {len(job.added)}
+            and all(text.startswith(start) for text in texts)
+            and not any(mark in whole for mark in _RESPELLED)
+        )
+
+    def _restored(self, fields: Fields) -> Fields:
+        task = self._job.task
+        self._tally.cut += fields.pop(CUT, False)
+        if len(fields) < len(task.fields):  # from a release that had fewer
+            fields = dict.fromkeys(task.fields) | fields
+        for name in task.vectors:
+            fields[name] = fields[name] and Float32s(b64decode(fields[name]))
+        return fields
 
     def finish(self, total: int) -> Tally:
         while self.write_some():

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from rowmill.tasks.verdicts import DOUBTFUL_BELOW, Verdict
@@ -20,10 +21,7 @@ class LabelCounts:
         self.predicted: Counter[str | None] = Counter()
         self.confusion: dict[str, Counter[str | None]] = {k: Counter() for k in verdict.labels}
 
-    def add(self, predicted: str | None, truth: str | None) -> None:
-        self.predicted[predicted] += 1
-        if truth is None:
-            return
+    def add(self, predicted: str | None, truth: str) -> None:
         if truth not in self.confusion:
             truth = truth if len(self.confusion) < len(self.verdict.labels) + MAX_TRUTHS else OTHER
             self.confusion.setdefault(truth, Counter())
@@ -65,20 +63,29 @@ class Tally:
         self.errors: dict[str, str] = {}  # the first few, by place
         self._writes_labels = any(verdict.probs is None for verdict in verdicts)
 
-    def add(self, place: str, fields: Mapping[str, Any], truths: Sequence[str | None]) -> None:
-        self.rows += 1
-        if error := fields["error"]:
-            self.failed += 1
-            if len(self.errors) < SHOWN_ERRORS:
-                self.errors[place] = error["message"] if isinstance(error, dict) else error
-        if fields.get("truncated"):
-            self.truncated += 1
-        if fields.get("finish_reason") == "length" and not self._writes_labels:
-            self.cut += 1
-        doubtful = False
-        for counts, truth in zip(self.counts, truths, strict=True):
+    def add(
+        self,
+        answers: Sequence[Mapping[str, Any]],
+        known: Mapping[int, Sequence[str | None]],
+        failed: Mapping[int, str],
+    ) -> None:
+        """By index in `answers`: a row's true label for each verdict, and an error row's place."""
+        self.rows += len(answers)
+        self.failed += len(failed)
+        for index, place in islice(failed.items(), SHOWN_ERRORS - len(self.errors)):
+            error = answers[index]["error"]
+            self.errors[place] = error["message"] if isinstance(error, dict) else error
+        self.truncated += len([1 for fields in answers if fields.get("truncated")])
+        if not self._writes_labels:
+            self.cut += [fields.get("finish_reason") for fields in answers].count("length")
+        doubtful: set[int] = set()
+        for number, counts in enumerate(self.counts):
             verdict = counts.verdict
-            counts.add(verdict.predicted(fields), truth)
-            if verdict.probs and (probs := fields[verdict.probs]):
-                doubtful = doubtful or max(probs.values()) < DOUBTFUL_BELOW
-        self.doubtful += doubtful
+            counts.predicted.update(predicted := list(map(verdict.predicted, answers)))
+            for index, truths in known.items():
+                if (truth := truths[number]) is not None:
+                    counts.add(predicted[index], truth)
+            for index, fields in enumerate(answers if verdict.probs else ()):
+                if (probs := fields[verdict.probs or ""]) and max(probs.values()) < DOUBTFUL_BELOW:
+                    doubtful.add(index)
+        self.doubtful += len(doubtful)

@@ -99,7 +99,7 @@ def foreign(path):
         (lambda path: execute(path, "PRAGMA user_version = 2"), "format 2, from a later release"),
         (rewritten(lambda data: data[: len(data) // 2]), "is damaged"),
         (rewritten(lambda data: data[:-4096] + bytes(4096)), "is damaged"),
-        (rewritten(lambda data: data.replace(b":0.75", b":0.15", 1)), "its checksum"),
+        (rewritten(lambda data: data.replace(b": 0.75", b": 0.15", 1)), "its checksum"),
         (lambda path: execute(path, "DROP TABLE answers"), "is damaged"),
     ],
 )
