@@ -36,15 +36,14 @@ Buffer::~Buffer() {
 #else
 
 Buffer::Buffer(size_t bytes) {
-  constexpr size_t kHugePage = size_t{2} << 20;
-  const bool huge = bytes >= kHugePage / 4;
-  bytes_ = huge ? (bytes + kHugePage - 1) / kHugePage * kHugePage : bytes;
-  mapped_ = huge ? bytes_ + kHugePage : bytes_;
+  const bool huge = bytes >= kHugePageBytes / 4;
+  bytes_ = huge ? (bytes + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes : bytes;
+  mapped_ = huge ? bytes_ + kHugePageBytes : bytes_;
   mapping_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
   if (mapping_ == MAP_FAILED) throw std::bad_alloc();
   data_ = static_cast<char*>(mapping_);
   if (huge) {
-    data_ += -reinterpret_cast<uintptr_t>(data_) % kHugePage;
+    data_ += -reinterpret_cast<uintptr_t>(data_) % kHugePageBytes;
 #if defined(MADV_HUGEPAGE)
     madvise(data_, bytes_, MADV_HUGEPAGE);
 #endif

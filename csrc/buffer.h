@@ -6,6 +6,8 @@
 
 namespace rowmill {
 
+constexpr size_t kHugePageBytes = size_t{2} << 20;
+
 class Buffer {
  public:
   Buffer() = default;

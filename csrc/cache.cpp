@@ -34,6 +34,20 @@ void Cache::reach(int page) {
   }
 }
 
+void Cache::populate(int page, Pool& pool) {
+  if (layers_.empty() || page < populated_) return;
+  const int stretch = static_cast<int>(kHugePageBytes / page_bytes_) + 1, first = populated_;
+  const int tasks = std::max(divide_up(page + 1 - first, stretch), std::min(pool.threads(), 4));
+  populated_ = std::min(first + tasks * stretch, static_cast<int>(pages_.size()));
+  pool.run(tasks, [&](int task, int) {
+    const Part part = part_of(populated_ - first, task, tasks);
+    for (int index = first + part.first; index < first + part.first + part.count; ++index) {
+      volatile char* const start = pages_[index];  // `write` may have filled it already
+      for (size_t at = 0; at < page_bytes_; at += 4096) start[at] = start[at];
+    }
+  });
+}
+
 void Cache::copy_slot(const Layer& layer, int from, int to) const {
   copy_token(layer, pages_[from / kLanes], from % kLanes, pages_[to / kLanes], to % kLanes);
 }

@@ -5,6 +5,7 @@
 
 #include "buffer.h"
 #include "kernels.h"
+#include "pool.h"
 
 namespace rowmill {
 
@@ -29,6 +30,9 @@ class Cache {
   char* const* pages() const { return pages_.data(); }
 
   void reach(int page);  // takes memory for the pages up to this one
+  // Has the system hand that memory over now, and up to 8 MB more, on several threads. Otherwise
+  // all of them would wait for each huge page in turn.
+  void populate(int page, Pool& pool);
   void copy_slot(const Layer& layer, int from, int to) const;
   void read(int page, int tokens, char* out) const;  // zeros in the slots from `tokens` on
   void write(int page, const char* data);
@@ -40,6 +44,7 @@ class Cache {
   char key_offset_;
   std::vector<Layer> layers_;
   size_t page_bytes_ = 0;
+  int populated_ = 0;  // pages
   std::vector<Buffer> slabs_;
   std::vector<char*> pages_;
 };

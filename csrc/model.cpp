@@ -153,6 +153,11 @@ void Model::run(const Step& step, std::vector<Query>& queries) {
   if (outputs > 0 && !head_) throw std::invalid_argument("an encoder has no logits");
   plain_.reach(batch.plain.last_page);
   windowed_.reach(batch.windowed.last_page);
+  {
+    const Timed timed(seconds_.caching);
+    plain_.populate(batch.plain.last_page, pool_);
+    windowed_.populate(batch.windowed.last_page, pool_);
+  }
   recurrences_.reach(batch);
   fill_rotations(batch);
   for (Slot& slot : slots_) {

@@ -1,6 +1,7 @@
 // Persistent threads that share out numbered tasks.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -46,9 +47,11 @@ class Pool {
     });
   }
 
-  // Calls body(item, thread) for each item, `grain` of them to a task.
+  // Calls body(item, thread) for each item: `grain` of them to a task, or down to a quarter of that
+  // where there are items for several tasks, but not for every thread.
   template <class Body>
   void each(int items, int grain, const Body& body) {
+    if (items > grain) grain = std::clamp(items / threads(), (grain + 3) / 4, grain);
     run((items + grain - 1) / grain, [&](int task, int thread) {
       for (int item = task * grain; item < items && item < (task + 1) * grain; ++item) {
         body(item, thread);

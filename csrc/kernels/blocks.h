@@ -1,5 +1,4 @@
-// The `blocks` format, which blocks.h describes, times int8 activations with a scale for every 32.
-// That scale is a power of two, so that VNNI's sums can carry it in their exponent.
+// The `blocks` format, which blocks.h describes, times the inputs that kernels/units.h rounds.
 //
 // A span's products are summed exactly, and then scaled into a float sum. One row reads the codes
 // straight from memory. For more, a group is unpacked to bytes, which stay in L1 while every tile
@@ -10,83 +9,10 @@
 
 #include "blocks_pack.h"
 #include "kernels/matmul.h"
-#include "kernels/rows.h"
+#include "kernels/units.h"
 
 namespace rowmill {
 namespace {
-
-// An Operand holds RoundedGroup[groups][rows]. Most layouts read only its first six cache lines.
-struct RoundedGroup {
-  Word quads[kGroupUnits][kUnitQuads];
-  float scales[kGroupUnits];
-  float totals[kGroupUnits];         // of the rounded inputs, for the minimums
-  Word pairs[kGroupUnits];           // for `offset_by`
-  float origins[kGroupUnits];        // 1.5 * 2^23 times the scale: its bits plus a sum are a float
-  Word half_pairs[2 * kGroupUnits];  // these two are for spans of 16
-  float half_totals[2 * kGroupUnits];
-};
-static_assert(sizeof(RoundedGroup) == kGroupWords * sizeof(Word));
-
-ROWMILL_INLINE void round_unit(F a, F b, RoundedGroup& out, int unit) {
-  const float least = max_of(max(magnitude(a), magnitude(b))) * (1 / 127.4f);
-  const float scale =
-      not_tiny(bits<float>((bits<uint32_t>(not_tiny(least)) + 0x7FFFFF) & 0x7F800000));
-  const F by = splat(1 / scale);
-  alignas(64) int16_t values[kUnit];
-  store_rounded(reinterpret_cast<Word*>(values), mul(a, by), mul(b, by));
-  auto* const bytes = reinterpret_cast<int8_t*>(out.quads[unit]);
-  for (int at = 0; at < kUnit; ++at) bytes[at] = static_cast<int8_t>(values[at]);
-  int firsts[2] = {}, seconds[2] = {};
-  ROWMILL_UNROLL for (int half = 0; half < 2; ++half) {
-    const int16_t* const own = values + half * kLanes;
-    if constexpr (kNarrowPartials) {
-      ROWMILL_UNROLL for (int at = 0; at < kLanes; at += 4) {
-        firsts[half] += own[at] + own[at + 1];
-        seconds[half] += own[at + 2] + own[at + 3];
-      }
-    } else {
-      int16_t sum = 0;
-      for (int at = 0; at < kLanes; ++at) sum = static_cast<int16_t>(sum + own[at]);
-      firsts[half] = sum;
-    }
-  }
-  const auto put = [&](int first, int second, Word& pair, float& total) {
-    pair = bits<Word>(static_cast<uint16_t>(-first) | static_cast<uint32_t>(-second) << 16);
-    total = scale * static_cast<float>(first + second);
-  };
-  out.scales[unit] = scale;
-  out.origins[unit] = 12582912 * scale;
-  put(firsts[0] + firsts[1], seconds[0] + seconds[1], out.pairs[unit], out.totals[unit]);
-  ROWMILL_UNROLL for (int half = 0; half < 2; ++half) {
-    const int span = 2 * unit + half;
-    put(firsts[half], seconds[half], out.half_pairs[span], out.half_totals[span]);
-  }
-}
-
-void prepare_units(const Matrix& matrix, const Norm& norm, const float* x, size_t stride,
-                   const Operand& operand, int row, float* scratch) {
-  const int units = divide_up(matrix.inputs, kUnit);
-  const uintptr_t next = address_of(x) + stride * sizeof(float);
-  if (norm.gain || matrix.inputs % kUnit) {
-    normalise(x, matrix.inputs, norm, scratch);
-    x = scratch;
-  }
-  RoundedGroup* const groups = reinterpret_cast<RoundedGroup*>(operand.words) + row;
-  F broken = splat(0);  // NaN, if any value is not finite
-  for (int unit = 0; unit < units; ++unit) {
-    F halves[2];
-    ROWMILL_UNROLL for (int half = 0; half < 2; ++half) {
-      const int at = unit * kUnit + half * kLanes;
-      prefetch<Level::second>(next + at * sizeof(float));
-      halves[half] = mul(load(x + at), load(matrix.balance + at));
-      broken = mul_add(halves[half], splat(0), broken);
-    }
-    RoundedGroup& group = groups[static_cast<size_t>(unit / kGroupUnits) * operand.rows];
-    prefetch<Level::second>(address_of(&group + 1) + unit % kGroupUnits * 64);
-    round_unit(halves[0], halves[1], group, unit % kGroupUnits);
-  }
-  operand.scales[row] = 1 + sum_of(broken);
-}
 
 // How a span is summed, which several layouts have in common. Codes are bytes from 0, less
 // `centre`.

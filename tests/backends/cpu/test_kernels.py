@@ -220,8 +220,16 @@ def test_a_step_that_points_outside_memory_is_an_error(damage):
 def test_a_narrow_matrix_gives_every_thread_a_task():
     """Its columns alone make 6 tasks."""
     backend = loaded(mlp(192, 192, "none", None), "w8a16", threads=16)
-    backend.run(step_of([1] * 128, []))
-    assert backend.sharing().barriers == 5 and backend.sharing().thin == 0
+    backend.run(step_of([1] * 128, []))  # the first also takes the cache's memory
+    before, _, after = backend.sharing(), backend.run(step_of([1] * 128, [])), backend.sharing()
+    assert after.barriers - before.barriers == 5 and after.thin == before.thin
+
+
+def test_so_does_the_rounding_of_fewer_rows_than_would_fill_their_usual_tasks():
+    backend = loaded(mlp(512, 512, "none", None), "w8a16", threads=16)
+    backend.run(step_of([1] * 64, []))
+    before, _, after = backend.sharing(), backend.run(step_of([1] * 64, [])), backend.sharing()
+    assert after.barriers > before.barriers and after.thin == before.thin
 
 
 def test_every_limit_is_measured():
