@@ -31,13 +31,22 @@ build_package() {
   cp "$built" "$work/package/rowmill/_kernels.${built##*.}"
 }
 
-# install_test_wheels PLATFORM...: puts in $work/wheels what the kernels' tests import.
-install_test_wheels() {
+# install_wheels PLATFORMS PACKAGE...: puts another system's packages in $work/wheels.
+install_wheels() {
   test -d "$work/wheels" && return
+  local platforms
+  read -ra platforms <<<"$1"
   "$python" -m pip install --quiet --target "$work/wheels" --only-binary :all: \
-    --no-compile --python-version 3.11 "${@/#/--platform=}" \
-    colorama filelock gguf jinja2 numpy platformdirs psutil pytest pytest-timeout 'tokenizers<1' \
-    xxhash
+    --no-compile --python-version 3.11 "${platforms[@]/#/--platform=}" "${@:2}"
+}
+
+# setting KEY...: prints a value of pyproject.toml, a line for each item of a list.
+setting() {
+  python3 - "$checkout/pyproject.toml" "$@" <<'PYTHON'
+import functools, sys, tomllib
+with open(sys.argv[1], "rb") as file:
+    print(*functools.reduce(dict.get, sys.argv[2:], tomllib.load(file)), sep="\n")
+PYTHON
 }
 
 # Arguments for pytest. They leave out the suite's own conftest.py, which needs far more packages.

@@ -24,7 +24,7 @@ from comparison.workloads import Workload, read_workloads
 
 from rowmill.backends.cpu import kernels
 from rowmill.errors import RefusedError, RowmillError
-from rowmill.executors.devices import usable_cores
+from rowmill.executors.cores import usable_cores
 
 ROOT = BENCHMARKS.parent
 

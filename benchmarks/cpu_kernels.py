@@ -21,7 +21,7 @@ from rowmill.backends.cpu.formats import fastest_format
 from rowmill.backends.protocol import PAGE_SIZE, Network
 from rowmill.backends.step import Draw, Step
 from rowmill.backends.weights import Linear
-from rowmill.executors.devices import usable_cores
+from rowmill.executors.cores import usable_cores
 from rowmill.models.architectures import build_network
 from rowmill.models.config import read_config
 from rowmill.models.hub import locate

@@ -27,7 +27,7 @@ import numpy as np
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
-from rowmill.executors.devices import usable_cores
+from rowmill.executors.cores import usable_cores
 from rowmill.models.hub import locate
 from rowmill.models.kinds import DEFAULT_EMBEDDING_MODEL as MODEL
 

@@ -15,7 +15,7 @@ from cpu_kernels import step
 from rowmill.backends.protocol import Backend
 from rowmill.backends.step import Draw
 from rowmill.engine.settings import EngineSettings
-from rowmill.executors.devices import usable_cores
+from rowmill.executors.cores import usable_cores
 from rowmill.executors.loader import load_native
 
 DECODE_TARGET, PREFILL_TARGET = 1.4, 0.8

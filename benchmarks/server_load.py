@@ -24,7 +24,7 @@ from typing import Any
 from live_server import exchange, live_server, parse, post, reviews
 
 import rowmill
-from rowmill.executors.devices import usable_cores
+from rowmill.executors.cores import usable_cores
 
 WORKLOAD = json.loads(Path(__file__).with_name("workloads.json").read_text())["concurrent"]
 WARM_UP = "Warming up"

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from live_server import HOST, LiveServer, exchange, live_server, parse, post
 
-from rowmill.executors.devices import usable_cores
+from rowmill.executors.cores import usable_cores
 from rowmill.models.hub import locate
 from rowmill.text.tokenizer import Tokenizer
 

@@ -7,9 +7,9 @@ from support.reading import finding_everything
 
 import rowmill
 from rowmill.backends.cpu.limits import Rates
-from rowmill.cli import plan_input
 from rowmill.cli.main import main
 from rowmill.errors import RefusedError
+from rowmill.jobs import forecast
 from rowmill.planning import capacity, plan
 
 LARGE = ("--model", "meta-llama/Llama-3.1-70B", "--context", 24_000)
@@ -98,7 +98,7 @@ def test_a_large_input_is_sampled_but_its_longest_row_counts(
     texts[130] = "moss " * 200
     job = (write_rows(tmp_path / "rows.jsonl", texts), "--model", tiny_model)
     exact = planned(*job)
-    monkeypatch.setattr(plan_input, "WINDOW_ITEMS", 256)
+    monkeypatch.setattr(forecast, "WINDOW_ITEMS", 256)
     sampled = planned(*job)
     assert sampled["notes"] == ["The counts are scaled up from 256 of the 1,024 rows."]
     assert (sampled["prompts"], sampled["context"]) == (1024, exact["context"])
@@ -115,7 +115,7 @@ def test_without_a_tokenizer_tokens_are_estimated_and_it_says_so(planned, tmp_pa
     def gated(*_, **__):
         raise RefusedError("It is gated.")
 
-    monkeypatch.setattr(plan_input, "locate", gated)
+    monkeypatch.setattr(forecast, "locate", gated)
     path = write_rows(tmp_path / "rows.jsonl", ["a" * 400, "b" * 400])
     found = planned(path, "--model", "Llama-3.1-8B", "--prompt", "x" * 800 + "{review}")
     assert (found["prompt_tokens"], found["computed_prompt_tokens"]) == (600, 400)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from rowmill.errors import RefusedError
-from rowmill.executors.devices import choose_devices, usable_cores
+from rowmill.executors.devices import choose_devices
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_a_misspelled_device_is_refused_with_the_spelling(name):
 @pytest.mark.parametrize(
     ("state", "fix"),
     [
-        ({"installed": False}, 'pip install ".[torch]"'),
+        ({"installed": False}, 'pip install "torch>='),
         ({"cuda": None}, "CPU-only build. Run: pip install --force-reinstall torch --index-url"),
         ({}, "update the NVIDIA driver"),
     ],
@@ -96,34 +96,3 @@ def test_without_a_driver_pytorch_is_never_imported():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.strip() == "('cpu',) ('cpu',) False"
-
-
-V1 = "cpu,cpuacct"
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has cgroups")
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        ("0::/", {"cpu.max": "250000 100000"}, 3),
-        ("0::/a/b", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "max 100000"}, 2),
-        ("0::/a/b", {"a/cpu.max": "800000 100000", "a/b/cpu.max": "50000 100000"}, 1),
-        ("0::/a", {"b/cpu.max": "100000 100000"}, 64),
-        (f"3:cpuset:/\n2:{V1}:/docker/x", {f"{V1}/cpu.cfs_quota_us": "400000"}, 4),
-        (f"2:{V1}:/a", {f"{V1}/cpu.cfs_quota_us": "-1", f"{V1}/a/cpu.cfs_quota_us": "500000"}, 5),
-    ],
-)
-def test_the_tightest_cgroup_quota_bounds_the_cores(
-    tmp_path, monkeypatch, membership, files, cores
-):
-    (tmp_path / "proc/self").mkdir(parents=True)
-    (tmp_path / "proc/self/cgroup").write_text(f"{membership}\n")
-    for name, text in files.items():
-        path = tmp_path / "sys/fs/cgroup" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"{text}\n")
-        path.with_name("cpu.cfs_period_us").write_text("100000\n")
-    monkeypatch.setattr("rowmill.executors.devices._ROOT", tmp_path)
-    monkeypatch.setattr("psutil.cpu_count", lambda logical: 64)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
-    assert usable_cores() == cores

@@ -1,6 +1,7 @@
 """Jobs on Ray. Whatever could start Ray runs in support/ray_scenes.py, with no network."""
 
 import json
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -13,6 +14,7 @@ from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.ray import _check_reachable
 from rowmill.executors.ray_sizing import RayNode, divide
+from rowmill.planning.launch import load_if_it_fits
 
 pytestmark = pytest.mark.timeout(660)
 
@@ -48,6 +50,19 @@ def test_a_node_killed_in_the_middle_changes_nothing_in_the_file(scenes):
     folder, said = scenes
     assert "was lost: Ray reports" in said
     assert (folder / "killed.jsonl").read_bytes() == (folder / "local.jsonl").read_bytes()
+
+
+def test_a_worker_is_told_of_the_others_on_its_node(scenes):
+    assert json.loads((scenes[0] / "neighbours.json").read_text()) == [0, 1, 1]
+
+
+def test_and_counts_them_in_its_memory(tiny_model, monkeypatch):
+    for module in ("fit.available_bytes", "capacity.free_bytes"):
+        monkeypatch.setattr(f"rowmill.planning.{module}", lambda *_: 500 * 10**6)
+    settings = EngineSettings(str(tiny_model), threads=1)
+    load_if_it_fits(settings).close()
+    with pytest.raises(RefusedError, match=r"(?s)for 20 workers.*fewer --workers"):
+        load_if_it_fits(replace(settings, neighbours=19))
 
 
 def test_ray_data_gives_the_rows_of_a_local_run(scenes):

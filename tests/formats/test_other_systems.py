@@ -1,12 +1,18 @@
 """What Windows and macOS do otherwise, acted out."""
 
 import errno
+import io
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from support.jobs import EXAMPLE
 
-from rowmill.formats import atomic
+import rowmill
+from rowmill.console import show
+from rowmill.errors import RefusedError, RowmillError
+from rowmill.formats import atomic, output
 from rowmill.formats.output import open_writer
 from rowmill.jobs.journal import Journal
 
@@ -29,3 +35,62 @@ def test_so_is_the_journal(tmp_path):
 def test_windows_word_for_a_closed_pipe_is_understood():
     with pytest.raises(BrokenPipeError), open_writer(None):
         raise OSError(errno.EINVAL, "Invalid argument")
+
+
+def test_so_it_is_by_the_commands_that_print_for_people(monkeypatch):
+    def write(text):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(sys, "stdout", SimpleNamespace(encoding="cp1252", write=write))
+    with pytest.raises(BrokenPipeError):
+        show("text")
+
+
+def test_a_pipe_in_a_code_page_gets_escapes_for_what_it_lacks(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    show("café 東")
+    assert pipe.buffer.getvalue() == b"caf\xe9 \\u6771"
+
+
+@pytest.fixture
+def held_open(monkeypatch):
+    """Replacing a file is refused as many times as the list has items, as on Windows."""
+    refusals, replace = [], Path.replace
+
+    def refusing(path, target):
+        if refusals:
+            raise PermissionError(errno.EACCES, refusals.pop())
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", refusing)
+    monkeypatch.setattr(atomic, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(atomic, "_PAUSES", (0, 0))
+    return refusals
+
+
+def test_an_output_that_is_open_for_a_moment_is_waited_for(tmp_path, held_open):
+    held_open += ["Access is denied"] * 2
+    with atomic.atomic_file(tmp_path / "out") as file:
+        file.write(b"row")
+    assert (tmp_path / "out").read_bytes() == b"row"
+
+
+def test_one_that_stays_open_costs_no_answer(tmp_path, held_open):
+    held_open += ["Access is denied"] * 3
+    with pytest.raises(RowmillError, match="Close it if another program has it open"):
+        rowmill.run(EXAMPLE, tmp_path / "out.xlsx", mock=True)
+    assert rowmill.run(EXAMPLE, tmp_path / "out.xlsx", mock=True).resumed_rows == 48
+    assert [path.name for path in tmp_path.iterdir()] == ["out.xlsx"]
+
+
+def test_a_path_that_leaves_windows_no_room_is_refused_before_the_work(tmp_path, monkeypatch):
+    def touch(path):
+        if len(str(path)) >= 260:
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory", str(path))
+        path.write_bytes(b"")
+
+    monkeypatch.setattr(Path, "touch", touch)
+    monkeypatch.setattr(output, "sys", SimpleNamespace(platform="win32"))
+    (folder := tmp_path / ("f" * (220 - len(str(tmp_path))))).mkdir()
+    with pytest.raises(RefusedError, match="Choose a shorter folder"):
+        output.check_output(folder / "out.xlsx")

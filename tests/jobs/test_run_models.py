@@ -1,6 +1,7 @@
 """Whole jobs on a tiny model and the real engine."""
 
 import shutil
+from importlib import import_module
 
 import pytest
 from support.checkpoints import write_adapter, write_model
@@ -125,3 +126,14 @@ def test_shared_prefixes_are_computed_once(job, tmp_path, smol, shared_data, bat
     job(shared_data / "reviews-1000.jsonl", model=model, batch_size=batch_size)
     assert job.report.prompt_tokens == 49_040
     assert 21_788 <= job.report.computed_prompt_tokens <= 23_000
+
+
+@pytest.mark.parametrize(("has_kernels", "seconds"), [(False, 0), (False, 1e9), (True, 0)])
+def test_without_kernels_a_long_job_says_how_long(
+    tiny_model, tmp_path, monkeypatch, caplog, has_kernels, seconds
+):
+    monkeypatch.setattr("rowmill.backends.cpu.kernels.available", lambda: has_kernels)
+    monkeypatch.setattr(import_module("rowmill.jobs.run"), "_LONG_SECONDS", seconds)
+    rowmill.run(None, tmp_path / "out.jsonl", sample=3, model=tiny_model, backend="reference")
+    warned = "Without the CPU kernels, 3 rows will take about" in caplog.text
+    assert warned == (not has_kernels and not seconds)

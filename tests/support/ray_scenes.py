@@ -12,6 +12,7 @@ from support.isolation import enter
 import rowmill
 from rowmill.executors.pool import Pool
 from rowmill.executors.protocol import Progress, Ready
+from rowmill.executors.ray_sizing import Neighbours
 
 STORE_BYTES = 100 * 2**20
 
@@ -70,6 +71,19 @@ def with_a_node_killed(folder, job, address, node):
         rowmill.run(folder / "in.jsonl", folder / "killed.jsonl", **settings)
 
 
+def with_two_on_a_node(folder, job, address):
+    """Notes how many others each worker is told of."""
+    real, counts = Neighbours.beside, []
+
+    def beside(neighbours, worker, patience):
+        counts.append(count := real(neighbours, worker, 120))
+        return count
+
+    with patch.object(Neighbours, "beside", beside):
+        rowmill.run(folder / "in.jsonl", folder / "3.jsonl", **job, ray=address, workers=3, limit=9)
+    (folder / "neighbours.json").write_text(json.dumps(sorted(counts)))
+
+
 def main(folder):
     enter()
     import ray
@@ -99,6 +113,8 @@ def main(folder):
     ray.init(cluster.address, log_to_driver=False)
     ray_data(folder, job)
     with_a_node_killed(folder, job, cluster.address, second)
+    cluster.add_node(**usual | {"num_cpus": 2})
+    with_two_on_a_node(folder, job, cluster.address)
     ray.shutdown()
 
 

@@ -45,8 +45,8 @@ class Server:
         self._listener.start()
         eventually(lambda: "Serving " in self.log or not self._listener.is_alive(), "the start")
         assert "Serving " in self.log, self.log
-        self.port = int(re.search(r"Serving .* on http://\S+:(\d+)", self.log)[1])
-        tcp = re.search(r"tcp://\S+:(\d+)", self.log)
+        self.port = int(re.search(r"Serving .* on https?://\S+:(\d+)", self.log)[1])
+        tcp = re.search(r"(?:tcp|tls)://\S+:(\d+)", self.log)
         self.tcp_port = tcp and int(tcp[1])
         self.url = f"http://{HOST}:{self.port}"
 

@@ -83,9 +83,13 @@ class PromptProcess:
 
 
 class Relay:
-    """Stands between two engines. `spoil` maps the bytes of each reply to those to pass on."""
+    """Stands between two engines. `spoil` maps the bytes of each reply to those to pass on.
 
-    def __init__(self, port):
+    Unless it `waits` for a whole reply, which would stall a handshake, it spoils nothing.
+    """
+
+    def __init__(self, port, waits=True):
+        self._waits = waits
         self.spoil = lambda reply: reply
         self.heard = b""
         self._target = port
@@ -110,7 +114,9 @@ class Relay:
     def _serve(self, client):
         with suppress(OSError), client, socket.create_connection((HOST, self._target)) as server:
             threading.Thread(target=self._forward, args=(client, server), daemon=True).start()
-            client.sendall(self.spoil(b"".join(iter(lambda: server.recv(65536), b""))))
+            pieces = iter(lambda: server.recv(65536), b"")
+            for piece in [self.spoil(b"".join(pieces))] if self._waits else pieces:
+                client.sendall(piece)
             client.shutdown(socket.SHUT_RDWR)
 
     def _forward(self, client, server):

@@ -2,13 +2,13 @@
 
 import argparse
 import json
-import sys
 from pathlib import Path
 
 from rowmill.cli.eval_output import draw, to_text
 from rowmill.cli.flags import add_flags, keywords
 from rowmill.cli.main import DONE, ERROR_ROWS
 from rowmill.cli.run import add_input, input_paths
+from rowmill.console import show
 from rowmill.jobs.evaluation import evaluate
 from rowmill.options import JOB, Options, group
 from rowmill.planning.sweep.plot import check_plot
@@ -34,8 +34,7 @@ def main(args: argparse.Namespace) -> int:
         check_plot(args.plot)
     results = evaluate(input_paths(args), each_model)
     text = json.dumps(results, indent=2) if args.json else to_text(results)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    show(text + "\n")
     if args.plot:
         draw(results, args.plot)
     return ERROR_ROWS if any(model["failed_rows"] for model in results["models"]) else DONE

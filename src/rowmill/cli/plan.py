@@ -8,6 +8,7 @@ from rowmill.cli.flags import add_flags, keywords
 from rowmill.cli.main import DONE
 from rowmill.cli.plan_input import of_documents, of_rows
 from rowmill.cli.run import add_input, input_path
+from rowmill.console import show
 from rowmill.declarations import flag
 from rowmill.documents.prompting import Inquiry
 from rowmill.engine.request import check_integer
@@ -64,11 +65,11 @@ def main(args: argparse.Namespace) -> int:
     elif path is None and options.sample is None:
         found = _one_prompt(args, options, context)
     else:
-        found = of_rows(path, options, context, notes)
+        found = of_rows(path, options, network.shape, notes)
     workload = replace(found, longest=max(found.longest, args.context or 0))
     plan = make_plan(network, settings, workload, args.devices, hardware)
     plan = replace(plan, notes=[*notes, *plan.notes])
-    print(json.dumps(plan.to_json(), indent=2) if args.json else describe(plan))
+    show((json.dumps(plan.to_json(), indent=2) if args.json else describe(plan)) + "\n")
     return DONE
 
 

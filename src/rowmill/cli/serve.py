@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECRET",
         help="shared by linked engines, and needed beyond loopback (default: $ROWMILL_LINK_SECRET)",
     )
+    add("--link-ca", metavar="F", help="link by TLS, and trust the PEM certificates in F")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -67,7 +68,8 @@ def main(args: argparse.Namespace) -> int:
         from rowmill.cluster.address import Address
         from rowmill.cluster.prompt import serve_prompts
 
-        serve_prompts(placed, Address(server.host, server.port), args.link_secret, server.timeout)
+        address = Address(server.host, server.port)
+        serve_prompts(placed, address, args.link_secret, server.timeout, server.tls)
         return DONE
 
     from rowmill.planning.launch import open_pool
@@ -78,7 +80,7 @@ def main(args: argparse.Namespace) -> int:
     if args.role == "decoder":
         from rowmill.cluster.decoder import decoder_loader
 
-        load = decoder_loader(args.link, args.link_secret)
+        load = decoder_loader(args.link, args.link_secret, args.link_ca)
     serve(Service(open_pool(options, settings, load=load)), server)
     return DONE
 
@@ -100,6 +102,8 @@ def _check_role(args: argparse.Namespace) -> None:
         raise RefusedError("--role decoder needs --link HOST:PORT, a Prompt engine's address.")
     if args.role != "decoder" and args.link:
         raise RefusedError("--link needs --role decoder: a Decoder links to its Prompt engines.")
+    if args.role != "decoder" and args.link_ca is not None:
+        raise RefusedError("--link-ca needs --role decoder. To listen by TLS, use --tls-cert.")
     if args.role is None and args.link_secret is not None:
         raise RefusedError("--link-secret needs --role. To guard the API, use --api-key.")
     if args.role == "prompt" and (args.tcp_port is not None or args.api_key is not None):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rowmill.cli.flags import add_flags, keywords
 from rowmill.cli.main import DONE
+from rowmill.console import show
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.options import Options, group
@@ -57,7 +58,7 @@ def main(args: argparse.Namespace) -> int:
     if args.plot:
         check_plot(args.plot)
     outcome = (_here if args.url is None else _on_server)(args, counts, hardware)
-    print(json.dumps(outcome.to_json(), indent=2) if args.json else outcome.to_text())
+    show((json.dumps(outcome.to_json(), indent=2) if args.json else outcome.to_text()) + "\n")
     if args.plot:
         write_plot(outcome, args.plot)
     return DONE

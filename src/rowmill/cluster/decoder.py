@@ -18,8 +18,9 @@ from rowmill.engine.engine import Engine
 from rowmill.engine.protocol import Stepper
 from rowmill.engine.request import EngineStats, Event, Request, Result
 from rowmill.engine.settings import EngineSettings
-from rowmill.errors import PromptError, RowmillError
+from rowmill.errors import PromptError, RefusedError, RowmillError
 from rowmill.executors.loader import load_native
+from rowmill.tls import client_context
 
 log = logging.getLogger(__name__)
 
@@ -30,18 +31,27 @@ IDLE_SECONDS = 0.01  # with nothing to decode, a step waits this long for pages
 WARNING_SECONDS = 10.0
 
 
-def decoder_loader(links: Sequence[str], secret: str | None) -> Callable[[EngineSettings], Stepper]:
+def decoder_loader(
+    links: Sequence[str], secret: str | None, authority: str | None = None
+) -> Callable[[EngineSettings], Stepper]:
     """A `WorkerSpec.load`. Each worker has its own links, so pages never cross its pipes."""
+    if client_context(authority):  # which refuses a bad file now, before any model is loaded
+        links = [link.removeprefix("https://") for link in links]
+    elif any(link.startswith("https://") for link in links):
+        raise RefusedError("A link by https needs --link-ca, the certificate to trust.")
     addresses = list(dict.fromkeys(map(parse_address, links)))
-    return partial(_load, addresses, wire.shared_secret(secret))
+    return partial(_load, addresses, wire.shared_secret(secret), authority)
 
 
-def _load(links: Sequence[Address], secret: str | None, settings: EngineSettings) -> Stepper:
+def _load(
+    links: Sequence[Address], secret: str | None, authority: str | None, settings: EngineSettings
+) -> Stepper:
+    tls = client_context(authority)
     engine = load_native(settings, movable=True)
     identity = wire.identify(engine, settings, "Decoder", 0)
     wire.reader(wire.Computed)  # built now, and not between two tokens of a stream
     return SplitEngine(
-        engine, PrefillRouter([Peer(address, identity, secret) for address in links])
+        engine, PrefillRouter([Peer(address, identity, secret, tls=tls) for address in links])
     )
 
 

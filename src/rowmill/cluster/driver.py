@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from rowmill.cluster.waiting import awaited
 from rowmill.engine.engine import Engine
 from rowmill.engine.request import EngineStats, Request, Result, new_id
 from rowmill.engine.settings import EngineSettings
@@ -50,7 +51,7 @@ class Driver:
             target=self._live, args=(loaded,), name="rowmill-engine", daemon=True
         )
         self._thread.start()
-        self.engine = loaded.result()  # other threads may read only what never changes
+        self.engine = awaited(loaded)  # other threads may read only what never changes
         log.info("An engine on %s: %s.", settings.device, self.engine.description)
 
     @property
@@ -87,7 +88,7 @@ class Driver:
     def adopt(self, prompt: Sequence[int], adapter: str | None, pages: bytes) -> int:
         """Hold another engine's pages, and return the hold's id. Raises PromptError."""
         hold = new_id()
-        self.call(lambda engine: engine.adopt(hold, prompt, adapter, pages)).result()
+        awaited(self.call(lambda engine: engine.adopt(hold, prompt, adapter, pages)))
         return hold
 
     def release(self, request_id: int) -> None:

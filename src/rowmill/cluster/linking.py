@@ -2,34 +2,32 @@
 
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import replace
 
-from rowmill.cluster.address import Address
 from rowmill.cluster.peer import Peer
 from rowmill.cluster.values import LLMClusterInfo, Status
-from rowmill.cluster.wire import Identity
+from rowmill.cluster.waiting import wait_for
 from rowmill.errors import RowmillError
 
 
-def link_all(
-    clusters: Sequence[LLMClusterInfo],
-    ours: Identity,
-    secret: str | None,
-    timeout: float | None,
-) -> list[Peer | Status]:
-    """For each cluster its checked Peer, or what went wrong. A slow one holds up no other."""
+def link_all(clusters: Sequence[LLMClusterInfo], pattern: Peer) -> list[Peer | Status]:
+    """For each cluster its checked Peer, or what went wrong. A slow one holds up no other.
+
+    Each is `pattern` at another address, and its `silence` is the time limit.
+    """
+    timeout = pattern.silence
 
     def attempt(cluster: LLMClusterInfo, outcome: Future[Peer | Status]) -> None:
         try:
-            outcome.set_result(_link(cluster, Peer(Address("", 0), ours, secret, timeout)))
+            outcome.set_result(_link(cluster, pattern))
         except Exception as error:
             outcome.set_exception(error)
 
     outcomes: list[Future[Peer | Status]] = [Future() for _ in clusters]
     for pair in zip(clusters, outcomes, strict=True):
         threading.Thread(target=attempt, args=pair, name="rowmill-linking", daemon=True).start()
-    wait(outcomes, timeout)
+    wait_for(outcomes, timeout)
     return [
         outcome.result()
         if outcome.done()

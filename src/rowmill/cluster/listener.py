@@ -1,7 +1,9 @@
 """The HTTP server through which Decoders reach an engine's held prompts."""
 
 import asyncio
+import logging
 import socket
+import ssl
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
@@ -22,6 +24,8 @@ from rowmill.cluster.store import PromptStore
 from rowmill.cluster.wire import Computed, Envelope, Identity, LinkCall, Problem
 from rowmill.errors import PromptError, RefusedError, RowmillError
 
+log = logging.getLogger(__name__)
+
 MAX_CONNECTIONS = 2048
 _PIECE_BYTES = 2**20
 
@@ -33,13 +37,19 @@ class _LinkReply:
     pages: bytes = b""
 
 
-def claim(address: Address, secret: str | None) -> socket.socket:
+def claim(address: Address, secret: str | None, tls: ssl.SSLContext | None = None) -> socket.socket:
     """Bind the port, so that a taken one is refused before a model is loaded for it."""
     try:
         if not secret and not resolves_to_loopback(address.host):
             raise RefusedError(
                 f"Listening on {address}, beyond loopback, needs a shared secret. Give every "
                 f"engine the same one: set {wire.SECRET_VARIABLE}, or use --link-secret."
+            )
+        if tls is None and not resolves_to_loopback(address.host):
+            log.warning(
+                "Prompts and their cache will leave %s in the clear. To encrypt them, give this "
+                "engine --tls-cert, and its Decoders --link-ca.",
+                address,
             )
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         port = socket.create_server(address, family=family, backlog=MAX_CONNECTIONS)
@@ -53,7 +63,12 @@ class LinkServer:
     """Serves on a thread of its own from when it is made, and owns `port`."""
 
     def __init__(
-        self, port: socket.socket, secret: str | None, identity: Identity, store: PromptStore
+        self,
+        port: socket.socket,
+        secret: str | None,
+        identity: Identity,
+        store: PromptStore,
+        tls: ssl.SSLContext | None = None,
     ) -> None:
         self.address = Address(*port.getsockname()[:2])
         self._signer = wire.Signer(secret)
@@ -77,6 +92,8 @@ class LinkServer:
             limit_concurrency=MAX_CONNECTIONS,
             timeout_graceful_shutdown=2,
         )
+        config.load()
+        config.ssl = tls
         self._server = uvicorn.Server(config)
         self._port = port
         self._thread = threading.Thread(

@@ -27,6 +27,7 @@ from rowmill.cluster.values import (
     check_type,
     whole_number,
 )
+from rowmill.cluster.waiting import awaited
 from rowmill.cluster.wire import Identity, identify, shared_secret
 from rowmill.declarations import from_strings
 from rowmill.engine.request import Sampling
@@ -34,6 +35,7 @@ from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError, RowmillError
 from rowmill.executors.devices import choose_devices
 from rowmill.planning.fit import check_fits
+from rowmill.tls import client_context, server_context
 
 EXPIRE_SECONDS = 300.0
 
@@ -53,8 +55,7 @@ class _Running:
     loaded: _AddedModel
     role: PromptRole | DecoderRole
     peers: dict[int, Peer]  # by cluster id
-    secret: str | None
-    silence: float
+    pattern: Peer  # of those, but for the address
     address: Address | None
 
 
@@ -135,6 +136,10 @@ class LLMEngine:
                 raise RefusedError("It is running already.")
             values = loaded.link_options | from_strings(options or {}, choices.LINK)
             secret = shared_secret(values.get("link_secret"))
+            silence = values.get("link_timeout", SILENCE_SECONDS)
+            trust = client_context(values.get("link_ca"))
+            pattern = Peer(Address("", 0), loaded.identity, secret, silence, tls=trust)
+            tls = server_context(values.get("tls_cert"), values.get("tls_key"))
             store = PromptStore([loaded.driver], values.get("expire_seconds", EXPIRE_SECONDS))
             opened.callback(store.close)
             address = None
@@ -142,7 +147,7 @@ class LLMEngine:
                 from rowmill.cluster.listener import LinkServer, claim
 
                 listener = LinkServer(
-                    claim(values["listen"], secret), secret, loaded.identity, store
+                    claim(values["listen"], secret, tls), secret, loaded.identity, store, tls
                 )
                 opened.callback(listener.close)
                 address = listener.address
@@ -152,8 +157,7 @@ class LLMEngine:
                 if self._role is LLMRole.Prompt
                 else DecoderRole(loaded.driver, loaded.sampling, peers)
             )
-            silence = values.get("link_timeout", SILENCE_SECONDS)
-            self._running = _Running(loaded, role, peers, secret, silence, address)
+            self._running = _Running(loaded, role, peers, pattern, address)
             self._resources.push(opened.pop_all())
 
     def finalize(self) -> None:
@@ -171,7 +175,7 @@ class LLMEngine:
         running = self._started("fetch_status")
         driver = running.loaded.driver
         with _failing():
-            stats = driver.call(lambda engine: engine.stats()).result()
+            stats = awaited(driver.call(lambda engine: engine.stats()))
         free, size = stats.total_pages - stats.held_pages, running.loaded.identity.page_size
         return LLMEngineStatus(
             empty_max_prompt_kv=free // -(-driver.engine.context // size),
@@ -188,10 +192,11 @@ class LLMEngine:
         """The status of all, and of each. Those that succeed stay linked, even if others fail."""
         limit = _check_linking(clusters, timeout)
         running, statuses = self._started("link_clusters"), []
-        outcomes = link_all(clusters, running.loaded.identity, running.secret, limit)
+        outcomes = link_all(clusters, replace(running.pattern, silence=limit))
         for cluster, outcome in zip(clusters, outcomes, strict=True):
             if isinstance(outcome, Peer):
-                running.peers[cluster.remote_cluster_id] = replace(outcome, silence=running.silence)
+                linked = replace(outcome, silence=running.pattern.silence)
+                running.peers[cluster.remote_cluster_id] = linked
             statuses.append(Status() if isinstance(outcome, Peer) else outcome)
         return summary(statuses)
 

@@ -40,6 +40,9 @@ SAMPLING = {
 LINK = {
     "listen": _link(parse_address, "the address at which other engines can link to this one"),
     "link_secret": _link(str, "shared by linked engines"),
+    "link_ca": _link(str, "a PEM file of whom to trust; links to other engines then use TLS"),
+    "tls_cert": _link(str, "a PEM certificate, with which this engine listens by TLS"),
+    "tls_key": _link(str, "its private key"),
     "link_timeout": _link(_seconds, "the longest wait for a linked engine's next byte"),
     "expire_seconds": _link(_seconds, "how long a prompt waits to be pulled"),
 }

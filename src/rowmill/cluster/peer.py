@@ -1,11 +1,13 @@
 """The HTTP client for another engine's LinkServer."""
 
+import logging
 import secrets
+import ssl
 import threading
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPResponse
+from http.client import BadStatusLine, HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import TypeVar
 
 from rowmill.cluster import wire
@@ -21,6 +23,8 @@ from rowmill.cluster.wire import (
     Problem,
 )
 from rowmill.engine.request import Request
+
+log = logging.getLogger(__name__)
 
 SILENCE_SECONDS = 15.0  # a healthy peer answers every second, however long its prompts take
 
@@ -49,6 +53,7 @@ class Peer:
     secret: str | None
     silence: float | None = SILENCE_SECONDS  # the longest wait for its next byte
     source: str | None = None  # the local address to connect from
+    tls: ssl.SSLContext | None = None
 
     def __str__(self) -> str:
         return f"The engine at {self.address}"
@@ -61,6 +66,13 @@ class Peer:
         if cluster_id not in (None, theirs.cluster_id):
             raise MismatchError(f"{self} is cluster {theirs.cluster_id}, not {cluster_id}.")
         self._compare(theirs)
+        with suppress(OSError):
+            if self.tls is None and not resolves_to_loopback(self.address.host):
+                log.warning(
+                    "Prompts will go to %s in the clear. To encrypt them, give that engine "
+                    "--tls-cert, and this one --link-ca.",
+                    self.address,
+                )
 
     def start(self, key: int, request: Request) -> None:
         """Have it compute the prompt, and each sample's first token."""
@@ -92,26 +104,46 @@ class Peer:
         subject = f"{path} {nonce}"
         headers = wire.Signer(self.secret).headers(subject, Envelope.around(note))
         headers |= {wire.NONCE_HEADER: nonce, "connection": "close"}
-        source = None if self.source is None else (self.source, 0)
         try:
             if not self.secret and not resolves_to_loopback(self.address.host):
                 raise MismatchError(
                     f"A link to {self.address}, beyond loopback, needs a shared secret. Give every "
                     f"engine the same one: set {wire.SECRET_VARIABLE}, or use --link-secret."
                 )
-            with closing(HTTPConnection(*self.address, self.silence, source)) as connection:
+            with closing(self._connection()) as connection:
                 connection.request("POST", path, note, headers)
                 with connection.getresponse() as response:
                     answer = self._read(response, subject, most_pages)
         except TimeoutError as error:
             raise LinkError(f"{self} timed out: it sent nothing for {self.silence} s.") from error
         except (OSError, HTTPException, UnicodeError) as error:
-            raise LinkError(f"{self} cannot be reached ({error!r:.200}).") from error
+            raise self._unreachable(error) from error
         if answer.status == HTTPStatus.PRECONDITION_FAILED:
             self._compare(self._note(Identity, answer))
         if answer.status not in (HTTPStatus.OK, HTTPStatus.ACCEPTED):
             raise DeclinedError(f"{self} says: {self._note(Problem, answer).message}")
         return answer
+
+    def _connection(self) -> HTTPConnection:
+        source = None if self.source is None else (self.source, 0)
+        if self.tls is None:
+            return HTTPConnection(*self.address, self.silence, source)
+        return HTTPSConnection(
+            *self.address, timeout=self.silence, source_address=source, context=self.tls
+        )
+
+    def _unreachable(self, error: Exception) -> LinkError:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            cause = error.verify_message.rstrip(".")
+            return MismatchError(
+                f"{self} has a certificate that cannot be trusted: {cause}. "
+                "--link-ca must hold it or its signer, and it must name the host of --link."
+            )
+        if getattr(error, "reason", None) in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+            return MismatchError(f"{self} does not speak TLS. Give it --tls-cert.")
+        hung_up = self.tls is None and isinstance(error, BadStatusLine | ConnectionResetError)
+        advice = " If it has --tls-cert, give this one --link-ca." * hung_up
+        return LinkError(f"{self} cannot be reached ({error!r:.200}).{advice}")
 
     def _read(self, response: HTTPResponse, subject: str, most_pages: int) -> _PeerReply:
         headers = {name.lower(): value for name, value in response.getheaders()}

@@ -8,6 +8,7 @@ from rowmill.cluster.driver import Driver, Ticket
 from rowmill.cluster.peer import Peer
 from rowmill.cluster.store import PromptStore
 from rowmill.cluster.values import LLMReq
+from rowmill.cluster.waiting import awaited
 from rowmill.engine.request import Request, Result, Sampling
 from rowmill.errors import PromptError
 
@@ -22,7 +23,7 @@ def one_token(req: LLMReq, tokens: tuple[int, ...], sampling: Sampling) -> Reque
 
 
 def _results(calls: Calls, tickets: Sequence[Ticket]) -> list[Result]:
-    results = [ticket.result.result() for ticket in tickets]
+    results = [awaited(ticket.result) for ticket in tickets]
     for req, result in zip(calls, results, strict=True):
         if result.error is not None:
             raise PromptError(f"Request {req.req_id} failed: {result.error}")

@@ -1,11 +1,11 @@
 """What a person sees while the questions run: progress, and each answer as it comes."""
 
 import json
-import sys
 import textwrap
 from collections.abc import Sequence
 from typing import Any, Self
 
+from rowmill.console import show
 from rowmill.executors.answering import Outcomes
 from rowmill.executors.executor import Executor
 from rowmill.jobs.progress import ProgressBar
@@ -77,12 +77,7 @@ def _place(passage: dict[str, Any], names_documents: bool) -> str:
 
 
 def _write(text: str) -> None:
-    """Without what a terminal would obey, and without failing on what its encoding lacks."""
+    """Without what a terminal would obey."""
     text = text.replace("\r\n", "\n")
-    shown = "".join(
-        ascii(c)[1:-1] if (c < " " and c not in "\n\t") or "\x7f" <= c <= "\x9f" else c
-        for c in text
-    )
-    encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(shown.encode(encoding, "backslashreplace").decode(encoding))
-    sys.stdout.flush()
+    obeyed = (c for c in set(text) if (c < " " and c not in "\n\t") or "\x7f" <= c <= "\x9f")
+    show(text.translate({ord(c): ascii(c)[1:-1] for c in obeyed}))

@@ -43,6 +43,7 @@ class EngineSettings:
     adapters: Mapping[str, str] = field(default_factory=dict)  # name to path; never merged
     use: Use = "job"
     keep_tokens: int = 0  # the latest stay cached whatever the use, for requests yet to come
+    neighbours: int = 0  # on Ray: the other workers that are about to load on its node
 
     def __post_init__(self) -> None:
         for name, known, chosen in (("backend", BACKENDS, None), ("precision", PRECISIONS, STORED)):

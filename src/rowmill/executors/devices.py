@@ -1,59 +1,22 @@
-"""Which devices this machine has, found without importing PyTorch unless a GPU is in question."""
+"""Which GPUs this machine has, found without importing PyTorch unless a GPU is in question."""
 
 import importlib.util
 import logging
-import math
 import os
 import re
 import shutil
-import sys
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-
-import psutil
+from collections.abc import Sequence
 
 from rowmill.errors import RefusedError
+from rowmill.extras import install_command
 
 log = logging.getLogger(__name__)
 
-_ROOT = Path("/")
 _BUILDS = "https://pytorch.org/get-started/locally"
 _CUDA_BUILD = (
     "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu130"
 )
 _REINSTALL = f"Run: {_CUDA_BUILD} (for an older driver, see {_BUILDS})."
-
-
-def usable_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if sys.platform == "linux":
-        limits.append(len(os.sched_getaffinity(0)))
-        limits += _quotas()
-    return max(1, min(limits))
-
-
-def _quotas() -> Iterator[int]:
-    """The CPU quota, in cores, of this process's cgroup and of each above it, in v1 and v2."""
-    try:
-        memberships = (_ROOT / "proc/self/cgroup").read_bytes().splitlines()
-    except OSError:
-        return
-    for line in memberships:
-        _, controllers, name = os.fsdecode(line).split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        # A container sees its own group at the mount's top, whatever its name on the host.
-        mount, group = _ROOT / "sys/fs/cgroup" / controllers, Path(name.lstrip("/"))
-        for folder in (group, *group.parents):
-            try:
-                words = " ".join((mount / folder / file).read_text() for file in files).split()
-                quota, period = map(int, words)
-            except (OSError, ValueError):  # no such group or controller, or a quota of "max"
-                continue
-            if quota > 0:  # v1 writes -1 for none
-                yield math.ceil(quota / period)
 
 
 def choose_devices(requested: Sequence[str] | None) -> tuple[str, ...]:
@@ -87,7 +50,7 @@ def choose_devices(requested: Sequence[str] | None) -> tuple[str, ...]:
 def _gpus() -> tuple[tuple[str, ...], str | None]:
     """The GPUs that PyTorch can use, and why it cannot use the others."""
     if importlib.util.find_spec("torch") is None:
-        line = 'In the rowmill folder, run: pip install ".[torch]"'
+        line = f"Run: {install_command('torch')}"
         return (), f"PyTorch is not installed. {line} (on Windows, first run: {_CUDA_BUILD})."
     try:
         import torch

@@ -12,9 +12,9 @@ from rowmill.engine.engine import Engine
 from rowmill.engine.protocol import Stepper
 from rowmill.engine.settings import CPU_ONLY, STORED, EngineSettings
 from rowmill.errors import RefusedError
-from rowmill.executors.devices import usable_cores
+from rowmill.executors.cores import usable_cores
 from rowmill.executors.gguf_precision import announce, gguf_folder, has_narrow_blocks
-from rowmill.extras import require
+from rowmill.extras import install_command, require
 from rowmill.models.adapter import adapter_key, load_adapter
 from rowmill.models.architectures import build_network
 from rowmill.models.checkpoint import Checkpoint
@@ -143,7 +143,7 @@ def _select(settings: EngineSettings) -> _Selection:
     except UnsupportedModelError as error:
         if not _installed("transformers"):
             raise UnsupportedModelError(
-                f'{error} For that backend, run in the rowmill folder: pip install ".[torch]"'
+                f"{error} For that backend, run: {install_command('torch')}"
             ) from error
         reason = str(error).partition(". Use ")[0]
         return _Selection("transformers", f"{reason}. Running on the slower transformers backend.")

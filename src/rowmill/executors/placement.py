@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rowmill.engine.settings import EngineSettings
-from rowmill.executors.devices import choose_devices, usable_cores
+from rowmill.executors.cores import usable_cores
+from rowmill.executors.devices import choose_devices
 
 
 def replicas(settings: EngineSettings, devices: Sequence[str] | None) -> tuple[EngineSettings, ...]:

@@ -28,6 +28,8 @@ class WorkerSpec:
 class Load:
     """The first command. Until it comes, a worker only imports its libraries."""
 
+    neighbours: int = 0  # as in EngineSettings, which is made before Ray places the workers
+
 
 @dataclass(frozen=True, slots=True)
 class Submit:

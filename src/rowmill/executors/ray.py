@@ -16,9 +16,17 @@ from typing import Any
 from rowmill.engine.request import check_integer
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
-from rowmill.executors.devices import usable_cores
-from rowmill.executors.protocol import Command, Deliver, Ended, WorkerMessage, WorkerSpec
-from rowmill.executors.ray_sizing import RayNode, divide
+from rowmill.executors.cores import usable_cores
+from rowmill.executors.protocol import (
+    Command,
+    Deliver,
+    Ended,
+    Load,
+    Ready,
+    WorkerMessage,
+    WorkerSpec,
+)
+from rowmill.executors.ray_sizing import Neighbours, RayNode, divide
 from rowmill.executors.worker import Inbox, drain, work
 from rowmill.extras import require
 
@@ -27,6 +35,7 @@ log = logging.getLogger(__name__)
 MAX_WORKERS = 4096
 CONNECT_SECONDS = 10.0
 PLACING_SECONDS = 30.0  # after this long without room, a worker says that it is waiting
+GATHER_SECONDS = 5.0  # a worker waits this long to learn where the others are, before it loads
 _ADDRESS = re.compile(r"(?:ray://)?\[?([\w.:-]+?)\]?:([0-9]{1,5})", re.ASCII)
 
 
@@ -125,6 +134,9 @@ class RowmillWorker:
             target=work, args=(spec, self._inbox, self._outbox.put), daemon=True
         ).start()
 
+    def node(self) -> str:
+        return str(require("ray", extra="ray", purpose="--ray").get_runtime_context().get_node_id())
+
     def send(self, commands: Sequence[Command]) -> None:
         self._inbox.put(commands)
 
@@ -134,9 +146,11 @@ class RowmillWorker:
 
 
 class RayLink:
-    """A Link, and its class is a Launch. One call at a time goes each way, to keep order."""
+    """A Link. One call at a time goes each way, to keep order."""
 
-    def __init__(self, spec: WorkerSpec, deliver: Deliver) -> None:
+    def __init__(self, neighbours: Neighbours, spec: WorkerSpec, deliver: Deliver) -> None:
+        self._neighbours = neighbours
+        neighbours.note(self)
         self._ray = require("ray", extra="ray", purpose="--ray")
         self._device = spec.settings.device
         self._outbox: SimpleQueue[Sequence[Command] | None] = SimpleQueue()
@@ -173,21 +187,26 @@ class RayLink:
 
     def _read(self, deliver: Deliver) -> None:
         try:
-            call = self._actor.receive.remote()
+            call = self._actor.node.remote()
             self._await_placement(call)
+            self._neighbours.note(self, self._result(call))
             while True:
-                for message in self._result(call):
+                for message in self._result(self._actor.receive.remote()):
+                    if isinstance(message, Ready | Ended):
+                        self._neighbours.forget(self)
                     deliver(message)
                     if isinstance(message, Ended):
                         return
-                call = self._actor.receive.remote()
         except Exception as error:
+            self._neighbours.forget(self)
             deliver(Ended(_describe(error)))
 
     def _write(self) -> None:
         with suppress(Exception):  # the reader meets the same failure, and reports it
             while None not in (batches := drain(self._outbox)):
                 commands = [command for batch in batches for command in batch or ()]
+                if isinstance(commands[0], Load):
+                    commands[0] = Load(self._neighbours.beside(self, GATHER_SECONDS))
                 self._result(self._actor.send.remote(commands))
 
     def _await_placement(self, call: Any) -> None:

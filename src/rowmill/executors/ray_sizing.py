@@ -1,6 +1,7 @@
-"""How many workers a Ray cluster has room for, and how many cores each gets."""
+"""How many workers a Ray cluster has room for, how many cores each gets, and who shares a node."""
 
 import logging
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,31 @@ log = logging.getLogger(__name__)
 class RayNode:
     cpus: int
     gpus: int
+
+
+class Neighbours:
+    """The workers that have yet to load, and their nodes. A loaded one shows in the free memory."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[object, str | None] = {}  # None until Ray has placed it
+        self._changed = threading.Condition()
+
+    def note(self, worker: object, node: str | None = None) -> None:
+        with self._changed:
+            self._nodes[worker] = node
+            self._changed.notify_all()
+
+    def forget(self, worker: object) -> None:
+        with self._changed:
+            self._nodes.pop(worker, None)
+            self._changed.notify_all()
+
+    def beside(self, worker: object, patience: float) -> int:
+        """Waits until this one is placed or gone, and then for `patience` seconds for the rest."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._nodes.get(worker, "") is not None)
+            self._changed.wait_for(lambda: None not in self._nodes.values(), patience)
+            return max(0, list(self._nodes.values()).count(self._nodes.get(worker, "")) - 1)
 
 
 def divide(

@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from itertools import chain
 from queue import Empty, SimpleQueue
 from typing import TypeVar
@@ -21,6 +22,7 @@ from rowmill.executors.protocol import (
     Command,
     Deliver,
     Ended,
+    Load,
     Loading,
     Log,
     Progress,
@@ -79,9 +81,10 @@ def _load(spec: WorkerSpec, inbox: Inbox, emit: Deliver) -> Stepper:
             from rowmill.executors.loader import load_engine
 
             load = load_engine
-        inbox.get()  # a Load, and nothing follows it until the worker is Ready
+        [command, *_] = inbox.get()  # nothing follows it until the worker is Ready
+        assert isinstance(command, Load)
         started = time.perf_counter()
-        engine = load(spec.settings)
+        engine = load(replace(spec.settings, neighbours=command.neighbours))
         seconds, sequences = time.perf_counter() - started, _sequences(engine, spec)
         emit(Ready(engine.description, engine.context, seconds, os.getpid(), sequences))
         return engine

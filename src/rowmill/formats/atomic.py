@@ -5,10 +5,13 @@ import glob
 import os
 import shutil
 import sys
+import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
+
+_PAUSES = (0.05, 0.2, 0.75, 2.0)  # seconds
 
 
 @contextlib.contextmanager
@@ -29,7 +32,7 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             _sync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     except BaseException:
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -41,6 +44,18 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
             _sync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while either is open, as each briefly is in a virus scanner or an indexer."""
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        try:
+            partial.replace(path)
+        except PermissionError:
+            time.sleep(pause)
+        else:
+            return
+    partial.replace(path)
 
 
 def _sync(descriptor: int) -> None:

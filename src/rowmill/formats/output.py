@@ -1,7 +1,6 @@
 """An output: checked before the work, and written in one piece after it."""
 
 import contextlib
-import errno
 import gzip
 import io
 import itertools
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, cast
 
+from rowmill.console import noticing_a_closed_pipe
 from rowmill.errors import RefusedError, RowmillError
 from rowmill.extras import require
 from rowmill.formats import limits
@@ -26,6 +26,8 @@ from rowmill.formats.values import utf8
 
 Target = str | os.PathLike[str] | None
 _TABLES = ("csv", "tsv", "xlsx", "parquet")
+_MAX_PATH = 260
+_ROOM_FOR_NAMES = 50  # beyond the output's, in the longest path beside it: xlsx's partial parts
 
 
 class Writer:
@@ -130,8 +132,6 @@ def open_writer(
     except BrokenPipeError:
         raise
     except OSError as error:
-        if path is None and error.errno == errno.EINVAL:  # Windows' word for a closed pipe
-            raise BrokenPipeError from error
         raise RowmillError(_cannot_write(name, error)) from error
 
 
@@ -184,7 +184,8 @@ def check_place(path: Path, source: Source | None, *, in_place: bool = False) ->
             elif not in_place:
                 raise RefusedError(f"{path} is not an ordinary file. Give the output another name.")
         if not (exists and in_place):  # on Windows, tempfile would retry a refusal for hours
-            (probe := folder / f".{os.urandom(8).hex()}.partial").touch()
+            length = min(len(path.name), 50) + _ROOM_FOR_NAMES
+            (probe := folder / f".{os.urandom(8).hex()}.partial".ljust(length, "-")).touch()
             probe.unlink()
     except OSError as error:
         raise RefusedError(_cannot_write(str(path), error)) from error
@@ -193,6 +194,11 @@ def check_place(path: Path, source: Source | None, *, in_place: bool = False) ->
 def _cannot_write(name: str, error: OSError) -> str:
     if isinstance(error, PermissionError):
         way_out = "Close it if another program has it open, or else choose another folder"
+    elif sys.platform == "win32" and len(os.path.abspath(error.filename or "")) >= _MAX_PATH:  # noqa: PTH100
+        way_out = (
+            f"Windows allows a path {_MAX_PATH - 1} characters, unless long paths are turned on, "
+            "and the files beside an output have longer names than it. Choose a shorter folder"
+        )
     else:
         way_out = "Mend that"
     return f"Cannot write {name}: {error.strerror or error}. {way_out}, and run the command again."
@@ -201,9 +207,10 @@ def _cannot_write(name: str, error: OSError) -> str:
 @contextlib.contextmanager
 def _standard_output() -> Iterator[IO[bytes]]:
     """UTF-8 with LF, whatever the console's code page. A notebook's stream takes only text."""
-    sys.stdout.flush()
-    yield getattr(sys.stdout, "buffer", None) or cast(IO[bytes], _AsText())
-    sys.stdout.flush()
+    with noticing_a_closed_pipe():
+        sys.stdout.flush()
+        yield getattr(sys.stdout, "buffer", None) or cast(IO[bytes], _AsText())
+        sys.stdout.flush()
 
 
 class _AsText:

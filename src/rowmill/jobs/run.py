@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from rowmill.backends.cpu import kernels
+from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
+from rowmill.executors.executor import Executor
 from rowmill.formats.output import check_output
 from rowmill.formats.protocol import Source
 from rowmill.jobs.files import check_side_files, open_journal, target_of
@@ -18,7 +21,7 @@ from rowmill.jobs.preparing import engine_settings
 from rowmill.jobs.progress import ProgressBar
 from rowmill.jobs.report import Report, write_report
 from rowmill.jobs.route import Route
-from rowmill.jobs.summary import summary
+from rowmill.jobs.summary import count, summary
 from rowmill.jobs.survey import check_input
 from rowmill.options import Options
 from rowmill.planning.launch import check_pool_fits, open_pool
@@ -26,6 +29,7 @@ from rowmill.planning.launch import check_pool_fits, open_pool
 log = logging.getLogger(__name__)
 
 _STANDARD_OUTPUT = "standard output"
+_LONG_SECONDS = 30
 
 PathLike = str | os.PathLike[str]
 
@@ -81,6 +85,7 @@ def answer_job(
         check_output(target, source, rows=survey.rows, fields=survey.names, added=job.added)
         if journal.rows < survey.rows and llm is None:
             check_pool_fits(options, engine, executor)
+            _warn_if_slow(job, engine, executor, survey.rows, journal.rows)
         prints = destination == _STANDARD_OUTPUT and sys.stdout.isatty()
         with ProgressBar(survey.rows, journal.rows, bar=not prints) as progress:
             route = Route(
@@ -93,3 +98,22 @@ def answer_job(
     log.info("%s", summary(report, tally, destination))
     write_report(options.report, report)
     return report
+
+
+def _warn_if_slow(
+    job: Job, engine: EngineSettings, executor: Executor, rows: int, done: int
+) -> None:
+    """With no kernels a job can take a hundred times as long, so it says how long that is."""
+    options, on_cpu = job.options, all(worker.device == "cpu" for worker in executor.workers)
+    if options.mock or options.url or options.ray or not on_cpu or kernels.available():
+        return
+    from rowmill.jobs.forecast import expected_seconds
+    from rowmill.planning.wording import spell_seconds
+
+    seconds = (expected_seconds(job, engine) or 0) * (rows - done) / rows
+    if seconds > _LONG_SECONDS:
+        log.warning(
+            "Without the CPU kernels, %s will take about %s. Ctrl-C keeps the finished rows.",
+            count(rows - done, "row"),
+            spell_seconds(seconds),
+        )

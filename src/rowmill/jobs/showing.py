@@ -1,10 +1,10 @@
 """--show-prompt: the first row's prompts, as the model reads them."""
 
 import datetime
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from rowmill.console import show
 from rowmill.engine.request import Request
 from rowmill.errors import PromptError, RefusedError
 from rowmill.formats.source import Source
@@ -81,6 +81,4 @@ def _requests(job: Job, model: ModelView, item: object) -> Sequence[Request]:
 
 
 def _print(lines: Sequence[str]) -> None:
-    text = "\n".join(printable(line, len(line)) for line in lines) + "\n\n"
-    encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    show("\n".join(printable(line, len(line)) for line in lines) + "\n\n")

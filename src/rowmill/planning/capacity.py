@@ -148,7 +148,9 @@ class Site:
         fewer = (replace(self, workers=count) for count in range(self.workers - 1, 0, -1))
         if site := next((site for site in fewer if site._has_room(tokens)), None):
             devices = " ".join([self.replica.settings.device] * site.workers)
-            yield site._remedy(f"Use --devices {devices}", tokens)
+            on_ray = f"Use fewer --workers or more --threads, so that a node gets {site.workers}"
+            change = on_ray if self.replica.settings.neighbours else f"Use --devices {devices}"
+            yield site._remedy(change, tokens)
         settings = replace(self.replica.settings, batch_size=_SMALL_BATCH)
         site = replace(self, replica=replace(self.replica, settings=settings))
         if site._has_room(tokens):

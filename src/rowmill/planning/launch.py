@@ -49,9 +49,11 @@ def open_pool(
             placed = replicas(settings, devices)
         else:
             from rowmill.executors.ray import RayLink, open_cluster
+            from rowmill.executors.ray_sizing import Neighbours
 
             cluster = open_cluster(options.ray, options.workers, settings, devices)
-            placed, launch, load = stack.enter_context(cluster), RayLink, load_if_it_fits
+            placed, load = stack.enter_context(cluster), load_if_it_fits
+            launch = partial(RayLink, Neighbours())
         if options.mock:
             load = partial(mock.MockEngine, labels=labels)
         specs = [WorkerSpec(replica, load) for replica in placed]
@@ -105,5 +107,5 @@ def load_if_it_fits(settings: EngineSettings) -> Stepper:
     from rowmill.executors.loader import load_engine
     from rowmill.planning.fit import check_fits
 
-    check_fits(settings, [settings.device])
+    check_fits(settings, [settings.device] * (1 + settings.neighbours * (settings.device == "cpu")))
     return load_engine(settings)

@@ -61,7 +61,8 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         self._reading: asyncio.TimerHandle | None = None
         self._writing: asyncio.TimerHandle | None = None
-        transport.set_write_buffer_limits(0)  # the protocol then hears of any unsent byte
+        # The protocol then hears of any unsent byte. With TLS, asyncio pauses at the limit itself.
+        transport.set_write_buffer_limits(int(is_encrypted(transport)), 0)
 
     def await_request(self) -> None:
         """Restart the timer. Only a complete request stops it: single bytes do not."""
@@ -101,6 +102,11 @@ class Connection:
             reset(self._transport)
 
 
+def is_encrypted(transport: asyncio.Transport) -> bool:
+    """Such a stream cannot be closed in one direction alone."""
+    return transport.get_extra_info("sslcontext") is not None
+
+
 def reset(transport: asyncio.Transport) -> None:
     """End the connection with an error, so that a part of a reply does not pass for the whole."""
     with suppress(OSError):
@@ -114,7 +120,8 @@ def send_last(transport: asyncio.Transport, data: bytes) -> None:
     if not transport.is_closing():
         transport.write(data)
         try:
-            transport.write_eof()
+            if not is_encrypted(transport):
+                transport.write_eof()
         except OSError:  # the client has reset the connection
             transport.abort()
         asyncio.get_running_loop().call_later(LINGER_SECONDS, transport.close)

@@ -1,14 +1,16 @@
 """How a server listens, and what it refuses."""
 
 import re
+import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from rowmill.declarations import option
+from rowmill.declarations import option, path
 from rowmill.engine.request import Sampling, check_integer, check_number
 from rowmill.errors import RefusedError
 from rowmill.models.hub import plain_name
+from rowmill.tls import server_context
 
 LOOPBACK = "127.0.0.1"
 MAX_BODY_BYTES = 4 * 2**20
@@ -28,6 +30,7 @@ class ServerOptions:
     adapters: tuple[str, ...] = ()  # their names
     tcp_sampling: Sampling = field(default_factory=Sampling)
     tcp_repeatable: bool = False  # else each connection draws from a random stream of its own
+    tls: ssl.SSLContext | None = field(init=False, compare=False)  # for HTTP and TCP alike
 
     host: str = _http(LOOPBACK, str, "HOST", "the address to listen on; loopback is this machine")
     port: int = _http(8000, int, "PORT", "0 takes a free one")
@@ -38,6 +41,8 @@ class ServerOptions:
     allow_origin: Sequence[str] = _http(
         (), str, "ORIGIN", "let pages from there call the API, as in https://example.com", many=True
     )
+    tls_cert: str | None = _http(None, path, "F", "serve by TLS, with the PEM certificate in F")
+    tls_key: str | None = _http(None, path, "F", "its private key, if F lacks it")
     tcp_port: int | None = _tcp(None, int, "PORT", "default: no TCP")
     tcp_host: str = _tcp(LOOPBACK, str, "HOST", "whatever --host is")
     tcp_idle_ms: float = _tcp(50.0, float, "MS", "the silence that ends a request")
@@ -48,6 +53,7 @@ class ServerOptions:
     timeout: float = _limit(120.0, float, "S", "for a worker's step, before it is restarted")
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "tls", server_context(self.tls_cert, self.tls_key))
         check_integer("--port", self.port, 0, 65535)
         if self.tcp_port is not None:
             check_integer("--tcp-port", self.tcp_port, 0, 65535)

@@ -133,6 +133,8 @@ class _Fronts:
             backlog=BACKLOG,
             timeout_keep_alive=int(options.client_timeout) + 1,  # our own clock comes first
         )
+        config.load()
+        config.ssl = options.tls
         self._http = _Uvicorn(config)
 
     async def open(self, http: socket.socket, tcp: socket.socket | None) -> None:
@@ -148,14 +150,10 @@ class _Fronts:
         for slot, worker in enumerate(self._service.workers()):
             log.info("Worker %d (%s): %s.", slot, worker.device, worker.backend or worker.state)
         if tcp is not None:
-            loop = asyncio.get_running_loop()
-            self._tcp_server = await loop.create_server(self._tcp, sock=tcp, backlog=BACKLOG)
-            if not is_loopback(tcp.getsockname()[0]):
-                log.warning("TCP has no authentication: anyone who reaches its port can use it.")
-            log.info("Plain text on tcp://%s", address_of(tcp))
-        if self._options.api_key is None and not is_loopback(http.getsockname()[0]):
-            log.warning("Anyone who reaches this port can use the model. Set --api-key.")
-        log.info("Serving %s on http://%s", plain_name(self._options.model), address_of(http))
+            self._tcp_server = await asyncio.get_running_loop().create_server(
+                self._tcp, sock=tcp, backlog=BACKLOG, ssl=self._options.tls
+            )
+        announce(self._options, http, tcp)
 
     async def drain(self, urged: asyncio.Event) -> None:
         log.info("Finishing the requests in flight. A second signal stops at once.")
@@ -176,6 +174,20 @@ class _Fronts:
         await asyncio.shield(self._serving)
         while self._tcp.busy:
             await asyncio.sleep(0.05)
+
+
+def announce(options: ServerOptions, http: socket.socket, tcp: socket.socket | None) -> None:
+    exposed = [own for own in (http, tcp) if own and not is_loopback(own.getsockname()[0])]
+    if exposed and options.tls is None:
+        log.warning("Prompts and answers will cross the network in the clear. Set --tls-cert.")
+    if tcp in exposed:
+        log.warning("TCP has no authentication: anyone who reaches its port can use it.")
+    if tcp is not None:
+        log.info("Plain text on %s://%s", "tls" if options.tls else "tcp", address_of(tcp))
+    if options.api_key is None and http in exposed:
+        log.warning("Anyone who reaches this port can use the model. Set --api-key.")
+    scheme = "https" if options.tls else "http"
+    log.info("Serving %s on %s://%s", plain_name(options.model), scheme, address_of(http))
 
 
 async def _first(*waits: Awaitable[object]) -> object:

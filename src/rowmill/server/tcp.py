@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 
 from rowmill.openai import ApiError
-from rowmill.server.connections import Connection, Connections, reset, send_last
+from rowmill.server.connections import Connection, Connections, is_encrypted, reset, send_last
 from rowmill.server.metrics import Metrics
 from rowmill.server.options import MAX_BODY_BYTES, ServerOptions
 from rowmill.server.orders import Order, Orders, client_left
@@ -90,6 +90,8 @@ class _Exchange(asyncio.Protocol):
             self._silence = asyncio.get_running_loop().call_later(idle, self._begin)
 
     def eof_received(self) -> bool:
+        if is_encrypted(self._transport):
+            return False  # the client has left
         self._half_closed = True
         self._begin()
         return not self._answered  # whether to stay open
@@ -163,7 +165,7 @@ class _Exchange(asyncio.Protocol):
         self._order = None
         self._front.metrics.requests.labels("tcp", status).inc()
         send_last(self._transport, text.encode(errors="replace"))
-        if self._half_closed:
+        if self._half_closed or is_encrypted(self._transport):
             self._transport.close()
 
 

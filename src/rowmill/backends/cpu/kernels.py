@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from rowmill.errors import RefusedError
+from rowmill.extras import rebuild_command
 
 ISA_SETTING = "ROWMILL_ISA"
 
@@ -26,7 +27,7 @@ def why_missing() -> str:
     return (
         f"rowmill's CPU kernels are missing ({_imported()}). To get them, install a C++ compiler "
         "(Windows: Visual Studio Build Tools; macOS: xcode-select --install; Linux: g++), then "
-        "in the rowmill folder run: pip install --force-reinstall --no-deps ."
+        f"run: {rebuild_command()}"
     )
 
 
