@@ -40,15 +40,6 @@ install_wheels() {
     --no-compile --python-version 3.11 "${platforms[@]/#/--platform=}" "${@:2}"
 }
 
-# setting KEY...: prints a value of pyproject.toml, a line for each item of a list.
-setting() {
-  python3 - "$checkout/pyproject.toml" "$@" <<'PYTHON'
-import functools, sys, tomllib
-with open(sys.argv[1], "rb") as file:
-    print(*functools.reduce(dict.get, sys.argv[2:], tomllib.load(file)), sep="\n")
-PYTHON
-}
-
 # Arguments for pytest. They leave out the suite's own conftest.py, which needs far more packages.
 # shellcheck disable=SC2034
 kernel_tests=(

@@ -85,7 +85,9 @@ class Run:
         if not holds:
             for process in (self.process, *self.workers()):
                 process.kill()
-            raise SystemExit(f"{subprocess.list2cmdline(self.process.args)}\n{self.said}\nFAULT: {fault}")
+            raise SystemExit(
+                f"{subprocess.list2cmdline(self.process.args)}\n{self.said}\nFAULT: {fault}"
+            )
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -138,6 +140,7 @@ class Soak:
                 began, run = time.monotonic(), Run(words, self._folder, self._log)
                 run.check(run.end() in FINISHED, "it failed unharmed")
                 seconds = time.monotonic() - began
+                run.check(kind.says in run.said, "it took another path")
                 self._unbroken[name, extension] = Unbroken(output.read_bytes(), seconds)
         unbroken, before, kept = self._unbroken[name, extension], self.kills, 0
         with self._fresh_folder():
@@ -169,7 +172,10 @@ class Soak:
                 with suppress(psutil.NoSuchProcess):
                     workers[int(which * len(workers))].kill()
                     self.counts["workers killed"] += 1
-        pause, harm = self._random.uniform(0, seconds), choice(("kill", "kill", "kill", "late", "fill"))
+        pause, harm = (
+            self._random.uniform(0, seconds),
+            choice(("kill", "kill", "kill", "late", "fill")),
+        )
         if harm == "late":  # once the workers have gone, as the output is completed
             pause /= 20
             run.reaches(lambda: "Running on" in run.said and journal.exists() and not run.workers())

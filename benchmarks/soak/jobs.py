@@ -14,10 +14,38 @@ from rowmill.models.synthetic import write_random_checkpoint
 FORMATS = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet", "jsonl.gz", "csv.gz")
 REUSE_FILE = "answers.db"
 
-_WORDS = (
-    "the kettle lid handle water boils fast slowly leaks works well badly never always again "
-    "great awful fine cheap heavy light broke after week month year positive negative café naïve"
-).split()
+_WORDS = [
+    "the",
+    "kettle",
+    "lid",
+    "handle",
+    "water",
+    "boils",
+    "fast",
+    "slowly",
+    "leaks",
+    "works",
+    "well",
+    "badly",
+    "never",
+    "always",
+    "again",
+    "great",
+    "awful",
+    "fine",
+    "cheap",
+    "heavy",
+    "light",
+    "broke",
+    "after",
+    "week",
+    "month",
+    "year",
+    "positive",
+    "negative",
+    "café",
+    "naïve",
+]
 _CONTROLS = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
 _TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
@@ -37,6 +65,7 @@ _TASK = {
 class Kind:
     words: Sequence[object]  # of its command, without the output
     keeps: Sequence[str] = ()  # the files that it leaves beside its output
+    says: str = ""  # in its log, if it took the path that is meant
 
 
 def sentence(generator: random.Random) -> str:
@@ -104,9 +133,16 @@ def kinds(folder: Path, model: Path, url: str, scale: float) -> dict[str, Kind]:
         "samples": Kind(["run", table("samples", 350), *drawn, "-n", 3, "--pick", "logprob", *one]),
         "task": Kind(["run", table("task", 150), "--task", task, "--examples", examples, *one]),
         "embeddings": Kind(["embed", table("embeddings", 1200), "--text-field", "text", *one]),
-        "reuse": Kind(["run", table("reuse", 700), *asked, "--reuse", REUSE_FILE, *one], [REUSE_FILE]),
-        "proxy": Kind(["run", table("proxy", round(1500 / min(scale, 1))), *asked, *proxied, *one]),
+        "reuse": Kind(
+            ["run", table("reuse", 700), *asked, "--reuse", REUSE_FILE, *one], [REUSE_FILE]
+        ),
+        "proxy": Kind(
+            ["run", table("proxy", round(1500 / min(scale, 1))), *asked, *proxied, *one],
+            says="The proxy answered",
+        ),
         "endpoint": Kind(["run", table("endpoint", 300), *drawn, "--url", url, "--model", model]),
         "folder": Kind(["run", documents, "--task", task, *words_only, *one]),
-        "ask": Kind(["ask", manual, "--questions", questions, "--max-new-tokens", 12, *words_only, *one]),
+        "ask": Kind(
+            ["ask", manual, "--questions", questions, "--max-new-tokens", 12, *words_only, *one]
+        ),
     }

@@ -101,6 +101,7 @@ class Intake:
         if request.prompt_logprobs is None:
             check_integer("max_new_tokens", sampling.max_new_tokens, 1)
         self._check_length(len(request.prompt), min(1, sampling.max_new_tokens))
+        check_integer("drawn", request.drawn, 0, len(request.prompt))
         self._check_tokens("thinking_end", sampling.thinking_end)
         self._check_tokens("logit_bias", [entry.token for entry in sampling.logit_bias])
         self._check_tokens("The first tokens", [choice.token for choice in request.started])

@@ -84,7 +84,9 @@ def _check_fields(job: Job, source: Source, survey: Survey) -> None:
         guess = printable(close[0]) if close else printable(others[0]) if len(others) == 1 else ""
         if job.options.text_field is None:
             place = "prompt" if job.options.task is None else "task's state"
-            advice = f"Write {{{guess or 'NAME'}}} in the {place}, in place of {{{name}}}."
+            advice = (
+                f"Write {{{guess or 'NAME'}}} in the {place}, in place of {{{printable(name)}}}."
+            )
         else:
             quoted = f'"{guess}"' if " " in guess else guess
             advice = f"Use --text-field {quoted or 'NAME'}."
@@ -96,4 +98,4 @@ def _lacks(source: Source, name: str, survey: Survey) -> str:
     present = ", ".join(map(printable, islice(survey.names, SHOWN_NAMES))) or "none"
     if len(survey.names) > SHOWN_NAMES:
         present += f" and {len(survey.names) - SHOWN_NAMES:,} more"
-    return f'{source.name} has no {noun} "{name}". It has: {present}.'
+    return f'{source.name} has no {noun} "{printable(name, 200)}". It has: {present}.'

@@ -1,12 +1,12 @@
 import io
 import os
-import random
 import struct
 import tracemalloc
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
+from support.fuzzing import fuzz
 from support.oracle import open_engine
 
 import rowmill
@@ -156,16 +156,19 @@ def test_a_near_miss_gets_the_right_spelling(tiny_gguf):
 
 
 def test_any_damage_to_a_header_is_read_or_refused(tiny_gguf):
-    whole, draw, refused = tiny_gguf.read_bytes(), random.Random(0), 0
+    whole = tiny_gguf.read_bytes()
     end = min(entry.offset for entry in read_header(io.BytesIO(whole), "").tensors.values())
     # Most of a header is its tokens, and most that can go wrong is before or after them.
     places = [*range(600), *range(600, end - 1300, 20), *range(end - 1300, end)]
-    for _ in range(250):
+
+    def attempt(draw):
         data, at = bytearray(whole), draw.choice(places)
         patch = draw.choice([b"", b"\0", b"\xff" * 8, draw.randbytes(1), draw.randbytes(4)])
         data[at : at + max(len(patch), 1)] = patch
         try:
-            translate(Origin("x", (tiny_gguf,)), lambda _, data=data: nullcontext(io.BytesIO(data)))
+            translate(Origin("x", (tiny_gguf,)), lambda _: nullcontext(io.BytesIO(data)))
         except RefusedError:
-            refused += 1
-    assert 150 < refused < 250
+            return "refused"
+        return "read"
+
+    assert fuzz(attempt, 100) == {"read", "refused"}

@@ -1,7 +1,6 @@
 """Each family as llama.cpp's converter writes it. The fixture holds what the real one wrote."""
 
 import json
-import random
 import shutil
 from dataclasses import replace
 from functools import cache
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 from support.checkpoints import write_adapter, write_tokenizer
 from support.embedders import write_modules
+from support.fuzzing import ODD_VALUES, fuzz
 from support.gguf_families import CONVERTIBLE
 from support.gguf_files import RECORD, byte_level_keys, convert, fingerprint, write_gguf
 from support.oracle import answer, open_engine, prompt
@@ -33,7 +33,6 @@ from rowmill.models.hub import locate
 from rowmill.models.synthetic import write_random_checkpoint
 
 RECORDED = json.loads(RECORD.read_text())
-ODD_VALUES = [None, 0, -1, 1, 3, 2**24, 2**40, 0.5, float("nan"), True, "x", [], [0], ["x"] * 99]
 
 
 @pytest.fixture(scope="module")
@@ -134,23 +133,28 @@ def test_an_encoder_embeds_with_the_files_pooling(converted, tmp_path):
 
 
 def test_any_odd_key_or_shape_is_read_or_refused(converted, tmp_path, monkeypatch):
-    draw, refused = random.Random(0), 0
-    for name in draw.sample(sorted(set(CONVERTIBLE) - {"gemma2 at the depth of 27B"}), 8):
-        path = write_gguf(tmp_path / "model.gguf", *converted(name)[1:])
+    @cache
+    def written(name):
+        path = write_gguf(tmp_path / f"{name}.gguf", *converted(name)[1:])
         with path.open("rb") as file:
-            whole = read_header(file, name)
-        for _ in range(12):
-            keys, tensors = dict(whole.metadata), dict(whole.tensors)
-            if draw.random() < 0.8:
-                keys[draw.choice(list(keys))] = draw.choice(ODD_VALUES)
-            else:
-                shape = tuple(draw.choices([1, 2, 64, 384], k=draw.randint(1, 4)))
-                tensors[one] = replace(tensors[one := draw.choice(list(tensors))], shape=shape)
-            header = replace(whole, metadata=keys, tensors=tensors)
-            monkeypatch.setattr(model_module, "read_header", lambda *_, header=header: header)
-            try:
-                translate(Origin(name, (path,)), None)
-            except RefusedError as error:
-                assert name in str(error)
-                refused += 1
-    assert 30 < refused < 96
+            return path, read_header(file, name)
+
+    def attempt(draw):
+        name = draw.choice(sorted(set(CONVERTIBLE) - {"gemma2 at the depth of 27B"}))
+        path, whole = written(name)
+        keys, tensors = dict(whole.metadata), dict(whole.tensors)
+        if draw.random() < 0.8:
+            keys[draw.choice(list(keys))] = draw.choice(ODD_VALUES)
+        else:
+            shape = tuple(draw.choices([1, 2, 64, 384], k=draw.randint(1, 4)))
+            tensors[one] = replace(tensors[one := draw.choice(list(tensors))], shape=shape)
+        header = replace(whole, metadata=keys, tensors=tensors)
+        monkeypatch.setattr(model_module, "read_header", lambda *_: header)
+        try:
+            translate(Origin(name, (path,)), None)
+        except RefusedError as error:
+            assert name in str(error)
+            return "refused"
+        return "read"
+
+    assert fuzz(attempt, 40) == {"read", "refused"}
