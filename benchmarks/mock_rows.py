@@ -40,15 +40,14 @@ def write_distinct(path: Path, rows: int) -> None:
 def measure(folder: Path, rows: int, workers: int) -> Run:
     source, output = folder / "in.jsonl", folder / "out.jsonl"
     write_distinct(source, rows)
-    run = time_job(source, output, rows, "--devices", *["cpu"] * workers)
+    run = time_job(source, output, rows, "--mock", "--devices", *["cpu"] * workers)
     check(output, rows)
     output.unlink()
     return run
 
 
 def time_job(source: Path, output: Path, rows: int, *flags: str) -> Run:
-    command = [sys.executable, "-m", "rowmill", "run", str(source), "-o", str(output), "--mock"]
-    command += flags
+    command = [sys.executable, "-m", "rowmill", "run", str(source), "-o", str(output), *flags]
     peak, cpu = 0, dict[int, float]()
     with tempfile.TemporaryFile("w+") as messages:
         started = time.perf_counter()

@@ -32,11 +32,11 @@ def main() -> int:
         random.Random(0).shuffle(lines)
         second.write_bytes(b"".join(lines))
         outputs = [Path(name, f"out{number}.jsonl") for number in range(3)]
-        flags = f"--reuse={store}", f"--report={report}"
+        flags = "--mock", f"--reuse={store}", f"--report={report}"
         runs = {
             "filling the file": time_job(first, outputs[0], old, *flags),
             "reusing it": (reusing := time_job(second, outputs[1], rows, *flags)),
-            "without it": time_job(second, outputs[2], rows),
+            "without it": time_job(second, outputs[2], rows, "--mock"),
         }
         computed = sum(worker["rows"] for worker in json.loads(report.read_text())["workers"])
         same = filecmp.cmp(outputs[1], outputs[2], shallow=False)

@@ -1,0 +1,96 @@
+"""Time and memory at ten times the size, in rows, columns, labels, examples and files.
+
+Each is a whole command. A tiny random model answers, so that rowmill's own work shows. The time of
+the smallest such job is taken off both sizes, since start-up would hide any growth.
+"""
+
+import argparse
+import os
+import random
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from mock_rows import MOST_GROWTH, Run, time_job
+from soak.jobs import sentence, write_model, write_table
+
+LEAST = 4
+ASKED = "--question", "Which one?", "--text-field", "text"
+
+
+def texts(count: int) -> list[dict[str, object]]:
+    generator = random.Random(count)
+    return [{"text": f"{number} {sentence(generator)}"} for number in range(count)]
+
+
+def job(folder: Path, source: Path, rows: int, *flags: str, to: str = "jsonl") -> Run:
+    model = "--model", str(folder.parent / "model"), "--devices", "cpu", "--threads", "1"
+    labels = () if "--labels" in flags else ("--labels", "great", "awful")
+    return time_job(source, folder / f"out.{to}", rows, *ASKED, *labels, *model, *flags)
+
+
+def rows(folder: Path, count: int) -> Run:
+    return job(folder, write_table(folder / "in.csv", texts(count)), count)
+
+
+def columns(folder: Path, count: int, to: str) -> Run:
+    wide = [row | {f"c{n}": n for n in range(count)} for row in texts(100)]
+    return job(folder, write_table(folder / "in.csv", wide), 100, to=to)
+
+
+def labels(folder: Path, count: int) -> Run:
+    names = [f"{number:x}" for number in range(count)]
+    return job(folder, write_table(folder / "in.csv", texts(100)), 100, "--labels", *names)
+
+
+def examples(folder: Path, count: int) -> Run:
+    known = [row | {"label": ("great", "awful")[n % 2]} for n, row in enumerate(texts(count))]
+    path = write_table(folder / "examples.csv", known)
+    return job(folder, write_table(folder / "in.csv", texts(100)), 100, "--examples", str(path))
+
+
+def files(folder: Path, count: int) -> Run:
+    (inputs := folder / "in").mkdir()
+    for number, row in enumerate(texts(count)):
+        write_table(inputs / f"{number}.csv", [row])
+    return job(folder, inputs, count)
+
+
+SIZES: dict[str, tuple[Callable[[Path, int], Run], int]] = {
+    "rows": (rows, 3_000),
+    **{f"columns-{to}": (partial(columns, to=to), 1_600) for to in ("csv", "xlsx", "parquet")},
+    "labels": (labels, 50),
+    "examples": (examples, 500),
+    "files": (files, 2_000),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--only", nargs="+", choices=SIZES, default=list(SIZES))
+    args, growths = parser.parse_args(), []
+    print("| Of | Usual size | Seconds | At ten times | Growth | Peak MB | At ten times |")
+    print("|---|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["ROWMILL_CACHE_DIR"] = str(Path(scratch, "cache"))
+        write_model(Path(scratch, "model"), 64, 2)
+        for name in args.only:
+            measure, size = SIZES[name]
+            _, least, usual, large = (  # the first warms the caches
+                measure(Path(tempfile.mkdtemp(dir=scratch)), count)
+                for count in (LEAST, LEAST, size, 10 * size)
+            )
+            short, long = usual.seconds - least.seconds, large.seconds - least.seconds
+            growths += [long / short, large.megabytes / usual.megabytes]
+            print(
+                f"| {name} | {size:,} | {short:.2f} | {long:.2f} | {long / short:.1f} "
+                f"| {usual.megabytes:.0f} | {large.megabytes:.0f} |",
+                flush=True,
+            )
+    return int(max(growths) > MOST_GROWTH)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
