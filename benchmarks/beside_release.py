@@ -8,7 +8,6 @@ CHECKOUT has its kernels built into src/rowmill, and runs on this environment's 
 import argparse
 import compileall
 import hashlib
-import os
 import statistics
 import subprocess
 import sys
@@ -21,10 +20,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from checkouts import ROOT, environment
 
 from rowmill.jobs.sample import write_sample
 
-ROOT = Path(__file__).resolve().parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVER = """
 import pathlib, sys, server_load as load
@@ -39,10 +38,6 @@ class Run(NamedTuple):
     output: str = ""  # a digest
 
 
-def environment(tree: Path) -> dict[str, str]:
-    return os.environ | {"PYTHONPATH": f"{tree / 'src'}{os.pathsep}{tree / 'benchmarks'}"}
-
-
 def run_job(words: list[str], tree: Path, *, as_released: bool = False) -> Run:
     """From command to exit. `as_released` gives this tree the first release's arithmetic."""
     words = [*words, *["--precision", "w8a16"] * (as_released and tree == ROOT)]
@@ -50,7 +45,9 @@ def run_job(words: list[str], tree: Path, *, as_released: bool = False) -> Run:
         output, peak = Path(folder, "out.jsonl"), 0
         command = [sys.executable, "-m", "rowmill", "run", *words, "-o", str(output)]
         started = time.perf_counter()
-        job = psutil.Popen(command, env=environment(tree), stderr=subprocess.DEVNULL)
+        job = psutil.Popen(
+            command, env=environment(tree, tree / "benchmarks"), stderr=subprocess.DEVNULL
+        )
         while job.poll() is None:
             with suppress(psutil.Error):
                 peak = max(peak, sum(p.memory_info().rss for p in (job, *job.children())))
@@ -62,7 +59,11 @@ def run_job(words: list[str], tree: Path, *, as_released: bool = False) -> Run:
 
 def run_server(data: Path, tree: Path) -> Run:
     command = [sys.executable, "-c", SERVER, str(data)]
-    return Run(float(subprocess.check_output(command, env=environment(tree)).split()[-1]))
+    return Run(
+        float(
+            subprocess.check_output(command, env=environment(tree, tree / "benchmarks")).split()[-1]
+        )
+    )
 
 
 def compare(name: str, run: Callable[[Path], Run], trees: list[Path], rounds: int) -> None:

@@ -8,7 +8,6 @@ method.
 
 import argparse
 import json
-import os
 import random
 import shutil
 import statistics
@@ -20,6 +19,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from checkouts import ROOT, environment
 from comparison.workloads import read_workloads
 from gpu_suite.simulated_job import Card
 
@@ -31,7 +31,6 @@ from rowmill.planning.arithmetic import Stages
 from rowmill.planning.hardware import GPUS
 from rowmill.text.tokenizer import Tokenizer
 
-ROOT = Path(__file__).resolve().parents[1]
 SMALL, LARGE = "Qwen2.5-0.5B-Instruct", "Qwen2-7B"
 CLASSIFY = read_workloads()["classify"]  # its model lends the tokenizer and the chat template
 GPU_SEQUENCES = 512
@@ -128,10 +127,9 @@ def prepare(folder: Path, name: str, scale: float, data: Path) -> Path:
 
 
 def run(order: Path, tree: Path) -> Figures:
-    paths = os.pathsep.join([str(tree / "src"), str(ROOT / "benchmarks")])
     done = subprocess.run(
         [sys.executable, "-m", "gpu_suite.simulated_job", str(order)],
-        env=os.environ | {"PYTHONPATH": paths, "TRITON_INTERPRET": "0"},
+        env=environment(tree, ROOT / "benchmarks") | {"TRITON_INTERPRET": "0"},
         stdout=subprocess.PIPE,
         check=True,
     )
