@@ -6,7 +6,6 @@ from dataclasses import replace
 from rowmill.cli.flags import add_flags, keywords
 from rowmill.cli.main import DONE, ERROR_ROWS
 from rowmill.cli.run import add_input, input_paths
-from rowmill.interpreter import tune_for_rows
 from rowmill.jobs.run import run_job
 from rowmill.models.kinds import DEFAULT_EMBEDDING_MODEL
 from rowmill.options import Options, group
@@ -35,7 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    tune_for_rows()
     options = Options.of(keywords(args, names := (*_SHARED, *_OWN)), names)
     report = run_job(input_paths(args), args.output, replace(options, embed=True))
     return ERROR_ROWS if report.failed_rows else DONE

@@ -1,6 +1,7 @@
 """Picks the command, and turns what goes wrong into a message and an exit status."""
 
 import argparse
+import gc
 import importlib
 import logging
 import os
@@ -10,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 
 from rowmill.errors import RefusedError, RowmillError
 from rowmill.executors.spawning import spare_process
+from rowmill.interpreter import tune_for_rows
 
 DONE = 0
 FAILED = 1
@@ -32,7 +34,7 @@ _JOBS = ("run", "eval", "embed", "ask")
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     is_job = argv is None and len(words) > 1 and words[0] in _JOBS and "--help" not in words
-    with _messages_on_stderr(), spare_process() if is_job else nullcontext():
+    with _messages_on_stderr(), _job_process() if is_job else nullcontext():
         try:
             return _dispatch(words)
         except RowmillError as error:
@@ -45,6 +47,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             # The reader left, as `head` does. Python would complain again as it flushes on exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return FAILED
+
+
+@contextmanager
+def _job_process() -> Iterator[None]:
+    with spare_process():
+        tune_for_rows()
+        yield
+    gc.freeze()  # the exit would scan every module's objects
 
 
 def _dispatch(words: list[str]) -> int:

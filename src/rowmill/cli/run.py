@@ -8,7 +8,6 @@ from rowmill.cli.main import DONE, ERROR_ROWS
 from rowmill.declarations import declared, flag
 from rowmill.errors import RefusedError
 from rowmill.formats.source import format_of
-from rowmill.interpreter import tune_for_rows
 from rowmill.jobs.run import run
 from rowmill.options import JOB, Options
 
@@ -59,6 +58,5 @@ def _names_a_file(value: str) -> bool:
 
 
 def main(args: argparse.Namespace) -> int:
-    tune_for_rows()
     report = run(input_paths(args), args.output, **keywords(args))
     return ERROR_ROWS if report.failed_rows else DONE

@@ -1,5 +1,7 @@
 """The program that a local worker process runs. Its standard input and output are its pipes."""
 
+import importlib
+import io
 import os
 import pickle
 import signal
@@ -15,6 +17,8 @@ from rowmill.interpreter import tune_for_rows
 _PR_SET_PDEATHSIG = 1
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _PARENT_GONE = (EOFError, OSError, pickle.UnpicklingError)  # the last, if it went in mid-message
+# What most workers need. None brings NumPy, which must wait for the number of threads.
+_LIKELY = ("tasks.prompt", "text.prompts", "models.hub", "executors.cores", "engine.scheduler")
 
 
 def main() -> NoReturn:
@@ -34,6 +38,7 @@ def main() -> NoReturn:
     try:
         messages.write(GREETING)
         messages.flush()
+        _import_while_waiting(commands)
         spec = pickle.load(commands)
     except _PARENT_GONE:
         os._exit(0)
@@ -49,6 +54,15 @@ def main() -> NoReturn:
     os._exit(0)  # tearing the interpreter down would only keep the parent waiting
 
 
+def _import_while_waiting(commands: io.BufferedReader) -> None:
+    """A command's first worker starts before its parent has anything to say."""
+    (waiting := threading.Thread(target=commands.peek, daemon=True)).start()
+    for name in _LIKELY:
+        if waiting.is_alive():
+            importlib.import_module(f"rowmill.{name}")
+    waiting.join()
+
+
 def _die_with_parent() -> None:
     """`_listen` sees to this everywhere. Linux also ends a worker that is stopped or stuck in C."""
     if sys.platform == "linux":
@@ -57,7 +71,7 @@ def _die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
-def _take_pipes() -> tuple[IO[bytes], IO[bytes]]:
+def _take_pipes() -> tuple[io.BufferedReader, IO[bytes]]:
     """Move the pipes out of reach of libraries that print, or that read standard input."""
     commands, messages = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     nothing = os.open(os.devnull, os.O_RDWR)
