@@ -9,7 +9,7 @@ import os
 import random
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -25,10 +25,17 @@ def texts(count: int) -> list[dict[str, object]]:
     return [{"text": f"{number} {sentence(generator)}"} for number in range(count)]
 
 
-def job(folder: Path, source: Path, rows: int, *flags: str, to: str = "jsonl") -> Run:
+def job(
+    folder: Path,
+    source: Path,
+    rows: int,
+    *flags: str,
+    to: str = "jsonl",
+    asked: Sequence[str] = ASKED,
+) -> Run:
     model = "--model", str(folder.parent / "model"), "--devices", "cpu", "--threads", "1"
     labels = () if "--labels" in flags else ("--labels", "great", "awful")
-    return time_job(source, folder / f"out.{to}", rows, *ASKED, *labels, *model, *flags)
+    return time_job(source, folder / f"out.{to}", rows, *asked, *labels, *model, *flags)
 
 
 def rows(folder: Path, count: int) -> Run:
@@ -40,9 +47,10 @@ def columns(folder: Path, count: int, to: str) -> Run:
     return job(folder, write_table(folder / "in.csv", wide), 100, to=to)
 
 
-def labels(folder: Path, count: int) -> Run:
+def labels(folder: Path, count: int, asked: Sequence[str]) -> Run:
     names = [f"{number:x}" for number in range(count)]
-    return job(folder, write_table(folder / "in.csv", texts(100)), 100, "--labels", *names)
+    source = write_table(folder / "in.csv", texts(1000))
+    return job(folder, source, 1000, "--labels", *names, asked=asked)
 
 
 def examples(folder: Path, count: int) -> Run:
@@ -61,7 +69,8 @@ def files(folder: Path, count: int) -> Run:
 SIZES: dict[str, tuple[Callable[[Path, int], Run], int]] = {
     "rows": (rows, 3_000),
     **{f"columns-{to}": (partial(columns, to=to), 1_600) for to in ("csv", "xlsx", "parquet")},
-    "labels": (labels, 50),
+    "labels": (partial(labels, asked=("--prompt", "{text}")), 50),
+    "labels-listed": (partial(labels, asked=ASKED), 50),
     "examples": (examples, 500),
     "files": (files, 2_000),
 }

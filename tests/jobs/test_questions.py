@@ -245,6 +245,13 @@ def test_what_cannot_work_is_refused(run, settings, message):
         run([{"title": "A lid", "body": "It was late"}], mock=True, **settings)
 
 
+def test_a_list_of_labels_past_the_context_is_named_and_its_advice_works(run):
+    rows, labels = [{"text": "It was late"}], [f"team {number}" for number in range(3000)]
+    with pytest.raises(RefusedError, match=r"lists all 3,000 labels, which a --prompt.*context"):
+        run(rows, question="Which team?", labels=labels)
+    assert run(rows, prompt="{text}", labels=labels)[0]["llm_output"] in labels
+
+
 def test_one_label_for_nearly_every_row_is_warned_of_and_doubtful_rows_are_counted(run, caplog):
     asked = {"prompt": "{text}", "labels": ["spam", "ham"], "mock": True}
     run([{"text": f"{n} {('spam', 'ham')[n % 2]}"} for n in range(250)], **asked)

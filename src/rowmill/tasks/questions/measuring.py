@@ -87,8 +87,14 @@ def bias_from(asker: ScoredAsker, found: Sequence[Fields]) -> list[float]:
     first = len(asker.cases or EMPTY_STATES)
     for fields in found[:first]:
         if fields["error"] is not None:
+            how = ""
+            if LISTED in asker.wording.forms and not asker.cases:
+                how = (
+                    f", even to an empty row. Its prompt lists all {len(asker.wording.labels):,} "
+                    "labels, which a --prompt of your own need not"
+                )
             raise RefusedError(
-                f'The question "{asker.question.name}" cannot be put. {fields["error"]}'
+                f'The question "{asker.question.name}" cannot be put{how}. {fields["error"]}'
             )
     empty, own = found[:first], found[first:]
     kinds = [empty, own] if own and not any(fields["error"] for fields in own) else [empty]
