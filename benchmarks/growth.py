@@ -1,7 +1,8 @@
 """Time and memory at ten times the size, in rows, columns, labels, examples and files.
 
 Each is a whole command. A tiny random model answers, so that rowmill's own work shows. The time of
-the smallest such job is taken off both sizes, since start-up would hide any growth.
+the smallest such job is taken off both sizes, since start-up would hide any growth. What is left
+can be as small as start-up's noise, so each size counts with its fastest of several rounds.
 """
 
 import argparse
@@ -79,6 +80,7 @@ SIZES: dict[str, tuple[Callable[[Path, int], Run], int]] = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--rounds", type=int, default=3)
     args, growths = parser.parse_args(), []
     print("| Of | Usual size | Seconds | At ten times | Growth | Peak MB | At ten times |")
     print("|---|---|---|---|---|---|---|")
@@ -87,9 +89,13 @@ def main() -> int:
         write_model(Path(scratch, "model"), 64, 2)
         for name in args.only:
             measure, size = SIZES[name]
-            _, least, usual, large = (  # the first warms the caches
-                measure(Path(tempfile.mkdtemp(dir=scratch)), count)
-                for count in (LEAST, LEAST, size, 10 * size)
+            counts = LEAST, size, 10 * size
+            rounds = [
+                [measure(Path(tempfile.mkdtemp(dir=scratch)), count) for count in counts]
+                for _ in range(args.rounds)
+            ]
+            least, usual, large = (
+                min(runs, key=lambda run: run.seconds) for runs in zip(*rounds, strict=True)
             )
             short, long = usual.seconds - least.seconds, large.seconds - least.seconds
             growths += [long / short, large.megabytes / usual.megabytes]
