@@ -81,6 +81,18 @@ def test_the_first_rows_of_many_groups_stay_aligned(tmp_path, monkeypatch):
             writer.write(row, {"again": row.fields["n"]})
     numbers = list(range(333))
     assert pq.read_table(tmp_path / "out.parquet").to_pydict() == {"n": numbers, "again": numbers}
+    assert pq.read_metadata(tmp_path / "out.parquet").num_row_groups > 1
+
+
+def test_more_columns_do_not_make_more_groups(tmp_path, monkeypatch):
+    monkeypatch.setattr("rowmill.formats.parquet._GROUP_BYTES", 1000)
+    groups = []
+    for width in (10, 100):
+        row = json.dumps({f"column {n:03}": n for n in range(width)})
+        (tmp_path / f"{width}.jsonl").write_text(f"{row}\n" * 500)
+        convert(tmp_path / f"{width}.jsonl", tmp_path / f"{width}.parquet")
+        groups.append(pq.read_metadata(tmp_path / f"{width}.parquet").num_row_groups)
+    assert 1 < groups[1] <= groups[0]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +123,7 @@ def test_broken_unicode_is_escaped_since_parquet_cannot_hold_it(tmp_path):
 
 def test_without_pyarrow_the_refusal_says_how_to_install_it(typed, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    with pytest.raises(RefusedError, match=r"\[parquet\]"):
+    with pytest.raises(RefusedError, match='pip install "pyarrow'):
         open_source(typed)
-    with pytest.raises(RefusedError, match=r"\[parquet\]"):
+    with pytest.raises(RefusedError, match='pip install "pyarrow'):
         check_output(tmp_path / "out.parquet")

@@ -22,6 +22,8 @@ from rowmill.formats.shapes import MIXED, fitted, valid, widened
 from rowmill.formats.table import SpooledTable
 
 _GROUP_BYTES = 4 << 20
+# Each column of each group costs time, and memory until the file ends, so wide groups are larger.
+_GROUP_BYTES_A_COLUMN = 2 << 10
 _BATCH_ROWS = 512
 _BATCH_BYTES = 4 << 20
 _TOO_LONG = f"It is longer than the limit of {limits.ROW_CHARACTERS:,} characters a row."
@@ -185,9 +187,10 @@ def _array(shape: Any, cells: tuple[Any, ...], notes: Notes) -> Any:
 
 def _groups(table: SpooledTable, keys: list[str]) -> Iterator[list[list[Any]]]:
     group, start = [], 0
+    most = max(_GROUP_BYTES, _GROUP_BYTES_A_COLUMN * len(keys))
     for row, outputs in table.rows():
         group.append([row.fields.get(key) for key in keys] + outputs)
-        if table.spool.tell() - start > _GROUP_BYTES:
+        if table.spool.tell() - start > most:
             yield group
             group, start = [], table.spool.tell()
     if group:
