@@ -68,6 +68,8 @@ def describe_machine(threads: int) -> str:
     with contextlib.suppress(OSError):
         found = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
         name = re.sub(r"\((R|TM)\)", "", found[1]) if found else name
+    if kernels.available():  # a cloud gives several generations one name
+        name += f" ({kernels.instruction_set()})"
     return f"{name}, {platform.system()}, {threads} thread{'s' * (threads > 1)}"
 
 
