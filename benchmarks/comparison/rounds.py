@@ -65,7 +65,7 @@ class Rounds:
         if reason := bench.workload.skipped.get(engine):
             return Gap(bench.name, engine, reason)
         job = bench.job(engine)
-        limits = _limits(job.threads, number) if engine == OURS else None
+        limits = _limits("int8", job.threads, number) if engine == OURS else None
         try:
             outcome = bench.run(engine, job, self.time_limit)
         except subprocess.TimeoutExpired:
@@ -92,10 +92,11 @@ class Rounds:
             return run
         network = build_network(read_config(locate(job.model)))
         precision = "int4" if bench.workload.quantisation else "int8"
-        return replace(run, least_seconds=least_seconds(network, job, limits, precision))
+        own = _limits(precision, job.threads, number)  # four bits may use a faster instruction
+        return replace(run, least_seconds=least_seconds(network, job, own, precision))
 
 
 @cache
-def _limits(threads: int, round_number: int) -> dict[str, float]:
+def _limits(precision: str, threads: int, round_number: int) -> dict[str, float]:
     measure.cache_clear()  # each round measures afresh
-    return asdict(measure("int8", threads))
+    return asdict(measure(precision, threads))
