@@ -18,6 +18,7 @@ from mock_rows import MOST_GROWTH, Run, time_job
 from soak.jobs import sentence, write_model, write_table
 
 LEAST = 4
+ROUNDS = 3  # the first also warms the caches
 ASKED = "--question", "Which one?", "--text-field", "text"
 
 
@@ -80,7 +81,6 @@ SIZES: dict[str, tuple[Callable[[Path, int], Run], int]] = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--rounds", type=int, default=3)
     args, growths = parser.parse_args(), []
     print("| Of | Usual size | Seconds | At ten times | Growth | Peak MB | At ten times |")
     print("|---|---|---|---|---|---|---|")
@@ -92,7 +92,7 @@ def main() -> int:
             counts = LEAST, size, 10 * size
             rounds = [
                 [measure(Path(tempfile.mkdtemp(dir=scratch)), count) for count in counts]
-                for _ in range(args.rounds)
+                for _ in range(ROUNDS)
             ]
             least, usual, large = (
                 min(runs, key=lambda run: run.seconds) for runs in zip(*rounds, strict=True)

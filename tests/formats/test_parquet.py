@@ -84,14 +84,16 @@ def test_the_first_rows_of_many_groups_stay_aligned(tmp_path, monkeypatch):
     assert pq.read_metadata(tmp_path / "out.parquet").num_row_groups > 1
 
 
-def test_more_columns_do_not_make_more_groups(tmp_path, monkeypatch):
+@pytest.mark.parametrize("source", ["jsonl", "parquet"])
+def test_more_columns_do_not_make_more_groups(tmp_path, monkeypatch, source):
     monkeypatch.setattr("rowmill.formats.parquet._GROUP_BYTES", 1000)
     groups = []
     for width in (10, 100):
         row = json.dumps({f"column {n:03}": n for n in range(width)})
         (tmp_path / f"{width}.jsonl").write_text(f"{row}\n" * 500)
         convert(tmp_path / f"{width}.jsonl", tmp_path / f"{width}.parquet")
-        groups.append(pq.read_metadata(tmp_path / f"{width}.parquet").num_row_groups)
+        convert(tmp_path / f"{width}.{source}", tmp_path / f"out{width}.parquet")
+        groups.append(pq.read_metadata(tmp_path / f"out{width}.parquet").num_row_groups)
     assert 1 < groups[1] <= groups[0]
 
 

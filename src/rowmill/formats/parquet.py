@@ -187,7 +187,7 @@ def _array(shape: Any, cells: tuple[Any, ...], notes: Notes) -> Any:
 
 def _groups(table: SpooledTable, keys: list[str]) -> Iterator[list[list[Any]]]:
     group, start = [], 0
-    most = max(_GROUP_BYTES, _GROUP_BYTES_A_COLUMN * len(keys))
+    most = max(_GROUP_BYTES, _GROUP_BYTES_A_COLUMN * len(table.inputs()))
     for row, outputs in table.rows():
         group.append([row.fields.get(key) for key in keys] + outputs)
         if table.spool.tell() - start > most:
