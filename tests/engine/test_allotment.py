@@ -19,8 +19,8 @@ from rowmill.backends.step import Draw
 from rowmill.engine import budget
 from rowmill.engine.engine import Engine
 from rowmill.engine.generation import uniform
+from rowmill.engine.plan import Budget
 from rowmill.engine.request import Request, Sampling
-from rowmill.engine.scheduler import Budget
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 

@@ -8,9 +8,9 @@ from support import oracle
 from support.scripted import results_of
 
 from rowmill.engine import budget
+from rowmill.engine.plan import Budget
 from rowmill.engine.pooling import unpack_states
 from rowmill.engine.request import Pooling, Request, Sampling
-from rowmill.engine.scheduler import Budget
 
 CONFIG = oracle.CONFIGS["llama"] | {"num_hidden_layers": 3}
 STEM = oracle.prompt(37)

@@ -11,8 +11,8 @@ from support.scripted import answer, chaotic, events_of, results_of, scripted_en
 from rowmill.backends.step import Choice, Draw, Probe
 from rowmill.engine import budget
 from rowmill.engine.generation import uniform
+from rowmill.engine.plan import Budget
 from rowmill.engine.request import Request, Result, Sampling
-from rowmill.engine.scheduler import Budget
 
 VOCABULARY = 3
 END = 2

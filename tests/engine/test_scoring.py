@@ -12,8 +12,8 @@ from support.scripted import chaotic, results_of, scripted_engine
 
 from rowmill.backends.step import Probe
 from rowmill.engine import budget
+from rowmill.engine.plan import Budget
 from rowmill.engine.request import Request, Sampling
-from rowmill.engine.scheduler import Budget
 from rowmill.engine.scoring import PRUNING_ERROR
 from rowmill.text.prompts import PromptEncoder
 

@@ -21,9 +21,9 @@ from rowmill.backends.reference import ReferenceOps
 from rowmill.backends.trace import Trace
 from rowmill.backends.weights import Linear, Norm, Table
 from rowmill.engine import budget
+from rowmill.engine.plan import Budget
 from rowmill.engine.pooling import unpack_states
 from rowmill.engine.request import Pooling, Request, Sampling
-from rowmill.engine.scheduler import Budget
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError, UnsupportedModelError
 from rowmill.executors import loader

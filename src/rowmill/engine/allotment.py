@@ -6,9 +6,10 @@ from typing import cast
 from rowmill.backends.protocol import Backend, Shape, StatefulBackend, WindowedBackend
 from rowmill.engine.encoding import EncoderScheduler
 from rowmill.engine.group import Branch
+from rowmill.engine.plan import Budget
 from rowmill.engine.prefix_tree import PrefixTree
 from rowmill.engine.recurrent import RecurrentScheduler
-from rowmill.engine.scheduler import Budget, Scheduler
+from rowmill.engine.scheduler import Scheduler
 from rowmill.engine.windows import WindowScheduler
 from rowmill.errors import RefusedError
 

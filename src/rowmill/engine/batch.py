@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rowmill.backends.step import Ints, Paging, Query, QueryBatch, Span, States, Step
 from rowmill.engine.generation import Sampler, next_uniforms
 from rowmill.engine.group import Branch
-from rowmill.engine.scheduler import Copies, Plan
+from rowmill.engine.plan import Copies, Plan
 
 
 @dataclass(frozen=True, slots=True)

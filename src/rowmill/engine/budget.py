@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rowmill.backends.protocol import PAGE_SIZE
-from rowmill.engine.scheduler import Budget
+from rowmill.engine.plan import Budget
 from rowmill.engine.settings import EngineSettings
 
 # On a CPU, 512 tokens repay the widening of each weight many times over, and 128 sequences are

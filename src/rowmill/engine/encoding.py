@@ -1,7 +1,8 @@
 """Scheduling for an encoder, whose every token depends on all the others."""
 
+from rowmill.engine.plan import Plan
 from rowmill.engine.prefix_tree import Match
-from rowmill.engine.scheduler import Plan, Scheduler
+from rowmill.engine.scheduler import Scheduler
 from rowmill.engine.waiting import S
 
 

@@ -16,8 +16,8 @@ from rowmill.engine.generation import Sampler
 from rowmill.engine.group import Branch
 from rowmill.engine.holds import Holds
 from rowmill.engine.intake import Intake
+from rowmill.engine.plan import Plan
 from rowmill.engine.request import EngineStats, Event, Request
-from rowmill.engine.scheduler import Plan
 from rowmill.engine.settings import EngineSettings
 from rowmill.engine.table import RequestTable
 from rowmill.errors import DeviceMemoryError, PromptError

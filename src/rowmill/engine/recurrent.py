@@ -9,8 +9,9 @@ with a later round, as of labels, leaves a snapshot for it in the same way.
 import heapq
 from dataclasses import dataclass
 
+from rowmill.engine.plan import Budget, Plan
 from rowmill.engine.prefix_tree import Match, PrefixTree
-from rowmill.engine.scheduler import Budget, Plan, Scheduler
+from rowmill.engine.scheduler import Scheduler
 from rowmill.engine.sequence import Sequence
 from rowmill.engine.waiting import S
 

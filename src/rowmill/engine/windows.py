@@ -8,8 +8,9 @@ import heapq
 from collections import Counter, OrderedDict
 from collections.abc import Container
 
+from rowmill.engine.plan import Budget, Plan, add_copies
 from rowmill.engine.prefix_tree import Match, Page, PrefixTree
-from rowmill.engine.scheduler import Budget, Plan, Scheduler, add_copies
+from rowmill.engine.scheduler import Scheduler
 from rowmill.engine.sequence import Sequence
 from rowmill.engine.waiting import S
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rowmill.backends.protocol import PAGE_SIZE, Shape
 from rowmill.backends.split import most_windowed_pages, split_cache
 from rowmill.engine.allotment import MAX_SNAPSHOTS, Allotment
-from rowmill.engine.scheduler import Budget
+from rowmill.engine.plan import Budget
 from rowmill.planning.workload import pages_for
 
 _MOST_BYTES = 2**60

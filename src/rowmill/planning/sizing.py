@@ -9,7 +9,7 @@ from rowmill.backends.protocol import PAGE_SIZE, LayerCache, Network
 from rowmill.backends.stored import StoredSource
 from rowmill.backends.weights import Linear, Norm, Table, Vector, Weight
 from rowmill.engine.budget import step_budget
-from rowmill.engine.scheduler import Budget
+from rowmill.engine.plan import Budget
 from rowmill.engine.settings import CPU_ONLY, STORED, WIDTHS, EngineSettings
 from rowmill.planning.caching import CacheSizes
 from rowmill.planning.subject import parameters, trace_of

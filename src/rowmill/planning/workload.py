@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from rowmill.backends.protocol import PAGE_SIZE, Shape
 from rowmill.engine.allotment import Allotment
+from rowmill.engine.plan import Budget
 from rowmill.engine.prefix_tree import common_length
 from rowmill.engine.request import Request
-from rowmill.engine.scheduler import Budget
 
 
 @dataclass(frozen=True, slots=True)
