@@ -36,9 +36,10 @@ def test_options_stay_as_typed_and_a_schema_keeps_its_types():
 
 
 def test_json_may_have_tabs_and_escaped_emoji():
-    task = {"questions": {"mood": {"type": "choice", "criteria": ["\U0001f600", "a/b"]}}}
+    options = ("\U0001f600", "a/b", "\\\U0001f600", r"\ud83d\ude00")
+    task = {"questions": {"mood": {"type": "choice", "criteria": options}}}
     _, (mood,) = parse_task_file("t.json", json.dumps(task, indent="\t"))
-    assert mood.options == ("\U0001f600", "a/b")
+    assert mood.options == options
 
 
 @pytest.mark.parametrize(
@@ -56,6 +57,7 @@ def test_json_may_have_tabs_and_escaped_emoji():
         ("  summary:", "\tsummary:", "line 6: it is not valid YAML"),
         ("questions:", "question:", "line 2: question: .*Did you mean questions"),
         (TRIAGE, "", "line 1: The task: it must be a mapping"),
+        (TRIAGE, r'{"state": "\ud8zz\udczz"}', "line 1: it is not valid YAML"),
         (TRIAGE, "[" * 100_000, "nest"),
         (TRIAGE, "a: &a [*a]", "nested over"),
     ],

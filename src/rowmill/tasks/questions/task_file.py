@@ -13,13 +13,14 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 80
 MAX_VALUES = 200_000  # with every alias spelled out
 
-_LOADER = yaml.CSafeLoader  # the one in Python ends a text in braces at its question mark
-_PAIR = re.compile(r"(?<!\\)\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w")
+_LOADER = yaml.CSafeLoader  # inside braces, PyYAML's Python loader ends a text at a question mark
+# A surrogate pair as JSON escapes it. An escaped backslash also matches, so that it begins no pair.
+_PAIR = re.compile(r"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})")
 
 
 def parse_task_file(name: str, text: str) -> tuple[str | None, tuple[Question, ...]]:
     if text.lstrip().startswith("{"):  # JSON is YAML, but for tabs and the way it escapes emoji
-        text = _PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text.replace("\t", " "))
+        text = _PAIR.sub(_unescape_pair, text.replace("\t", " "))
     tree = _Tree()
     try:
         _check_depth(name, text)
@@ -33,6 +34,10 @@ def parse_task_file(name: str, text: str) -> tuple[str | None, tuple[Question, .
         ) from error
     except SpecError as error:
         raise RefusedError(f"{name}, line {tree.line(error.place)}: {error}") from error
+
+
+def _unescape_pair(match: re.Match[str]) -> str:
+    return str(json.loads(f'"{match[1]}"')) if match[1] else match[0]
 
 
 def _check_depth(name: str, text: str) -> None:
