@@ -117,7 +117,7 @@ def _criteria(place: Place, kind: str, given: Any) -> dict[str, Any]:
     if kind == "noul":
         keys = given if isinstance(given, Mapping) else {}
         named = {_SPELLED.get(str(key).lower()): text for key, text in keys.items()}
-        if None in named or len(named) != len(given or ()):
+        if (given and not keys) or None in named or len(named) != len(keys):
             raise SpecError(place, "it may describe only true and false, each once.")
         return {option: named.get(option) for option in YES_NO}
     if isinstance(given, Mapping) and kind == "choice":
