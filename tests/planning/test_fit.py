@@ -79,6 +79,12 @@ def test_the_cache_size_that_is_suggested_fits():
     check_fits(EngineSettings(MEDIUM, cache_memory=enough), ["cpu"], context=24_000)
 
 
+def test_a_refusal_gives_the_default_cache_limit_as_half_of_what_the_weights_leave(free):
+    free(40 * GB)  # the weights take 32.1 GB, and a token's keys and values 262 kB
+    message = refusal(EngineSettings(MEDIUM, precision="float32"), context=20_000)
+    assert "for 20,000 tokens, and the cache is limited to 3.9 GB" in message
+
+
 def test_cpu_workers_share_packed_weights_but_not_pytorchs():
     check_fits(EngineSettings(MEDIUM), ["cpu"] * 3)
     message = refusal(EngineSettings(MEDIUM, precision="bfloat16"), ["cpu"] * 3)

@@ -105,7 +105,7 @@ class Site:
             return (
                 f"{subject} needs {spell_bytes(replica.cache.least_bytes(max(1, tokens)))} "
                 f"of cache for {max(tokens, PAGE_SIZE):,} tokens, and the cache is limited to "
-                f"{spell_bytes(replica.settings.cache_memory or self.free_bytes // 2)}."
+                f"{spell_bytes(self.cache_bytes)}."
             )
         cache = f"{spell_bytes(least.kv_bytes)} of cache for {tokens:,} tokens, " if tokens else ""
         workers = f" for {self.workers} workers" if self.workers > 1 else ""
