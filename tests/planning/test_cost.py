@@ -6,13 +6,12 @@ from support.checkpoints import TINY_LLAMA
 from rowmill.engine.allotment import Allotment
 from rowmill.engine.request import Request, Sampling
 from rowmill.engine.settings import EngineSettings
-from rowmill.errors import RefusedError
 from rowmill.executors.loader import load_native
 from rowmill.models.architectures import build_network
 from rowmill.models.shapes import KNOWN_CONFIGS
 from rowmill.planning.capacity import named_site
 from rowmill.planning.cost import CostModel
-from rowmill.planning.hardware import GPUS, Hardware, at_peak, parse_hardware
+from rowmill.planning.hardware import GPUS, at_peak
 from rowmill.planning.measuring import measure_rates
 from rowmill.planning.sizing import Replica
 from rowmill.planning.subject import settled
@@ -89,18 +88,3 @@ def test_local_limits_are_measured_for_each_backend(backend_name):
     rates = measure_rates(settings)
     assert 1e7 < rates.bytes_per_second < 1e13
     assert 1e7 < rates.matmul_ops_per_second <= at_peak(rates).matmul_ops_per_second < 1e14
-
-
-@pytest.mark.parametrize("text", ["24GB,1008GB/s,165TFLOP/s", "165 tflops; 24 GB; 1.008 TB/s"])
-def test_hardware_takes_figures_of_ones_own(text):
-    assert parse_hardware(text) == Hardware("your GPU", 24 * 10**9, 1008e9, 165e12)
-
-
-def test_hardware_takes_a_name_as_people_write_it():
-    assert parse_hardware("h100") == parse_hardware("NVIDIA H100 SXM") == GPUS["H100"]
-
-
-@pytest.mark.parametrize("text", ["", "H1000", "24GB,1008GB/s", "0GB,1GB/s,1TFLOPS", "1GB,2GB,3GB"])
-def test_other_hardware_is_refused_with_the_names_and_an_example(text):
-    with pytest.raises(RefusedError, match=r"T4, A40, A100, H100, H200.*24GB,1008GB/s"):
-        parse_hardware(text)

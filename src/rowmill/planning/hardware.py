@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rowmill.backends.cpu.limits import Rates
 from rowmill.errors import RefusedError
@@ -16,7 +16,7 @@ _SIZE = re.compile(r"(\d[\d.]* *[mgt]i?b)(/s)?", re.IGNORECASE)
 def at_peak(rates: Rates) -> Rates:
     """What no program can exceed."""
     peak = max(rates.peak_ops_per_second, rates.matmul_ops_per_second)
-    return replace(rates, matmul_ops_per_second=peak, attention_ops_per_second=peak)
+    return Rates(rates.bytes_per_second, peak, peak, peak)
 
 
 @dataclass(frozen=True)
