@@ -3,6 +3,7 @@
 import csv
 import json
 import logging
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -111,6 +112,17 @@ def test_the_output_never_replaces_the_input(tmp_path):
     with pytest.raises(RefusedError, match="is the input"):
         rowmill.run(source, source, mock=True)
     assert read_rows(source) == reviews(2)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows takes any ~name for a user's folder")
+def test_a_tilde_that_names_no_user_is_part_of_a_files_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "~in.jsonl", reviews(2))
+    (tmp_path / "~prompt.txt").write_text("Sum up: {review}")
+    files = {"prompt_file": "~prompt.txt", "report": "~report.json", "reuse": "~answers.db"}
+    rowmill.run("~in.jsonl", "~out.jsonl", mock=True, **files)
+    assert len(read_rows(tmp_path / "~out.jsonl")) == 2
+    assert all((tmp_path / name).exists() for name in files.values())
 
 
 def test_a_table_gets_flat_columns_and_the_summary_a_confusion_table(tmp_path, caplog):

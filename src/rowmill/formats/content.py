@@ -18,6 +18,7 @@ import xxhash
 
 from rowmill.errors import RefusedError, RowmillError
 from rowmill.formats import limits
+from rowmill.formats.paths import expanded
 
 CHUNK = 1 << 20
 
@@ -26,7 +27,7 @@ class Content:
     """Holds the file open, so that a job goes on with the same one if it is moved or replaced."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = None if os.fspath(path) == "-" else Path(path).expanduser()
+        self.path = None if os.fspath(path) == "-" else expanded(path)
         self.name = "standard input" if self.path is None else os.fspath(path)
         self._lock = threading.Lock()
         self._digest: str | None = None

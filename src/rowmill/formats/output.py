@@ -18,9 +18,10 @@ from rowmill.formats import limits
 from rowmill.formats.atomic import atomic_file
 from rowmill.formats.jsonl import joined_json, row_json
 from rowmill.formats.notes import Notes
-from rowmill.formats.protocol import OpenedFile
+from rowmill.formats.paths import target_of
+from rowmill.formats.protocol import OpenedFile, Source
 from rowmill.formats.row import Row
-from rowmill.formats.source import FileSource, Source, format_of
+from rowmill.formats.source import FileSource, format_of
 from rowmill.formats.table import SpooledTable
 from rowmill.formats.values import utf8
 
@@ -59,7 +60,7 @@ def check_output(
     added: Iterable[str] = (),
 ) -> None:
     """Refuse now what could not be written later. `fields` are all those of the input."""
-    path = _path(output)
+    path = target_of(output)
     kind = _format(path)
     if path is not None:
         check_place(path, source)
@@ -102,7 +103,7 @@ def open_writer(
     output: Target, source: Source | None = None, added: Iterable[str] = ()
 ) -> Iterator[Writer]:
     """The file appears when the block ends without an error. No output means standard output."""
-    path = _path(output)
+    path = target_of(output)
     kind = _format(path)
     name = "standard output" if path is None else str(path)
     notes = Notes(name, "row")
@@ -151,10 +152,6 @@ def _write_table(kind: str, file: IO[bytes], table: SpooledTable, source: Source
         # Where Excel saves with semicolons, it opens a file with commas as one column.
         delimiter = "\t" if kind == "tsv" else ";" if table.origin.delimiter == ";" else ","
         write_delimited(file, table, delimiter, mark=bool(source and source.wants_mark))
-
-
-def _path(output: Target) -> Path | None:
-    return None if output is None or os.fspath(output) == "-" else Path(output).expanduser()
 
 
 def _format(path: Path | None) -> str:

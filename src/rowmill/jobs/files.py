@@ -9,17 +9,14 @@ from pathlib import Path
 
 from rowmill.errors import RefusedError
 from rowmill.formats.output import check_place
+from rowmill.formats.paths import expanded
+from rowmill.formats.paths import target_of as target_of
 from rowmill.formats.protocol import Source
 from rowmill.jobs.journal import Journal, journal_path
 from rowmill.jobs.summary import count
 from rowmill.options import Options
 
 log = logging.getLogger(__name__)
-
-
-def target_of(output: str | os.PathLike[str] | None) -> Path | None:
-    """None is standard output."""
-    return None if output is None or os.fspath(output) == "-" else Path(output).expanduser()
 
 
 def own_files(options: Options, target: Path | None) -> list[Path]:
@@ -31,13 +28,13 @@ def own_files(options: Options, target: Path | None) -> list[Path]:
 
 
 def _paths(named: Iterable[object]) -> list[Path]:
-    return [Path(path).expanduser() for path in named if isinstance(path, str | os.PathLike)]
+    return [expanded(path) for path in named if isinstance(path, str | os.PathLike)]
 
 
 def check_side_files(options: Options, target: Path | None, inputs: Iterable[object]) -> None:
     """Called before the work, so that a mistyped folder does not come to light after it."""
     taken = _paths((*inputs, options.prompt_file, options.schema))
-    report = None if options.report is None else Path(options.report).expanduser()
+    report = None if options.report is None else expanded(options.report)
     if report is not None and report.is_dir():
         raise RefusedError(f"--report {report} is a folder. Name a file, such as report.json.")
     if report is not None and not report.parent.is_dir():
@@ -45,7 +42,7 @@ def check_side_files(options: Options, target: Path | None, inputs: Iterable[obj
     if report is not None:
         check_place(report, None, in_place=True)
     journal = target and journal_path(target)
-    reuse = None if options.reuse is None else Path(options.reuse).expanduser()
+    reuse = None if options.reuse is None else expanded(options.reuse)
     written = {"-o": target, "The output's journal": journal, "--report": report, "--reuse": reuse}
     for what, path in written.items():
         if path is not None:

@@ -11,6 +11,7 @@ from typing import Any
 from rowmill.declarations import declared, flag
 from rowmill.errors import RefusedError
 from rowmill.executors.executor import Executor
+from rowmill.formats.paths import expanded
 from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
 from rowmill.models.digest import file_digest, text_digest
@@ -49,7 +50,7 @@ def identity(job: Job) -> dict[str, Any]:
     settings["model"] = plain_name(options.model)  # even the default, which may change
     if options.ray is None:  # a cluster's files may not be on this machine
         settings["model_files"] = _model_digest(options.model)
-        if options.embed and (folder := Path(options.model).expanduser()).is_dir():
+        if options.embed and (folder := expanded(options.model)).is_dir():
             files = (folder / name for name in sentence_files(folder))
             settings["model_files"] += text_digest(*map(file_digest, filter(Path.is_file, files)))
     elif settings["model"] != options.model:
@@ -67,7 +68,7 @@ def _model_digest(model: str) -> str:
     folder = locate(model, weights=False)
     if is_gguf(folder):
         return read_index(folder).identity or text_digest(*map(file_digest, weight_files(folder)))
-    if not Path(model).expanduser().is_dir():
+    if not expanded(model).is_dir():
         return folder.name  # the Hub's commit
     return _digest(folder, ("config", "generation_", "tokenizer", "chat_", "special_", "model"))
 

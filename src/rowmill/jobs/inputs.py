@@ -16,6 +16,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from rowmill.errors import RefusedError
+from rowmill.formats.paths import expanded
 from rowmill.jobs.summary import count, printable
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ def real_name(path: str | Path) -> str:
 
 
 def _files_of(typed: str, skipped: list[str]) -> Iterator[InputFile]:
-    path = Path(os.path.expanduser(typed))
+    path = expanded(typed)
     if is_one_file(path):
         if typed != "-" and not os.path.lexists(path):
             raise RefusedError(f"There is no file {typed}. Check its name. An output needs -o.")

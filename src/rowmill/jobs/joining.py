@@ -16,6 +16,7 @@ import xxhash
 from rowmill.errors import RefusedError, RowmillError
 from rowmill.formats.content import needing_room, temporary_file
 from rowmill.formats.jsonl import row_json
+from rowmill.formats.paths import expanded
 from rowmill.formats.protocol import OpenedFile, ReadOptions, Source
 from rowmill.formats.row import Row, folded, unused_name
 from rowmill.formats.source import FileSource, format_of
@@ -185,7 +186,7 @@ def _renamed(cells: Any, names: Mapping[str, str]) -> Any:
 def _files(names: Sequence[str], options: Options, target: Path | None) -> list[InputFile]:
     """Less the job's own. A shell's *.csv names the last output, but an input is never replaced."""
     own, files = set(map(real_name, own_files(options, target))), []
-    replaced = {real_name(Path(path).expanduser()) for path in (target, options.report) if path}
+    replaced = {real_name(expanded(path)) for path in (target, options.report) if path}
     for key, file in find_files(names).items():
         if key in replaced and not _is_result(file.name):
             if file.named:

@@ -1,10 +1,10 @@
 """A run's figures: for Python, for --report and for the closing summary."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from rowmill.errors import RowmillError
+from rowmill.formats.paths import expanded
 
 
 class Report(dict[str, Any]):
@@ -24,8 +24,6 @@ def rate(count: int, seconds: float) -> float:
 def write_report(path: str | None, report: Report) -> None:
     try:
         if path is not None:
-            Path(path).expanduser().write_text(
-                json.dumps(report, indent=2) + "\n", encoding="utf-8"
-            )
+            expanded(path).write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
     except OSError as error:
         raise RowmillError(f"The report {path} cannot be written: {error.strerror}.") from error

@@ -11,8 +11,9 @@ from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.executor import Executor
 from rowmill.formats.output import check_output
+from rowmill.formats.paths import target_of
 from rowmill.formats.protocol import Source
-from rowmill.jobs.files import check_side_files, open_journal, target_of
+from rowmill.jobs.files import check_side_files, open_journal
 from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
 from rowmill.jobs.loaded import LoadedModel, borrow, job_options

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property
-from pathlib import Path
 
 from rowmill.errors import RefusedError
 from rowmill.executors.executor import Assignment, Executor
+from rowmill.formats.paths import expanded
 from rowmill.jobs.reuse.answering import Reuser
 from rowmill.jobs.reuse.keys import key_of, model_key
 from rowmill.jobs.reuse.repeats import Repeats
@@ -25,7 +25,7 @@ def open_store(options: Options) -> Iterator[Store]:
             "reuse cannot tell whether a pick function would choose as it did before. Leave out "
             "one of them; the field samples has every sample, to choose from afterwards."
         )
-    with Store(None if options.reuse is None else Path(options.reuse).expanduser()) as store:
+    with Store(None if options.reuse is None else expanded(options.reuse)) as store:
         yield store
 
 
