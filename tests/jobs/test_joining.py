@@ -3,6 +3,7 @@
 import csv
 import datetime
 import errno
+import gzip
 import json
 import re
 import tempfile
@@ -67,6 +68,11 @@ def test_a_document_is_one_row_and_its_name_is_not_taken_for_the_text():
     ]
     assert rows_of("e/scan 1.pdf")[0]["text"] == "A page."
     assert len(rows_of("e/*.txt", format="txt")) == 2
+
+
+def test_a_gzipped_pdf_by_itself_is_a_document():
+    Path("a.pdf.gz").write_bytes(gzip.compress(write_pdf(Path("a.pdf"), ["A page."]).read_bytes()))
+    assert rows_of("a.pdf.gz") == [{"text": "A page.", "source": "a.pdf.gz"}]
 
 
 def test_another_jobs_reuse_file_is_not_taken_for_a_document():

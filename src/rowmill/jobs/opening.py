@@ -29,7 +29,7 @@ from rowmill.tasks.task import Task
 log = logging.getLogger(__name__)
 
 _ASKING = ("prompt", "prompt_file", "text_field", "question", "task")
-_NO_ROWS = (".pdf", ".docx")  # even by itself, such a file is a document
+_NO_ROWS = (".pdf", ".docx", ".pdf.gz", ".docx.gz")  # even by itself, such a file is a document
 
 Input = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
