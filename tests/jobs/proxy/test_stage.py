@@ -77,6 +77,19 @@ def test_the_proxy_answers_the_rows_that_it_can_be_trusted_with(run, caplog, set
     assert f"The proxy answered {proxy['share']:.1%} of the rows" in caplog.text
 
 
+def test_the_proxys_rows_of_a_folder_of_documents_have_every_field(tmp_path, computed, monkeypatch):
+    monkeypatch.setattr(sampling, "LEAST_FITTED", 100)
+    (folder := tmp_path / "reviews").mkdir()
+    for row in reviews(ROWS):
+        (folder / f"{row['id']}.txt").write_text(row["review"])
+    output, task = tmp_path / "out.jsonl", {"questions": {"mood": MOOD}}
+    rowmill.run(folder, output, mock=True, proxy="any", agreement=0.9, task=task)
+    assert {(row["answered_by"], row.get("truncated")) for row in read_rows(output)} == {
+        ("model", False),
+        ("proxy", False),
+    }
+
+
 def test_a_smaller_language_model_is_fitted_by_its_hidden_states(run, tiny_model):
     report, output = run(reviews(ROWS), proxy=tiny_model)
     assert report.proxy["share"] > 0.5

@@ -38,6 +38,13 @@ def proxy_task(job: Job, options: Options) -> QuestionsTask:
         )
     if ANSWERED_BY in task.fields:
         raise RefusedError(f'--proxy adds the field "{ANSWERED_BY}". Rename that question.')
+    own = _same_questions(task, options)
+    if "truncated" in task.fields:  # a job of documents has it without --max-input-tokens
+        own.report_truncation()
+    return own
+
+
+def _same_questions(task: QuestionsTask | TemplateTask, options: Options) -> QuestionsTask:
     if isinstance(task, QuestionsTask) and not task.labels:
         askers = [make_asker(task.state, asker.question, options) for asker in task.askers]
         return QuestionsTask(task.state, askers, options)
