@@ -58,3 +58,17 @@ def test_what_cannot_work_is_refused_by_name():
         Predictor(mock=True)(arrow.table({"text": ["a"]}))
     with pytest.raises(RowmillError, match='already has a column "error"'):
         Predictor(mock=True)(arrow.table({"review": ["a"], "error": ["b"]}))
+
+
+@pytest.mark.parametrize(
+    "setting", [{"url": "http://127.0.0.1:0/v1"}, {"reuse": "answers.db"}, {"proxy": "cheap"}]
+)
+def test_an_option_that_only_a_file_job_follows_is_refused_and_not_ignored(predictor, setting):
+    with pytest.raises(RowmillError, match=f"takes no {next(iter(setting))}.*rowmill.run"):
+        predictor(devices=None, threads=None, **setting)
+
+
+def test_a_question_may_have_the_name_of_a_field_that_the_job_does_not_add():
+    task = {"questions": {"truncated": {"type": "text", "instructions": "Is it cut off?"}}}
+    predict = Predictor(mock=True, task=task, text_field="text")
+    assert predict({"text": np.array(["good"])})["truncated"].to_pylist() == ["positive"]

@@ -27,6 +27,7 @@ __all__ = ["Predictor"]
 log = logging.getLogger(__name__)
 
 _FOR_FILES = (*group("input", "reading"), "strict", "timeout", "restart", "report", "show_prompt")
+_FOR_JOBS = group("endpoint", "saving")  # a job's coordinator carries these out
 
 
 class Predictor:
@@ -37,22 +38,19 @@ class Predictor:
     """
 
     def __init__(self, *, index_field: str | None = None, **settings: Any) -> None:
-        for name in (*_FOR_FILES, "ray", "workers"):
-            if name in settings:
-                raise RefusedError(
-                    f"Predictor takes no {name}: Ray Data reads and places the rows."
-                )
+        _check_settings(settings)
         self._task, options = choose_task(Options.of(settings), _no_text_field)
         examples = read_examples(options.examples, self._task, options)
         warn_of_idle_options(options, self._task)
         self._index_field = index_field
         self._prefix = options.output_prefix
         options = _on_one_device(options)
-        settings_ = options.engine_settings("library")  # the next batch shares prefixes
-        self._resources = ExitStack()
-        loaded = open_loaded(options, settings_, labels=self._task.labels)
+        engine_settings = options.engine_settings("library")  # the next batch shares prefixes
+        self._resources = ExitStack()  # keeps the model loaded for as long as this object lives
+        loaded = open_loaded(options, engine_settings, labels=self._task.labels)
         self._executor = self._resources.enter_context(loaded)
-        use_fits(self._task, fit_task(self._task, examples, self._executor, (False, True)))
+        short_and_long = (False, True)  # the rows to come are unknown, so the fits must serve both
+        use_fits(self._task, fit_task(self._task, examples, self._executor, short_and_long))
 
     def __call__(self, batch: Any) -> Any:
         """`batch` is an Arrow table, a pandas frame, or a dict of NumPy arrays."""
@@ -62,8 +60,7 @@ class Predictor:
         columns = {name: table[name].to_pylist() for name in used}
         rows = [{name: columns[name][at] for name in used} for at in range(table.num_rows)]
         answers = self._answer(rows)
-        for name in self._task.fields:
-            values = _column(name, answers, self._task)
+        for name, values in _columns(self._task, answers).items():
             table = table.append_column(self._prefix + name, values)
         return table
 
@@ -94,6 +91,18 @@ class Predictor:
             return xxhash.xxh3_64_intdigest(ascii(item).encode())
         check_integer(f"A value of {self._index_field}", row[self._index_field], 0)
         return int(row[self._index_field])
+
+
+def _check_settings(settings: Mapping[str, Any]) -> None:
+    for name in (*_FOR_FILES, "ray", "workers"):
+        if name in settings:
+            raise RefusedError(f"Predictor takes no {name}: Ray Data reads and places the rows.")
+    for name in _FOR_JOBS:
+        if settings.get(name) is not None:
+            raise RefusedError(
+                f"Predictor takes no {name}: each actor computes all its rows with its own model. "
+                "Leave it out, or use rowmill.run."
+            )
 
 
 def _no_text_field(_: object) -> str:
@@ -127,20 +136,26 @@ def _as_arrow(batch: Any) -> Any:
     return accessor.for_block(accessor.batch_to_block(batch)).to_arrow()
 
 
-def _column(name: str, answers: Sequence[Mapping[str, Any]], task: Task) -> Any:
-    """Every batch gives a column the same type, even one in which it is all null."""
+def _columns(task: Task, answers: Sequence[Fields]) -> dict[str, Any]:
+    """An Arrow array for each field. Its type is the same in every batch, even an all-null one."""
     arrow = require("pyarrow", extra="ray", purpose="rowmill.ray")
     text, number = arrow.string(), arrow.float64()
-    values = [answer[name] for answer in answers]
-    kinds = {"truncated": arrow.bool_()}
+    types = {"truncated": arrow.bool_()}  # of the fields that may not be text
     if isinstance(task, QuestionsTask):
-        objects = {asker.question.name for asker in task.askers if asker.question.type == "extract"}
+        questions = [asker.question for asker in task.askers]
+        types |= {question.name: text for question in questions}
+        as_json = {question.name for question in questions if question.type == "extract"}
     else:
         sample = arrow.struct({"text": text, "logprob": number, "finish_reason": text})
-        objects, kinds["samples"] = {"parsed"}, arrow.list_(sample)
-    if name in objects:  # a schema can allow values that no one Arrow type holds
-        values = [None if v is None else json.dumps(v, ensure_ascii=False) for v in values]
+        types["samples"], as_json = arrow.list_(sample), {"parsed"}
     for verdict in task.verdicts:
-        kinds[verdict.field] = {"noul": arrow.bool_(), "score": number}.get(verdict.type, text)
-        kinds[verdict.probs or ""] = arrow.struct([(label, number) for label in verdict.labels])
-    return arrow.array(values, kinds.get(name, text))
+        types[verdict.field] = {"noul": arrow.bool_(), "score": number}.get(verdict.type, text)
+        if verdict.probs:
+            types[verdict.probs] = arrow.struct([(label, number) for label in verdict.labels])
+    columns = {}
+    for name in task.fields:
+        values = [answer[name] for answer in answers]
+        if name in as_json:  # a schema can allow values that no one Arrow type holds
+            values = [None if v is None else json.dumps(v, ensure_ascii=False) for v in values]
+        columns[name] = arrow.array(values, types.get(name, text))
+    return columns
