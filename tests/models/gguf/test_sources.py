@@ -101,6 +101,20 @@ def test_a_quant_is_a_whole_word_or_a_files_name(hub, quant, file):
     assert path.stem == file and not path.exists()
 
 
+def test_a_cached_variant_does_not_stand_in_for_the_quant_that_was_asked_for(hub):
+    locate("mill/gguf:UD-Q2_K")
+    assert on_disk("mill/gguf:Q2_K") is None
+    assert [path.stem for path in weight_files(locate("mill/gguf:Q2_K"))] == ["tiny.Q2_K"]
+
+
+def test_a_variant_is_taken_where_the_repository_has_no_other_and_is_then_cached(hub):
+    del hub.repositories["mill/gguf"]["tiny.Q2_K.gguf"]
+    folder = locate("mill/gguf:Q2_K")
+    assert [path.stem for path in weight_files(folder)] == ["tiny-UD-Q2_K"]
+    hub.asked.clear()
+    assert locate("mill/gguf:Q2_K") == folder and hub.asked == []
+
+
 def test_only_the_header_of_a_bad_file_on_the_hub_is_fetched(hub, changed, monkeypatch):
     monkeypatch.setattr(download, "_PIECE_BYTES", 2**16)
     bad = changed({"tokenizer.ggml.pre": "novel"}).read_bytes() + bytes(2**23)

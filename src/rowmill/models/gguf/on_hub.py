@@ -29,7 +29,7 @@ def locate_on_hub(
     folder, repository = cached_on_hub(name, quant, revision), None
     if folder is None:
         repository = connect()
-        files = _chosen(name, quant, repository.names)
+        files = _chosen(name, quant, repository.names, variants=True)
         if not files:
             raise RefusedError(
                 f"{name} has no GGUF file for {quant}. {offer(name, repository.names)}"
@@ -54,7 +54,8 @@ def cached_on_hub(name: str, quant: str, revision: str) -> Path | None:
     if folder := find_folder(_key(snapshot, quant)):
         return folder
     present = (path.relative_to(snapshot.folder) for path in snapshot.folder.rglob("*"))
-    files = _chosen(name, quant, [path.as_posix() for path in present])
+    # A variant will do only if the repository has no closer match, which the cache cannot show.
+    files = _chosen(name, quant, [path.as_posix() for path in present], variants=False)
     return _make(snapshot, quant, files, None) if files and snapshot.has(*files) else None
 
 
@@ -75,10 +76,15 @@ def _models(files: Iterable[str]) -> dict[str, str]:
     return {PART.sub("", file)[: -len(".gguf")]: file for file in in_order}
 
 
-def _chosen(name: str, quant: str, files: Iterable[str]) -> list[str]:
-    """QUANT is a whole word of the file's name, so F16 is not BF16, nor Q2_K Q2_K_L."""
+def _chosen(name: str, quant: str, files: Iterable[str], *, variants: bool) -> list[str]:
+    """QUANT is a whole word of the file's name, so F16 is not BF16, nor Q2_K Q2_K_L.
+
+    With `variants`, a name such as UD-Q2_K or Q2_K-imat is taken where no name matches better.
+    """
     models, word = _models(files), re.escape(re.sub(r"(?i)\.gguf$", "", PART.sub("", quant)))
-    patterns = (rf"^{word}$", rf"(^|[-./_])(?<!UD-){word}$", rf"(^|[-./]){word}($|[-.])")
+    patterns = [rf"^{word}$", rf"(^|[-./_])(?<!UD-){word}$"]
+    if variants:
+        patterns.append(rf"(^|[-./]){word}($|[-.])")
     for pattern in patterns:
         found = sorted(f for stem, f in models.items() if re.search(pattern, stem, re.IGNORECASE))
         if len(found) > 1:
