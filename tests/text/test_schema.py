@@ -91,6 +91,8 @@ def test_a_schema_that_cannot_be_enforced_is_refused(schema, message):
         ("", "length", "token limit"),
         ('{"a', "stop", "stop string"),
         ("1e999", "stop", "too large"),
+        ('{"a": NaN}', "stop", "NaN, which is not a JSON value"),
+        ("[-Infinity]", "stop", "-Infinity, which is not a JSON value"),
     ],
 )
 def test_output_with_no_whole_value_says_why(text, reason, message):

@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 from rowmill.errors import PromptError, RefusedError
 from rowmill.text.schema.grammar import grammar_for
@@ -37,7 +37,7 @@ def _whole_value(text: str, finish_reason: str) -> Any:
         "strings and lists with maxLength and maxItems."
     )
     try:
-        value = json.loads(text, parse_float=_finite)
+        value = json.loads(text, parse_float=_finite, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
         if finish_reason == "length":
             raise PromptError(cut) from error
@@ -47,6 +47,11 @@ def _whole_value(text: str, finish_reason: str) -> Any:
     if finish_reason == "length" and text[-1].isdigit():  # a bare number may have had more digits
         raise PromptError(cut)
     return value
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    """Python's parser takes NaN and Infinity, which a sample without our grammar may hold."""
+    raise PromptError(f"The output holds {name}, which is not a JSON value.")
 
 
 def _finite(number: str) -> float:
