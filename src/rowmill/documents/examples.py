@@ -12,9 +12,8 @@ from rowmill.documents.wording import VERDICT
 from rowmill.errors import RefusedError
 from rowmill.formats.row import spellings
 from rowmill.jobs.examples import read_examples
-from rowmill.tasks.prompt import row_texts
 from rowmill.tasks.shots import Item, Shot
-from rowmill.tasks.task import ModelView, Task
+from rowmill.tasks.task import ModelView, Task, row_texts
 from rowmill.tasks.verdicts import Verdict
 from rowmill.text.template import field_text
 

@@ -7,11 +7,10 @@ which show where its odds divide them, and how far it can be trusted.
 import datetime
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from statistics import fmean, pvariance
-from typing import Any
 
 from rowmill.documents import wording
 from rowmill.documents.passages import ScoredSentence
@@ -72,9 +71,6 @@ class Relevance(Task):
         self._silent = wording.UNADDRESSED if claims else wording.UNANSWERED
         self._even_similarity = 0.9 if claims else 0.75
         self.scale = Scale()
-
-    def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> Item:
-        return tuple(fields[key] for key in keys)
 
     def open(self, model: ModelView, date: datetime.date) -> None:
         self._asker.open(model, date, thinking=False)

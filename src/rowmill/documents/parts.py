@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rowmill.documents.wording import NOTE
 from rowmill.engine.request import Request, Result, Sampling, new_id
 from rowmill.errors import PromptError
+from rowmill.tasks.task import succeeded
 from rowmill.tasks.thinking import without_thoughts
 from rowmill.text.prompts import PromptEncoder
 from rowmill.text.tokenizer import Tokenizer
@@ -64,9 +65,7 @@ class PartReader:
             for start in range(0, len(parts), _PARTS_AT_ONCE):
                 some = parts[start : start + _PARTS_AT_ONCE]
                 requests = [self._request(part, question) for part in some]
-                for request, result in zip(requests, (yield requests), strict=True):
-                    if result.error is not None:
-                        raise PromptError(result.error)
+                for request, result in zip(requests, succeeded((yield requests)), strict=True):
                     [sample] = without_thoughts(result, request.prompt, tokenizer)[0].samples
                     notes.append(sample.text.strip())
             before, text = text, "\n\n".join(filter(None, notes))

@@ -18,9 +18,8 @@ from rowmill.documents.wording import NOT_FOUND
 from rowmill.engine.request import Request, Result, new_id
 from rowmill.errors import PromptError
 from rowmill.tasks.answers import Answers
-from rowmill.tasks.prompt import row_texts
 from rowmill.tasks.shots import Ids
-from rowmill.tasks.task import Fields, ModelView, Task, Work
+from rowmill.tasks.task import Fields, ModelView, Task, Work, row_texts, succeeded
 
 TEXT = Answers(truncates=True)
 VERDICT = Answers(("yes", "no"), scored=True, truncates=True)
@@ -139,7 +138,7 @@ class DocumentTask(Task):
         evidence = self._evidence(seen, claim)
         posed = judge.ask(item := (evidence, claim), 0)
         requests = [request for each in posed.values() for request in each.requests]
-        results = iter(_checked((yield requests)))
+        results = iter(succeeded((yield requests)))
         own = {form: list(islice(results, len(each.requests))) for form, each in posed.items()}
         fields = _verdict(judge.decide(item, posed, own).value[0]) | _grounds(seen[0], seen[1:])
         if fields["predicted_label"] == "yes":
@@ -174,7 +173,7 @@ class DocumentTask(Task):
         return text[: ends[room - 1]] if len(ends) > room else text
 
     def _write(self, prompt: Ids) -> Steps[Fields]:
-        [result] = _checked((yield [Request(new_id(), prompt, self._sampling)]))
+        [result] = succeeded((yield [Request(new_id(), prompt, self._sampling)]))
         return TEXT.of(result)
 
     def foreseen(self, asked: Asked) -> list[Request]:
@@ -206,13 +205,6 @@ def _rounds(candidates: Sequence[ScoredSentence]) -> list[Sequence[ScoredSentenc
     """The second is judged only if nothing in the first bears on the question."""
     near = sum(m.score >= candidates[0].score - _FIRST_MARGIN for m in candidates[:MOST_EVIDENCE])
     return [matches for matches in (candidates[:near], candidates[near:]) if matches]
-
-
-def _checked(results: Sequence[Result]) -> Sequence[Result]:
-    for result in results:
-        if result.error is not None:
-            raise PromptError(result.error)
-    return results
 
 
 def _verdict(yes: float) -> Fields:

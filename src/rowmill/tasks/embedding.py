@@ -2,14 +2,13 @@
 
 import base64
 import datetime
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rowmill.engine.request import Request, Result
 from rowmill.options import Options
-from rowmill.tasks.prompt import row_texts
 from rowmill.tasks.shots import Item
-from rowmill.tasks.task import Fields, ModelView, Reusable, Task, Work
+from rowmill.tasks.task import Fields, ModelView, Reusable, Task, Work, row_texts
 from rowmill.text.template import RowTemplate
 
 
@@ -28,9 +27,6 @@ class EmbeddingTask(Task):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_embedder"}
-
-    def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> Item:
-        return row_texts(fields, keys)
 
     def open(self, model: ModelView, date: datetime.date) -> None:
         self._embedder = model.embedder

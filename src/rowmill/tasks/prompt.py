@@ -1,19 +1,18 @@
 """The user's own prompt, used exactly as typed: whole, or as a template that each row fills."""
 
 import datetime
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rowmill.engine.request import Request, Result, new_id
-from rowmill.errors import PromptError, RefusedError
+from rowmill.errors import RefusedError
 from rowmill.options import NEW_TOKENS, Options
 from rowmill.tasks.answers import Answers
 from rowmill.tasks.shots import Item, PromptStyle, RowEncoder, Shot
 from rowmill.tasks.task import Fields, ModelView, Reusable, Task, Unfinished, Work
 from rowmill.tasks.thinking import with_room_to_think, without_thoughts
-from rowmill.text.template import RowTemplate, field_text
+from rowmill.text.template import RowTemplate
 
 if TYPE_CHECKING:
     from rowmill.text.prompts import Encoded
@@ -28,7 +27,7 @@ class _State(NamedTuple):
     thoughts: tuple[str, ...] = ()  # of each sample
 
 
-_WHOLE, _CUT = _State(False), _State(True)
+_WHOLE, _TRUNCATED = _State(False), _State(True)  # made once, since every row needs one
 
 
 def usual_new_tokens(options: Options) -> int:
@@ -39,18 +38,6 @@ def usual_new_tokens(options: Options) -> int:
 
 def style_of(options: Options) -> PromptStyle:
     return PromptStyle(options.raw, options.system, options.max_input_tokens, bool(options.url))
-
-
-def row_texts(fields: Mapping[str, Any], keys: Sequence[str]) -> tuple[str, ...]:
-    """A model would label a null, NaN or blank value as readily as a real one, so it sees none."""
-    texts = []
-    for key in keys:
-        value = fields[key]
-        text = "" if isinstance(value, float) and math.isnan(value) else field_text(value)
-        if not text or text.isspace():
-            raise PromptError(f'Its field "{key}" is empty.')
-        texts.append(text)
-    return tuple(texts)
 
 
 class PromptTask(Task):
@@ -81,7 +68,7 @@ class PromptTask(Task):
                 "-n draws samples, and labels are scored. Add --label-mode generate."
             )
         self.style = style_of(options)
-        self._picks_here = True
+        self._picks_here = True  # false in a worker, if the caller's own function picks
         # A thought would come where the label or the JSON must.
         must_answer = options.labels or options.schema or options.question
         self._thinking = {"on": True, "off": False, None: False if must_answer else None}[
@@ -98,9 +85,6 @@ class PromptTask(Task):
         if isinstance(self.answers.pick, str):
             return vars(self)
         return vars(self) | {"answers": replace(self.answers, pick="first"), "_picks_here": False}
-
-    def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> Any:
-        return row_texts(fields, keys)
 
     def open(self, model: ModelView, date: datetime.date) -> None:
         self.encoder = model.encoder(date, self._thinking)
@@ -123,10 +107,17 @@ class PromptTask(Task):
             items, raw=style.raw, system=style.system, max_tokens=style.max_tokens
         )
 
+    def encode_tokenised(self, encoded: "Encoded", row: int) -> Work:
+        request = self.request(encoded.ids, row)
+        if "thoughts" not in self.fields:
+            return Work([request], _TRUNCATED if encoded.truncated else _WHOLE)
+        request = with_room_to_think(request, self.encoder.tokenizer)
+        return Work([request], _State(encoded.truncated, encoded.ids))
+
     def request(self, prompt: tuple[int, ...], row: int, adapter: str | None = None) -> Request:
         return Request(new_id(), prompt, self.sampling, self._label_ids, row, adapter)
 
-    def finish(self, state: "_State", results: Sequence[Result]) -> Fields | Unfinished:
+    def finish(self, state: _State, results: Sequence[Result]) -> Fields | Unfinished:
         [result] = results
         if state.prompt is not None:
             result, thoughts = without_thoughts(result, state.prompt, self.encoder.tokenizer)
@@ -134,13 +125,6 @@ class PromptTask(Task):
         if not self._picks_here:
             return Unfinished(state, [result])
         return self.answers.of(result, state.truncated, state.thoughts)
-
-    def encode_tokenised(self, encoded: "Encoded", row: int) -> Work:
-        request = self.request(encoded.ids, row)
-        if "thoughts" not in self.fields:
-            return Work([request], _CUT if encoded.truncated else _WHOLE)
-        request = with_room_to_think(request, self.encoder.tokenizer)
-        return Work([request], _State(encoded.truncated, encoded.ids))
 
     def size(self, item: Any) -> int:
         return len(self.sort_key(item))
@@ -166,8 +150,7 @@ class TemplateTask(PromptTask):
         self._rows = RowEncoder(self.encoder, self.template, self.style, self.shots)
 
     def encode(self, item: Item, row: int) -> Work:
-        encoded = self._rows(item)
-        return self.encode_tokenised(encoded, row)
+        return self.encode_tokenised(self._rows(item), row)
 
     def tokenise(self, items: Sequence[Item]) -> "Sequence[Encoded | None]":
         return self._rows.encode_plain(items)

@@ -1,9 +1,10 @@
 """Prompts that begin with solved examples. The examples are encoded once, for every row."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
+from rowmill.engine.prefix_tree import common_length
 from rowmill.text.template import RowTemplate
 
 if TYPE_CHECKING:
@@ -24,11 +25,6 @@ class PromptStyle:
     system: str | None = None
     max_tokens: int | None = None  # of a prompt without its examples
     remote: bool = False  # the model is at an endpoint
-
-
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    differing = (at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differing, min(len(a), len(b)))
 
 
 class RowEncoder:
@@ -89,7 +85,7 @@ class RowEncoder:
             self._prefix += ids[self._replaced :] if self._prefix else ids
             # A blank line has other tokens before a word than at the end of a text.
             self._prefix += self._encoder.reply_ids(f"{answer}\n\nA", raw=True)[:-1]
-        self._style = PromptStyle(self._style.raw, None, self._style.max_tokens)
+        self._style = replace(self._style, system=None)
 
     def _join_as_turns(self, shots: Sequence[Shot]) -> None:
         """Finds where a prompt with the examples and one without begin to agree."""
@@ -99,9 +95,9 @@ class RowEncoder:
         system, probes = self._style.system, (self.filled("a"), self.filled("1"))
         alone = [self._encode(probe, system).ids for probe in probes]
         after = [self._encoder.encode([*turns, self._turn(p)], system=system).ids for p in probes]
-        agreed = shared_length(alone[0][::-1], after[0][::-1])
-        self._replaced = min(len(alone[0]) - agreed, shared_length(*alone))
-        self._prefix = after[0][: min(len(after[0]) - agreed, shared_length(*after))]
+        agreed = common_length(alone[0][::-1], after[0][::-1])
+        self._replaced = min(len(alone[0]) - agreed(*alone))
+        self._prefix = after[0][: min(len(after[0]) - agreed(*after))]
 
     def _turn(self, item: Item) -> dict[str, str]:
         values = dict(zip(self._template.fields, item, strict=True))

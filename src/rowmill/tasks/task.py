@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,12 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rowmill.engine.request import Request, Result
-from rowmill.errors import RefusedError
+from rowmill.errors import PromptError, RefusedError
 from rowmill.models.config import read_config
 from rowmill.models.kinds import embeds_only, is_encoder
 from rowmill.models.sentence_config import is_embedding_model
 from rowmill.tasks.verdicts import Verdict
+from rowmill.text.template import field_text
 
 if TYPE_CHECKING:
     from rowmill.tasks.embedder import Embedder
@@ -25,8 +27,31 @@ Fields = dict[str, Any]
 CUT = "_cut"  # a note for the summary, which no output has: the token limit cut an answer
 
 
+def row_texts(fields: Mapping[str, Any], keys: Sequence[str]) -> tuple[str, ...]:
+    """A model would label a null, NaN or blank value as readily as a real one, so it sees none."""
+    texts = []
+    for key in keys:
+        value = fields[key]
+        text = "" if isinstance(value, float) and math.isnan(value) else field_text(value)
+        if not text or text.isspace():
+            raise PromptError(f'Its field "{key}" is empty.')
+        texts.append(text)
+    return tuple(texts)
+
+
+def succeeded(results: Sequence[Result]) -> Sequence[Result]:
+    """The same results. Raises PromptError for the first that failed."""
+    for result in results:
+        if result.error is not None:
+            raise PromptError(result.error)
+    return results
+
+
 class ModelView:
-    """Lives as long as its model, so that a chat template is compiled once for all its tasks."""
+    """What a task may know of a model.
+
+    It lives as long as the model, so that a chat template is compiled once for all its tasks.
+    """
 
     def __init__(self, tokenizer: "Tokenizer", context: int, layers: int = 0) -> None:
         self.tokenizer = tokenizer
@@ -77,10 +102,10 @@ class Unfinished(NamedTuple):
 
 
 class Reusable(NamedTuple):
-    """What of an item's answer can be reused on its own, such as one question's."""
+    """A part of an item's answer that can be reused on its own, such as one question's."""
 
     settings: object  # all that decides it but the model and the item: JSON and dataclasses
-    samples: bool = False
+    samples: bool = False  # it is drawn at random, so it also depends on the row
 
 
 @dataclass(kw_only=True, eq=False)
@@ -92,14 +117,14 @@ class Task(ABC):
     labels: tuple[str, ...] = ()  # if `predicted_label` is among its fields
     verdicts: tuple[Verdict, ...] = ()  # each of its choices among labels
     vectors: tuple[str, ...] = ()  # its fields that hold little-endian float32s, in base64
-    most_at_once: int | None = None  # items in one engine
+    most_at_once: int | None = None  # the most items that one engine may have in flight
 
-    @abstractmethod
     def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> Any:
         """What a worker needs of a row. `keys` is `needs` as the row spells them.
 
-        Raises PromptError for a bad row.
+        By default it is the text of each of those fields. Raises PromptError for a bad row.
         """
+        return row_texts(fields, keys)
 
     @abstractmethod
     def open(self, model: ModelView, date: datetime.date) -> None:
@@ -124,7 +149,7 @@ class Task(ABC):
         raise NotImplementedError
 
     def failure(self, message: str) -> Fields:
-        """An error row has the same fields as any other."""
+        """An error row has the same fields as any other. Override it if none is finish_reason."""
         return dict.fromkeys(self.fields) | {"finish_reason": "error", "error": message}
 
     def size(self, item: Any) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from rowmill.engine.prefix_tree import common_length
 from rowmill.engine.request import Pooling, Request, Result, Sampling, new_id
 from rowmill.errors import PromptError, RefusedError
 from rowmill.models.kinds import embeds_only
@@ -24,7 +25,7 @@ from rowmill.tasks.questions.wording import (
     Form,
     Wording,
 )
-from rowmill.tasks.shots import Ids, Item, RowEncoder, Shot, shared_length
+from rowmill.tasks.shots import Ids, Item, RowEncoder, Shot
 from rowmill.tasks.task import ModelView, Reusable
 from rowmill.tasks.thinking import with_room_to_think, without_thoughts
 
@@ -110,7 +111,7 @@ class _Prompts:
         spelled = encoder.label_ids(labels, raw=style.raw, opening=form.opening)
         if form.opening:  # its last token may merge with a label's first
             opening = encoder.reply_ids(form.opening, raw=style.raw)
-            length = max(0, min(min(shared_length(opening, ids), len(ids) - 1) for ids in spelled))
+            length = max(0, min(min(common_length(opening, ids), len(ids) - 1) for ids in spelled))
             self._opening, spelled = opening[:length], tuple(ids[length:] for ids in spelled)
         if style.max_tokens is not None:
             style = replace(style, max_tokens=max(1, style.max_tokens - len(self._opening)))
@@ -124,9 +125,9 @@ class _Prompts:
 
     def state_span(self, ids: Ids) -> tuple[int, int]:
         """The tokens that differ from row to row, and always at least one."""
-        start = min(shared_length(ids, probe) for probe in self._probes)
+        start = min(common_length(ids, probe) for probe in self._probes)
         ends = ids[: len(ids) - len(self._opening)][::-1]
-        stop = len(ends) - min(shared_length(ends, probe[::-1]) for probe in self._probes)
+        stop = len(ends) - min(common_length(ends, probe[::-1]) for probe in self._probes)
         stop = max(1, min(stop, len(ids) - 1))
         return min(start, stop - 1), stop
 

@@ -1,7 +1,7 @@
 """A scored question on an embedding model, which can only have a head on the state's embedding."""
 
 import datetime
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,9 +33,6 @@ class StatesTask(Task):
     def __init__(self, form: Form) -> None:
         super().__init__(fields=("states", "error"))
         self._form = form
-
-    def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> Item:
-        return tuple(fields[key] for key in keys)
 
     def open(self, model: ModelView, date: datetime.date) -> None:
         self._embedder = StateEmbedder(model, self._form) if model.made_to_embed else None

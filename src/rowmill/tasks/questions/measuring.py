@@ -1,7 +1,7 @@
 """Asks the model what fitting needs to know, and from that the model's leaning."""
 
 import datetime
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -37,9 +37,6 @@ class MeasuringTask(Task):
         super().__init__(fields=("scores", "states", "error"))
         self._asker = asker
         self._thinking = thinking
-
-    def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> Measurement:
-        return Measurement(**fields)
 
     def open(self, model: ModelView, date: datetime.date) -> None:
         self._asker.open(model, date, self._thinking)

@@ -9,13 +9,13 @@ from typing import Any
 from rowmill.engine.request import Request, Result
 from rowmill.errors import PromptError, RefusedError
 from rowmill.options import Options
-from rowmill.tasks.prompt import row_texts, style_of, usual_new_tokens
+from rowmill.tasks.prompt import style_of, usual_new_tokens
 from rowmill.tasks.questions.asking import Asker, Decision, Posed, ScoredAsker, WritingAsker
 from rowmill.tasks.questions.extraction import answer_schema
 from rowmill.tasks.questions.spec import Question
 from rowmill.tasks.questions.wording import Form, own_wording, spoken_labels, written_prompt
 from rowmill.tasks.shots import Item
-from rowmill.tasks.task import CUT, Fields, ModelView, Reusable, Task, Work
+from rowmill.tasks.task import CUT, Fields, ModelView, Reusable, Task, Work, row_texts, succeeded
 from rowmill.tasks.verdicts import Verdict
 from rowmill.text.template import RowTemplate
 
@@ -87,9 +87,6 @@ class QuestionsTask(Task):
             if self.fields.count(name) > 1 or name == CUT:
                 raise RefusedError(f'Two fields would be named "{name}". Rename that question.')
 
-    def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> Item:
-        return row_texts(fields, keys)
-
     def open(self, model: ModelView, date: datetime.date) -> None:
         for asker in self.askers:
             asker.open(model, date, self.thinking)
@@ -117,9 +114,8 @@ class QuestionsTask(Task):
                 if isinstance(posed, PromptError):
                     raise posed
                 own = {n: [by_id[ids[_content(r)]] for r in p.requests] for n, p in posed.items()}
-                for result in (result for found in own.values() for result in found):
-                    if result.error is not None:
-                        raise PromptError(result.error)
+                for found in own.values():
+                    succeeded(found)
                 decisions.append(asker.decide(_state_of(item, asker), posed, own))
             except PromptError as error:
                 decisions.append(Decision(error=str(error)))
