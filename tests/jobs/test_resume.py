@@ -140,6 +140,8 @@ def test_restart_drops_the_progress_unless_it_is_refused(files):
     stop_before_writing(source, output, mock=True)
     with pytest.raises(RefusedError, match="no field"):
         rowmill.run(source, output, mock=True, prompt="{typo}", restart=True)
+    with pytest.raises(RefusedError, match="no folder"):
+        rowmill.run(source, output, mock=True, reuse=source.parent / "typo" / "a.db", restart=True)
     with pytest.raises(RefusedError, match="1,500 finished rows"):
         rowmill.run(source, output, mock=True, prompt="{review}")
     report = rowmill.run(source, output, mock=True, prompt="{review}", restart=True)

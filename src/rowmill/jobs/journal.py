@@ -73,7 +73,8 @@ class Journal:
             dropping = restart and self.path.stat().st_size > 0
             if restart or not self._has_progress():
                 self._create()
-            if not dropping:  # else `setdefault` commits, so that a refused restart drops nothing
+            # The first `setdefault` commits a restart, so one that is refused before drops nothing.
+            if not dropping:
                 db.execute("COMMIT")
             self.rows: int = db.execute("SELECT count(*) FROM answers").fetchone()[0]
             self._meta = {key: json.loads(v) for key, v in db.execute("SELECT * FROM meta")}

@@ -16,7 +16,6 @@ from rowmill.jobs.checks import check_label_mass
 from rowmill.jobs.examples import Examples
 from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
-from rowmill.jobs.model_check import check_model
 from rowmill.jobs.reuse.cache import AnswerCache
 from rowmill.tasks.prompt import TemplateTask
 from rowmill.tasks.questions.asking import Asker, ScoredAsker, is_long
@@ -41,7 +40,6 @@ def prepare(
     job: Job, executor: Executor, journal: Journal, cache: AnswerCache
 ) -> Mapping[str, Fit]:
     """A resumed job takes its first run's fits, whatever machine it is on now."""
-    check_model(job)
     task, fits = job.task, {}
     if job.fit is not None:
         fits = dict(job.fit(executor, journal))

@@ -18,6 +18,7 @@ from rowmill.jobs.checks import MonotonyCheck
 from rowmill.jobs.identity import check_same_job, warn_of_other_arithmetic
 from rowmill.jobs.job import ANSWERED_BY, Job
 from rowmill.jobs.journal import Journal
+from rowmill.jobs.model_check import check_model
 from rowmill.jobs.preparing import open_shortener, prepare
 from rowmill.jobs.report import Report, rate
 from rowmill.jobs.reuse.answering import Turns
@@ -55,11 +56,13 @@ class Route:
     def run(self, target: Path | None, total: int) -> tuple[Report, Tally]:
         """Answer the rows that the journal lacks, and write all `total` of them."""
         job, journal, proxy = self._job, self._journal, self._proxy()
-        check_same_job(journal, job, self._executor)
-        if self._resumed:
-            log.info("Resuming: %s of %s are done.", f"{self._resumed:,}", count(total))
+        check_model(job)
         with ExitStack() as stack:
             self._store = stack.enter_context(open_store(job.options))
+            # This check comes last, since it is where --restart drops the finished rows.
+            check_same_job(journal, job, self._executor)
+            if self._resumed:
+                log.info("Resuming: %s of %s are done.", f"{self._resumed:,}", count(total))
             cache = AnswerCache(self._store, job.options, self._executor, journal.date)
             began = time.perf_counter()
             fits = prepare(job, self._executor, journal, cache)
