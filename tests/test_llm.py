@@ -53,6 +53,14 @@ def test_a_prompt_that_fails_has_an_error_and_shifts_nothing(llm):
     assert "tokens and the model's context is 2,048" in bad[1].error
 
 
+@pytest.mark.parametrize("dtype", [object, "string"])
+def test_a_gap_in_a_pandas_column_is_an_error_for_that_row_alone(llm, dtype):
+    column = pytest.importorskip("pandas").Series(["The lid", np.nan], dtype=dtype)
+    assert list(map(bool, llm.embed(column))) == [True, False]
+    answers = llm.decide(column, {"late": {"type": "noul", "instructions": "Is it late?"}})
+    assert ["error" in each["late"] for each in answers] == [False, True]
+
+
 def test_a_prompt_that_was_shortened_says_so(llm):
     results = llm.generate(["moss " * 20_000, "moss"], max_input_tokens=40, max_new_tokens=1)
     assert [(result.truncated, result.error) for result in results] == [(True, None), (False, None)]

@@ -114,7 +114,7 @@ class LLM(LoadedModel):
             raise RefusedError("model must be a Hub id or a folder, not None.")
         options = Options.of(settings | {"model": model}, group("model"), "LLM has no argument")
         super().__init__(options)
-        self._fits: dict[str, Mapping[str, Fit]] = {}  # of the latest questions
+        self._fits: dict[str, Mapping[str, Fit]] = {}  # by questions, least recently used first
 
     def __enter__(self) -> Self:
         return self
@@ -157,12 +157,14 @@ class LLM(LoadedModel):
         options = Options.of(settings, _DECIDING, "LLM.decide has no argument")
         task = SystemOneTask(parse_questions(questions), options)
         known = read_examples(examples, task, options)
-        items = [(as_text(None if s != s else s),) for s in _listed(states, "state")]
+        items = [(_cell_text(state),) for state in _listed(states, "state")]
         lengths = sorted({is_long(item) for item in items})
         key = text_digest(ascii((questions, settings, known.answers, lengths)))
         with self._using() as executor:
             fits = self._fits.pop(key, None) or fit_task(task, known, executor, lengths)
-            self._fits = dict([*self._fits.items()][1 - _KEPT_FITS :]) | {key: fits}
+            self._fits[key] = fits
+            if len(self._fits) > _KEPT_FITS:
+                del self._fits[next(iter(self._fits))]
             use_fits(task, fits)
             return answer_list(executor, task, items)
 
@@ -170,7 +172,7 @@ class LLM(LoadedModel):
     def embed(self, texts: Iterable[str], **settings: Any) -> list[Embedding]:
         """A text that is blank, None or NaN gets an error in place of an embedding."""
         options = Options.of(settings, _EMBEDDING, "LLM.embed has no argument")
-        items = [(as_text(None if text != text else text),) for text in _listed(texts, "text")]
+        items = [(_cell_text(text),) for text in _listed(texts, "text")]
         locate(self._options.model, weights=False, embeds=True)
         return list(
             map(_embedding, self._answer(EmbeddingTask(RowTemplate("{text}"), options), items))
@@ -197,6 +199,12 @@ def _listed(prompts: Iterable[Any], noun: str = "prompt") -> list[Any]:
     ):
         raise RefusedError("These messages make one prompt, so write [messages].")
     return listed
+
+
+def _cell_text(value: object) -> str:
+    """A gap in a table's column is blank: None, NaN, or pandas' NA, which cannot be compared."""
+    missing = type(value).__name__ == "NAType" or value != value
+    return as_text(None if missing else value)
 
 
 def _completion(fields: Fields) -> Completion:
