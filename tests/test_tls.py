@@ -128,6 +128,7 @@ def test_a_link_says_what_is_wrong_with_its_tls(tiny_model, files, cert, trusted
         ("--tls-key {key}", "needs --tls-cert"),
         ("--tls-cert {cert}", "it or --tls-key its private key"),
         ("--tls-cert {cert}x", "Cannot read --tls-cert"),
+        ("--tls-cert {misnamed} --tls-key=", "Cannot read --tls-key"),
         ("--tls-cert {cert} --tls-key {misnamed}", "the key of another certificate"),
         ("--link-ca {ca}", "needs --role decoder"),
         ("--role decoder --link 127.0.0.1:1 --link-ca {key}", "holds no certificate"),

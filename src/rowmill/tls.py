@@ -21,9 +21,10 @@ def server_context(cert: str | None, key: str | None) -> ssl.SSLContext | None:
         )
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    files = _readable(cert, "--tls-cert"), key and _readable(key, "--tls-key")
+    cert_file = _readable(cert, "--tls-cert")
+    key_file = None if key is None else _readable(key, "--tls-key")
     try:
-        context.load_cert_chain(*files, password=refuse_password)
+        context.load_cert_chain(cert_file, key_file, password=refuse_password)
     except ssl.SSLError as error:
         if error.reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
             raise RefusedError(f"{key or cert} has the key of another certificate.") from error
