@@ -6,10 +6,13 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support.endpoint import StandIn
 from support.serving import running_server
 
 from rowmill.backends.cpu.limits import Rates
+from rowmill.cli import sweep as command
 from rowmill.cli.main import main
+from rowmill.errors import RefusedError
 from rowmill.openai import client
 from rowmill.planning.sweep import run
 
@@ -188,6 +191,19 @@ def test_a_key_and_a_served_name_are_sent(swept, other):
     assert other.bodies[-1]["model"] == "mine" and "Llama-3.1-8B" in outcome["verdict"]
 
 
+def test_a_revision_picks_the_shape_of_the_model_that_is_served(other, monkeypatch):
+    models = []
+
+    def sweep_server(target, settings, *_):
+        models.append(settings.model)
+        raise RefusedError("That is enough.")
+
+    monkeypatch.setattr(command, "sweep_server", sweep_server)
+    words = ["--served-model", "mine", "--model", "owner/model", "--revision", "v2"]
+    main(["sweep", "--url", other.url, *words])
+    assert models == ["owner/model@v2"]
+
+
 @pytest.mark.parametrize(
     ("quirk", "message"),
     [
@@ -217,7 +233,17 @@ def test_a_key_that_no_header_can_hold_is_refused_and_not_shown(other, capsys):
     assert "--api-key" in message and "sesa" not in message and not other.bodies
 
 
+def test_a_server_on_this_machine_is_reached_past_any_proxy(other, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with StandIn() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
+        assert main(["sweep", "--url", other.url, "--api-key", "sesame", "-n", "1"]) == 0
+    assert other.bodies and not proxy.calls
+
+
 def test_a_proxy_that_cannot_be_used_is_refused(other, capsys, monkeypatch):
+    monkeypatch.setattr(client, "is_loopback", lambda host: False)
     monkeypatch.setenv("http_proxy", "unknown://127.0.0.1:1")
     assert main(["sweep", "--url", other.url]) == 2
     assert "proxy" in capsys.readouterr().err

@@ -9,6 +9,7 @@ from pathlib import Path
 from rowmill.cli.flags import add_flags, keywords
 from rowmill.cli.main import DONE
 from rowmill.console import show
+from rowmill.declarations import flag
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.options import Options, group
@@ -52,7 +53,7 @@ def main(args: argparse.Namespace) -> int:
     for name in _LOCAL_ONLY if args.url is not None else _REMOTE_ONLY:
         if getattr(args, name) is not None:
             fault = "needs --url" if args.url is None else "cannot change the server at --url"
-            raise RefusedError(f"--{name.replace('_', '-')} {fault}. Leave it out.")
+            raise RefusedError(f"{flag(name)} {fault}. Leave it out.")
     counts = counts_of(args.n)
     hardware = None if args.hardware is None else parse_hardware(args.hardware)
     if args.plot:
@@ -85,9 +86,10 @@ def _here(args: argparse.Namespace, counts: list[int], hardware: Hardware | None
 def _on_server(args: argparse.Namespace, counts: list[int], hardware: Hardware | None) -> Sweep:
     from rowmill.planning.sweep.remote import RemoteTarget  # late, since httpx2 is slow to import
 
+    settings = _settings(args)
     _trial(args, None)  # bad flags are refused before any request
     key = os.environ.get("ROWMILL_API_KEY") if args.api_key is None else args.api_key
     target = RemoteTarget(args.url, args.served_model or args.model, key)
-    trial = _trial(args, target.context)
-    model = args.model if args.served_model and args.model else target.base_model
-    return sweep_server(target, replace(_settings(args), model=model), trial, counts, hardware)
+    if not (args.served_model and args.model):  # with both, --model gives the model's shape
+        settings = replace(settings, model=target.base_model)
+    return sweep_server(target, settings, _trial(args, target.context), counts, hardware)

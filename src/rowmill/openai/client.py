@@ -1,13 +1,14 @@
-"""A client for any OpenAI-compatible server."""
+"""Talking to any OpenAI-compatible server: its address, its key, its streams and its errors."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import httpx2
 
 from rowmill.errors import RefusedError, RowmillError
+from rowmill.loopback import is_loopback
 
 MAX_OBJECT_BYTES = 16 * 2**20  # a plain reply, or one event of a stream
 MAX_STREAM_BYTES = 2**30
@@ -27,21 +28,12 @@ class Client:
 
     def __init__(self, url: str, api_key: str | None) -> None:
         self.base = base_of(url)
-        headers = {"Accept-Encoding": "identity"}  # compression would hold a stream's events back
-        if api_key:
-            if not (api_key.isascii() and api_key.isprintable()):
-                raise RefusedError("--api-key holds characters that a header cannot. Check it.")
-            headers["Authorization"] = f"Bearer {api_key}".strip()
-        try:
-            # A client for each request: a shared pool scans all its connections for each one.
-            # No redirects: one could carry the prompts elsewhere, or turn a POST into a GET.
-            tls = httpx2.create_ssl_context()
-            self._open = partial(httpx2.Client, headers=headers, verify=tls, follow_redirects=False)
-            self._open().close()
-        except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
-            raise RefusedError(
-                f"A proxy or certificate variable in the environment cannot be used: {error}"
-            ) from error
+        self._open = client_factory(
+            self.base,
+            checked_key(api_key or ""),
+            {"Accept-Encoding": "identity"},  # compression would hold a stream's events back
+            use_proxy=not is_loopback(httpx2.URL(self.base).host),
+        )
 
     def request(
         self, path: str, body: Mapping[str, Any] | None = None, timeout: float = SILENCE_SECONDS
@@ -78,6 +70,40 @@ def base_of(url: str) -> str:
         )
     path = parts.raw_path.decode().rstrip("/?").removesuffix("/completions").removesuffix("/chat")
     return f"{parts.scheme}://{parts.netloc.decode()}{path or '/v1'}"
+
+
+def checked_key(key: str) -> str:
+    """Without the blanks around it. The refusal does not quote it."""
+    if not ((key := key.strip()).isascii() and key.isprintable()):
+        raise RefusedError(
+            "The key for --url holds characters that a header cannot. Check --api-key, or the "
+            "variable that gave it."
+        )
+    return key
+
+
+def client_factory(
+    base: str, key: str, headers: Mapping[str, str], *, use_proxy: bool
+) -> Callable[..., httpx2.Client]:
+    """Threads make their own clients with it: a shared pool scans all its connections each time.
+
+    They follow no redirect, which could take the prompts to another host or turn a POST into a GET.
+    """
+    plain = base.startswith("http://")  # so the certificates, which are slow to load, are unused
+    try:
+        open_client = partial(
+            httpx2.Client,
+            headers={**headers, "Authorization": f"Bearer {key}"} if key else headers,
+            verify=httpx2.create_ssl_context(verify=not plain),
+            trust_env=use_proxy,
+            follow_redirects=False,
+        )
+        open_client().close()
+    except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
+        raise RefusedError(
+            f"A proxy or certificate variable in the environment cannot be used: {error}"
+        ) from error
+    return open_client
 
 
 def _body(response: httpx2.Response, limit: int) -> Iterator[bytes]:

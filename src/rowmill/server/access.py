@@ -1,20 +1,13 @@
 """Who may use the HTTP front."""
 
 import hmac
-import ipaddress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
+from rowmill.loopback import is_loopback
 from rowmill.openai import ApiError
 from rowmill.server.options import ServerOptions
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def refusal(headers: Headers, options: ServerOptions) -> ApiError | None:

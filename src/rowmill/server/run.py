@@ -13,8 +13,8 @@ from typing import Any
 import uvicorn
 
 from rowmill.errors import RefusedError, RowmillError
+from rowmill.loopback import is_loopback
 from rowmill.models.hub import plain_name
-from rowmill.server.access import is_loopback
 from rowmill.server.app import HttpFront
 from rowmill.server.connections import Connections
 from rowmill.server.http_protocol import GuardedHttp

@@ -1,6 +1,5 @@
-"""One HTTP exchange with an endpoint. No other module sees the key."""
+"""One HTTP exchange with an endpoint. The key is taken out of all that comes back."""
 
-import ipaddress
 import json
 import logging
 import math
@@ -14,8 +13,8 @@ from typing import Any, Literal
 
 import httpx2
 
-from rowmill.errors import RefusedError
-from rowmill.openai.client import base_of, detail_of, printable
+from rowmill.loopback import is_loopback
+from rowmill.openai.client import base_of, checked_key, client_factory, detail_of, printable
 
 log = logging.getLogger(__name__)
 
@@ -37,54 +36,32 @@ class HttpExchange:
     retry_after: float | None = None  # seconds
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def key_for(host: str, given: str | None) -> str:
     """The key that guards the user's own server is sent to no other machine unasked."""
     own = os.environ.get(SERVER_KEY_VARIABLE, "") if is_loopback(host) else ""
-    key = ((os.environ.get(KEY_VARIABLE) or own) if given is None else given).strip()
-    if not (key.isascii() and key.isprintable()):
-        raise RefusedError("The key for --url holds characters that a header cannot. Check it.")
-    return key
+    return checked_key((os.environ.get(KEY_VARIABLE) or own) if given is None else given)
 
 
 class HttpSender:
-    """Each thread opens a client of its own: a shared pool scans all its connections each time."""
+    """Each thread calls `open` for a client of its own, and passes that to `send`."""
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         self.base, self.timeout = base_of(url), timeout
         parts = httpx2.URL(self.base)
         self._key = key_for(parts.host, api_key)
         local, encrypted = is_loopback(parts.host), parts.scheme == "https"
-        # A proxy can read plain HTTP, key and all. It only tunnels HTTPS.
-        self._uses_proxy = encrypted and not local
         if self._key and not (local or encrypted):
             log.warning("%s is not https, so the key and the rows travel unencrypted.", self.base)
-        try:
-            self._tls = httpx2.create_ssl_context() if encrypted else False
-            self.open().close()
-        except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
-            raise RefusedError(
-                f"A proxy or certificate variable in the environment cannot be used: {error}"
-            ) from error
+        self._open = client_factory(
+            self.base,
+            self._key,
+            {"Content-Type": "application/json"},
+            use_proxy=encrypted and not local,  # a proxy can read plain HTTP, key and all
+        )
 
     def open(self) -> httpx2.Client:
-        """It follows no redirect, which could take the rows to another host."""
-        headers = {"Content-Type": "application/json"}
-        if self._key:
-            headers["Authorization"] = f"Bearer {self._key}"
-        return httpx2.Client(
-            headers=headers,
-            verify=self._tls,
-            trust_env=self._uses_proxy,
-            follow_redirects=False,
-            timeout=httpx2.Timeout(self.timeout, connect=min(self.timeout, CONNECT_SECONDS)),
-        )
+        connect = min(self.timeout, CONNECT_SECONDS)
+        return self._open(timeout=httpx2.Timeout(self.timeout, connect=connect))
 
     def send(self, http: httpx2.Client, path: str, body: Mapping[str, Any] | None) -> HttpExchange:
         """POST the body, or GET."""
