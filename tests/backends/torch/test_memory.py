@@ -1,12 +1,23 @@
+import weakref
+
 import pytest
 import torch
-from support.torch_backend import DEVICE, PretendGpu, finish, loaded, make_engine, queued_device
+from support.torch_backend import (
+    DEVICE,
+    PretendGpu,
+    finish,
+    loaded,
+    make_engine,
+    make_step,
+    opened,
+    queued_device,
+)
 
 from rowmill.backends.torch import backend as module
 from rowmill.backends.torch.backend import TorchBackend
 from rowmill.backends.torch.ops import TorchOps
 from rowmill.engine.request import Request, Sampling
-from rowmill.errors import RefusedError
+from rowmill.errors import DeviceMemoryError, RefusedError
 
 PAGE_BYTES = 4096
 REQUESTS = [Request(i, tuple(range(3 + i, 30)), Sampling(6)) for i in range(6)]
@@ -71,6 +82,21 @@ def test_running_out_of_memory_shrinks_the_step_and_loses_nothing(monkeypatch, c
     cramp(monkeypatch, 4, error)
     assert answers(engine) == expected
     assert "ran out of memory" in caplog.text
+
+
+def test_a_step_that_runs_out_of_memory_holds_none_when_the_device_is_released(monkeypatch):
+    device, tensors, held = PretendGpu(), [], []
+    backend = opened(TorchBackend(device, "float32", 1))
+
+    def attend(self, qkv, attention, **options):
+        tensors.append(weakref.ref(qkv))
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(TorchOps, "attend", attend)
+    monkeypatch.setattr(device, "release", lambda: held.extend(t() is not None for t in tensors))
+    with pytest.raises(DeviceMemoryError):
+        backend.run(make_step([([1, 2], 0, [0])]))
+    assert held == [False]
 
 
 def test_a_warm_up_that_does_not_fit_is_no_refusal(monkeypatch):

@@ -1,6 +1,7 @@
 """The `torch` backend: one replica on one device."""
 
 import logging
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -310,6 +311,9 @@ class TorchBackend:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
+                # These frames hold the failed step's tensors. From Python 3.12 they are in a
+                # reference cycle, so they would still fill the device when the step is tried again.
+                traceback.clear_frames(error.__traceback__)
                 self._device.release()
                 self._graphs.clear()  # their pool is memory that no other step can use
                 raise DeviceMemoryError(str(error).partition("\n")[0]) from None
