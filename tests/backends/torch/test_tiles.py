@@ -80,6 +80,13 @@ def test_a_padded_plan_has_one_form_whatever_is_shared(paths, copies, size, wind
     assert [array.shape for array in plan.values()] == [array.shape for array in bare.values()]
 
 
+def test_a_padded_plan_has_room_for_threes_in_tiles_of_two():
+    """Each three that share a question take two tiles, which is the most that a run can cost."""
+    paths = [[run // 6] * 4 + [run // 3] * 4 for run in range(24)]
+    queries = query_runs(paths, [1] * 24)
+    check_cover(queries, plan_tiles(queries, FULL, PAGE, 2, 1, padded=True), 2, None)
+
+
 def test_each_level_of_a_shared_prefix_is_read_once():
     document = ["text"] * 20
     queries = query_runs([document + [question] * 5 for question in "abababab"], [1] * 8)

@@ -71,13 +71,15 @@ def plan_tiles(
     tiles = np.array([first, count, row, start, stop]).T
     tiles = tiles[(start - stop).argsort(kind="stable")]  # longest first, to balance the GPU
     if padded:
-        # A shared segment has two runs or more, and splitting adds at most `wanted` tiles.
+        # A shared segment has two runs or more, so a level's tiles are at most half its runs. With
+        # tiles of one token that is all of them, and with two it is two thirds: three runs take two
+        # tiles. Splitting adds at most `wanted` tiles.
         runs = len(queries.tables)
         room = queries.room or runs
         full = room // tile_tokens if queries.room else 0  # the others each end a segment
         most_tiles, most_entries, most_merges = runs + full, room, 0
         if merged or not queries.room:  # decoding keeps to one form
-            most_tiles += LEVELS * (full + (runs // 2 if tile_tokens > 1 else runs)) + wanted
+            most_tiles += LEVELS * (full + 2 * runs // min(4, tile_tokens + 1)) + wanted
             most_entries += LEVELS * room + wanted * min(room, tile_tokens)
             most_merges = room
         tiles, entries = padded_to(tiles, most_tiles), padded_to(entries, most_entries)
