@@ -128,7 +128,7 @@ class OutputHead:
 
         if drawn is None or drawn.tokens is None:
             return PendingAnswers(wait, None)
-        places = device.upload(np.array(list(draws)))
+        places = device.upload(np.array(list(draws), np.int64))  # index_copy_ takes no int32
         tokens = drawn.tokens.new_zeros(len(queries)).index_copy_(0, places, drawn.tokens)
         return PendingAnswers(wait, tokens)
 
