@@ -7,6 +7,7 @@ import sys
 import time
 
 import pytest
+from filelock import FileLock, Timeout
 from support.kernels import Bench, step_of
 
 from rowmill.backends.cpu import eviction, footprint
@@ -123,6 +124,19 @@ def test_past_the_limit_the_least_lately_used_go_unless_just_used(folder, monkey
     ]
     answer(RandomWeights(NETWORK))
     assert "".join(path.stem for path in files if path.exists()) == left
+
+
+def test_clearing_away_its_own_interrupted_file_keeps_other_packers_out(folder):
+    class Watching(RandomWeights):
+        def gain(self, norm):
+            with pytest.raises(Timeout):
+                FileLock(path.with_suffix(".lock")).acquire(blocking=False)
+            return super().gain(norm)
+
+    path = packed_path(NETWORK, Watching(NETWORK), "int8")
+    aged(folder, path.with_suffix(".partial").name, 31)
+    answer(Watching(NETWORK))
+    assert path.exists()
 
 
 def run_python(code, *args):

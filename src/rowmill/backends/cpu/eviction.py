@@ -19,9 +19,12 @@ def mark_used(path: Path) -> None:
         os.utime(path)
 
 
-def make_room(folder: Path, new_bytes: int) -> None:
-    """Removes the idle files, and then the least lately used until the new one fits the limit."""
-    files = []
+def make_room(new: Path, new_bytes: int) -> None:
+    """Removes the idle files, and then the least lately used until `new` fits the limit.
+
+    The caller holds the lock of `new`. That one stays, or a second process could take it too.
+    """
+    folder, files = new.parent, []
     for path in (*folder.glob("*.bin"), *folder.glob("*.partial")):
         with suppress(FileNotFoundError):  # another process has just removed it
             status = path.stat()
@@ -32,6 +35,7 @@ def make_room(folder: Path, new_bytes: int) -> None:
             with suppress(OSError):  # Windows keeps a file that some process has mapped
                 path.unlink()
                 freed += size
-                path.with_suffix(".lock").unlink()
+                if path.stem != new.stem:
+                    path.with_suffix(".lock").unlink()
     if freed:
         log.info("Removed %d MB of packed weights that had not been used lately.", freed // 10**6)

@@ -52,7 +52,7 @@ def open_packed(network: Network, source: WeightSource, precision: str) -> dict[
                 log.warning("The packed weights in %s are damaged. Packing them again.", path)
             else:
                 log.info("Packing the weights as %s, once, into %s.", precision, path.parent)
-            make_room(path.parent, contents.size)
+            make_room(path, contents.size)
             _write(path, contents, source)
             return contents.views(_map(path))
     except OSError as error:
