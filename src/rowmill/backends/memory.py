@@ -1,50 +1,36 @@
 """How much of the host's memory this process may still take."""
 
+import os
 import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-CGROUP = Path("/sys/fs/cgroup")
+_ROOT = Path("/")
+
+
+@dataclass(frozen=True)
+class _CgroupVersion:
+    controller: str  # its name in /proc/self/cgroup, and its folder in /sys/fs/cgroup
+    limit_file: str
+    usage_file: str
+    stat_prefix: str  # of the lines in memory.stat that include the groups below
+
+
+_CGROUP_VERSIONS = (
+    _CgroupVersion("", "memory.max", "memory.current", ""),
+    _CgroupVersion("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
 
 
 def available_bytes() -> int:
     """Free and reclaimable memory, without swap, and within a container's limit."""
     available = int(psutil.virtual_memory().available)
     if sys.platform == "linux":
-        return min([available, *container_headroom(CGROUP, own_cgroup())])
+        return min([available, *_cgroup_headrooms()])
     return available
-
-
-def own_cgroup() -> str:
-    try:
-        lines = Path("/proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return ""
-    return next((line[4:] for line in lines if line.startswith("0::/")), "")
-
-
-def container_headroom(root: Path, group: str) -> list[int]:
-    """What is left under each limit: cgroup v2's on `group` and its ancestors, and v1's."""
-    groups = [root / name for name in (Path(group), *Path(group).parents)]
-    found = [headroom(g, "memory.max", "memory.current", "") for g in groups]
-    found.append(
-        headroom(root / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-    )
-    return [left for left in found if left is not None]
-
-
-def headroom(folder: Path, limit_file: str, usage_file: str, stat_prefix: str) -> int | None:
-    try:
-        limit = int((folder / limit_file).read_text())
-        usage = int((folder / usage_file).read_text())
-        stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-    except (OSError, ValueError):  # no such controller, or a limit of "max"
-        return None
-    reclaimable = sum(
-        int(stat.get(f"{stat_prefix}{age}_file", 0)) for age in ("active", "inactive")
-    )
-    return max(0, limit - usage + reclaimable)
 
 
 def default_cache_bytes(mapped_bytes: int = 0) -> int:
@@ -53,3 +39,38 @@ def default_cache_bytes(mapped_bytes: int = 0) -> int:
     The system counts mapped weights as free, and would evict them in silence.
     """
     return max(0, available_bytes() - mapped_bytes) // 2
+
+
+def _cgroup_headrooms() -> Iterator[int]:
+    """What is left under the limit of this process's cgroup and of each above it, in v2 and v1."""
+    groups = _own_cgroups()
+    for version in _CGROUP_VERSIONS:
+        # A container sees its own group at the mount's top, whatever its name on the host.
+        mount = _ROOT / "sys/fs/cgroup" / version.controller
+        group = groups.get(version.controller, Path())
+        for folder in (group, *group.parents):
+            if (left := _headroom(mount / folder, version)) is not None:
+                yield left
+
+
+def _own_cgroups() -> dict[str, Path]:
+    """By controller, and relative to its mount."""
+    try:
+        lines = (_ROOT / "proc/self/cgroup").read_bytes().splitlines()
+    except OSError:
+        return {}
+    fields = (os.fsdecode(line).split(":", 2) for line in lines)
+    return {controller: Path(name.lstrip("/")) for _, controller, name in fields}
+
+
+def _headroom(folder: Path, version: _CgroupVersion) -> int | None:
+    try:
+        limit = int((folder / version.limit_file).read_text())
+        usage = int((folder / version.usage_file).read_text())
+        stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    except (OSError, ValueError):  # no such group or controller, or a limit of "max"
+        return None
+    reclaimable = sum(
+        int(stat.get(f"{version.stat_prefix}{age}_file", 0)) for age in ("active", "inactive")
+    )
+    return max(0, limit - usage + reclaimable)
