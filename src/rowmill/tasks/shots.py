@@ -62,10 +62,6 @@ class RowEncoder:
         )
         return [one and self._with_shots(one) for one in found] if self._prefix else found
 
-    def filled(self, text: str) -> Item:
-        """An item whose every field is `text`."""
-        return (text,) * len(self._template.fields)
-
     def _with_shots(self, encoded: "Encoded") -> "Encoded":
         if not self._prefix:
             return encoded
@@ -92,12 +88,13 @@ class RowEncoder:
         turns = []
         for item, answer in shots:
             turns += [self._turn(item), {"role": "assistant", "content": answer}]
-        system, probes = self._style.system, (self.filled("a"), self.filled("1"))
+        system = self._style.system
+        probes = [(text,) * len(self._template.fields) for text in ("a", "1")]
         alone = [self._encode(probe, system).ids for probe in probes]
         after = [self._encoder.encode([*turns, self._turn(p)], system=system).ids for p in probes]
         agreed = common_length(alone[0][::-1], after[0][::-1])
-        self._replaced = min(len(alone[0]) - agreed(*alone))
-        self._prefix = after[0][: min(len(after[0]) - agreed(*after))]
+        self._replaced = min(len(alone[0]) - agreed, common_length(*alone))
+        self._prefix = after[0][: min(len(after[0]) - agreed, common_length(*after))]
 
     def _turn(self, item: Item) -> dict[str, str]:
         values = dict(zip(self._template.fields, item, strict=True))

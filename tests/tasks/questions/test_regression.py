@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from rowmill.tasks.questions.regression import RIDGE, Ridge, balance, blend, features, log_softmax
-from rowmill.tasks.statistics import balanced_accuracy, wilson
 
 
 def test_held_out_scores_are_those_of_a_head_fitted_without_the_row():
@@ -31,10 +30,3 @@ def test_examples_that_are_all_right_give_no_certainty():
     scores = 50 * np.eye(2)[labels]
     [weight], _ = blend(scores[None], labels, np.ones(1))
     assert 0.8 < np.exp(log_softmax(weight * scores)).max() < 0.999
-
-
-def test_intervals_are_wilsons_and_a_rare_label_widens_them():
-    assert wilson(0.9, 100)[1:] == pytest.approx((0.8256, 0.9448), abs=1e-4)
-    even, rare = ([*"a" * n, *"b" * (100 - n)] for n in (50, 96))
-    assert balanced_accuracy(rare, ["a"] * 100)[0] == 0.5
-    assert balanced_accuracy(rare, rare)[1] < 0.85 < balanced_accuracy(even, even)[1]

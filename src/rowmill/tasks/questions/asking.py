@@ -80,7 +80,7 @@ class _PosedToEmbed(Posed):
 
 
 class StateEmbedder:
-    """A form, for an embedding model. Its one part of hidden states is the embedding."""
+    """A form, for an embedding model. A head reads the embedding in place of hidden states."""
 
     def __init__(self, model: ModelView, form: Form) -> None:
         self._embedder, self._template = model.embedder, form.template
@@ -117,7 +117,7 @@ class _Prompts:
             style = replace(style, max_tokens=max(1, style.max_tokens - len(self._opening)))
         self.labels = spelled
         self._rows = RowEncoder(encoder, form.template, style, shots)
-        self._probes = [self._rows(self._rows.filled(text)).ids for text in ("a", "1", ".")]
+        self._probes = [self._rows(form.filled(text)).ids for text in ("a", "1", ".")]
 
     def encode(self, item: Item) -> tuple[Ids, bool]:
         encoded = self._rows(item)
@@ -141,7 +141,10 @@ def form_for(name: str, item: Item) -> str:
 
 
 class ScoredAsker:
-    cases: Sequence[Item] = ()  # as many for each label; if any, they show the model's leaning
+    """A question with options, whose labels are scored as its `fit` says."""
+
+    # Solved cases, as many for each label. If there are any, they measure the model's leaning.
+    cases: Sequence[Item] = ()
 
     def __init__(self, question: Question, wording: Wording) -> None:
         self.question = question
@@ -179,7 +182,10 @@ class ScoredAsker:
         bias: Sequence[float] | None,
         eighths: Sequence[int],
     ) -> Posed:
-        """An empty `bias` asks for exact scores, and None for no scores."""
+        """The item in the form `name`. An empty `bias` asks for exact scores, and None for none.
+
+        `eighths` names the layers whose hidden states are wanted, as in `Head`.
+        """
         if name == EMBEDDED:
             return self._embedder.pose(item)
         key = name, shots if name in (SHOTS, TURNS) else ()
@@ -205,7 +211,7 @@ class ScoredAsker:
 
     def ask(self, item: Item, row: int) -> dict[str, Posed]:
         fit, posed = self.fit, {}
-        for name in dict.fromkeys([*fit.weights, *([fit.head.form] if fit.head else [])]):
+        for name in fit.forms:
             form = form_for(name, item)
             bias = fit.biases.get(form, ()) if name in fit.weights else None
             eighths = fit.head.eighths if fit.head and fit.head.form == name else ()
@@ -230,8 +236,7 @@ class ScoredAsker:
 
     def part(self, thinking: bool) -> Reusable:
         fit = replace(self.fit, way="none", examples=0, accuracy=None)  # those only describe it
-        used = {*fit.weights, *([fit.head.form] if fit.head else ())}
-        used |= {LISTED_AFTER} if LISTED in used else set()
+        used = {*fit.forms, *([LISTED_AFTER] if LISTED in fit.forms else [])}
         forms = {name: self.wording.forms[name] for name in sorted(used)}
         return Reusable(("scored", self.wording.labels, forms, fit, thinking))
 

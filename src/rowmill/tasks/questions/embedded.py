@@ -9,10 +9,11 @@ import numpy as np
 from rowmill.engine.request import Result
 from rowmill.errors import RefusedError
 from rowmill.tasks.questions.asking import ScoredAsker, StateEmbedder
-from rowmill.tasks.questions.fit import Fit, Head, stored
+from rowmill.tasks.questions.fit import Fit, Head
 from rowmill.tasks.questions.learning import (
     HEAD_WEIGHT,
     LEAST_COMPARED,
+    LEAST_WEIGHT,
     MOST_FITTED,
     Example,
     interleaved,
@@ -23,8 +24,6 @@ from rowmill.tasks.questions.wording import EMBEDDED, Form
 from rowmill.tasks.shots import Item
 from rowmill.tasks.statistics import balanced_accuracy
 from rowmill.tasks.task import Fields, ModelView, Task, Work
-
-_LEAST_WEIGHT = 0.01  # where nothing tells the labels apart, the odds say so
 
 
 class StatesTask(Task):
@@ -49,16 +48,14 @@ class StatesTask(Task):
 def fit_to_embeddings(asker: ScoredAsker, given: Sequence[Example], measure: Measure) -> Fit | None:
     """None if the model is a language model. Only a worker can tell, since it has the files."""
     wording, examples = asker.wording, interleaved(given)[:MOST_FITTED]
-    task, count = StatesTask(form := wording.forms[EMBEDDED]), len(wording.labels)
+    task, count = StatesTask(wording.forms[EMBEDDED]), len(wording.labels)
     [first] = measure(task, [examples[0][0]])
     if first["states"] is None and first["error"] is None:
         return None
-    # Each label's own text is one more example of it, and for some the only one.
-    made = [((text,) * len(form.template.fields), n) for n, text in enumerate(wording.examples)]
-    trained = list(dict.fromkeys([*examples, *made]))
+    trained = list(dict.fromkeys([*examples, *wording.label_examples(EMBEDDED)]))
     found = zip(trained, measure(task, [item for item, _ in trained]), strict=True)
     states = {example: fields["states"] for example, fields in found if fields["error"] is None}
-    truths = [example[1] for example in examples if example in states]
+    truths = [label for item, label in examples if (item, label) in states]
     if len(truths) < LEAST_COMPARED:
         raise RefusedError(
             f'An embedding model answers from examples alone, and "{asker.question.name}" has '
@@ -67,10 +64,10 @@ def fit_to_embeddings(asker: ScoredAsker, given: Sequence[Example], measure: Mea
     ridge = Ridge(np.stack([*states.values()]), np.array([label for _, label in states]), count)
     held_out = ridge.held_out[: len(truths)]
     [weight], _ = blend(held_out[None], np.array(truths), np.array([HEAD_WEIGHT]))
-    arrays = ridge.centre, ridge.spread, ridge.weights * max(weight, _LEAST_WEIGHT)
+    weights = ridge.weights * max(weight, LEAST_WEIGHT)
     return Fit(
         "head",
-        head=Head(EMBEDDED, (), *map(stored, arrays)),
+        head=Head.of(EMBEDDED, (), ridge.centre, ridge.spread, weights),
         examples=len(truths),
         accuracy=balanced_accuracy(truths, held_out.argmax(axis=1).tolist()),
     )

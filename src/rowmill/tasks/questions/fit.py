@@ -22,6 +22,13 @@ class Head:
     spread: str  # [parts, hidden]
     weights: str  # [labels, parts * hidden + 1]
 
+    @classmethod
+    def of(
+        cls, form: str, eighths: Sequence[int], centre: "Array", spread: "Array", weights: "Array"
+    ) -> Self:
+        arrays = (array.astype("<f4").tobytes() for array in (centre, spread, weights))
+        return cls(form, eighths, *(base64.b64encode(array).decode() for array in arrays))
+
     @cached_property
     def _arrays(self) -> list["Array"]:
         import numpy as np
@@ -38,10 +45,6 @@ class Head:
         return list((weights.reshape(-1, len(row)) * row).sum(axis=1).tolist())
 
 
-def stored(array: "Array") -> str:
-    return base64.b64encode(array.astype("<f4").tobytes()).decode()
-
-
 @dataclass(frozen=True)
 class Fit:
     """A label's logit is the head's score, plus each form's log-probability times its weight."""
@@ -53,6 +56,11 @@ class Fit:
     head: Head | None = None
     examples: int = 0
     accuracy: Sequence[float] | None = None  # balanced; with the ends of its 95% interval
+
+    @property
+    def forms(self) -> list[str]:
+        """Those in which a row is put: for their scores, or for the head."""
+        return list(dict.fromkeys([*self.weights, *([self.head.form] if self.head else [])]))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:

@@ -32,10 +32,15 @@ _WAYS = {
 
 def fit_written(examples: Sequence[Shot], room: int) -> Fit:
     """Written answers cannot be compared, so the first few that fit in `room` bytes are shown."""
-    shots = tuple(those_that_fit(examples, room)[:MOST_WRITTEN_SHOTS])
+    shots = tuple(_shown(examples, room)[:MOST_WRITTEN_SHOTS])
+    return Fit("prompt", shots=shots, examples=len(shots)) if shots else Fit()
+
+
+def _shown(examples: Sequence[Shot], room: int) -> list[Shot]:
+    shots = those_that_fit(examples, room)
     if examples and not shots:
         log.warning("Every example is too long to be shown in the prompt, so none is used.")
-    return Fit("prompt", shots=shots, examples=len(shots)) if shots else Fit()
+    return shots
 
 
 def fit_question(
@@ -74,9 +79,7 @@ def _fit_at_endpoint(
 
     numbered = interleaved([(item, labels.index(answer)) for item, answer in examples])
     spoken = [(item, asker.wording.labels[label]) for item, label in numbered]
-    shots = those_that_fit(spoken, room)[:MOST_SHOTS]
-    if examples and not shots:
-        log.warning("Every example is too long to be shown in the prompt, so none is used.")
+    shots = _shown(spoken, room)[:MOST_SHOTS]
     random.Random(0).shuffle(shots)  # or the model would learn that the labels take turns
     way = "prompt" if shots else "none"
     return replace(asker.usual_fit, way=way, shots=tuple(shots), examples=len(shots))

@@ -6,10 +6,10 @@ import numpy as np
 
 from rowmill.tasks.questions.asking import ScoredAsker
 from rowmill.tasks.questions.embedded import StatesTask
-from rowmill.tasks.questions.fit import Fit, Head, stored
+from rowmill.tasks.questions.fit import Fit, Head
 from rowmill.tasks.questions.fitting import fit_question
 from rowmill.tasks.questions.measuring import Measure, Measurement, MeasuringTask
-from rowmill.tasks.questions.regression import Array, features, log_softmax
+from rowmill.tasks.questions.regression import Array, centre_and_spread, features, log_softmax
 from rowmill.tasks.questions.wording import BARE, EMBEDDED
 from rowmill.tasks.shots import Item
 
@@ -30,10 +30,10 @@ def imitate(asker: ScoredAsker, answered: Sequence[Answered], measure: Measure) 
         trials = [Measurement(form, item, bias=None, eighths=EIGHTHS) for item in items]
         found = [] if probe["states"] is None else measure(task, trials)
     if not (read := [n for n, fields in enumerate(found) if fields["states"] is not None]):
-        return fit_question(asker, (), (), measure, (False, True), False, 0)
+        return fit_question(asker, (), (), measure, lengths=(False, True), thinking=False, room=0)
     states = np.stack([found[n]["states"] for n in read])
     arrays = fit_head(states, np.array([answered[n][1] for n in read]))
-    return Fit("head", head=Head(form, EIGHTHS if form == BARE else (), *map(stored, arrays)))
+    return Fit("head", head=Head.of(form, EIGHTHS if form == BARE else (), *arrays))
 
 
 def fit_head(states: Array, probs: Array) -> tuple[Array, Array, Array]:
@@ -42,8 +42,7 @@ def fit_head(states: Array, probs: Array) -> tuple[Array, Array, Array]:
     The rows are a random sample, so unlike examples they are not balanced. Leave-one-out scores
     choose the ridge, and then the scale at which their softmax is nearest to `probs`.
     """
-    centre, spread = states.mean(axis=0).astype(np.float32), states.std(axis=0)
-    spread = np.maximum(spread, 1e-3 * spread.mean() + 1e-9).astype(np.float32)
+    centre, spread = centre_and_spread(states)
     x = features(states.astype(float), centre, spread)
     targets = probs - 1 / probs.shape[1]
     values, vectors = np.linalg.eigh(x @ x.T)

@@ -8,8 +8,8 @@ from itertools import chain, zip_longest
 import numpy as np
 import xxhash
 
-from rowmill.tasks.questions.asking import LEAST_SCORE, ScoredAsker, form_for, is_long
-from rowmill.tasks.questions.fit import Fit, Head, stored
+from rowmill.tasks.questions.asking import ScoredAsker, form_for, is_long
+from rowmill.tasks.questions.fit import Fit, Head
 from rowmill.tasks.questions.measuring import (
     Measure,
     Measurement,
@@ -22,7 +22,6 @@ from rowmill.tasks.questions.regression import Array, Ridge, blend
 from rowmill.tasks.questions.wording import BARE, LISTED, SHOTS
 from rowmill.tasks.shots import Item, Shot, those_that_fit
 from rowmill.tasks.statistics import balanced_accuracy
-from rowmill.tasks.task import Fields
 
 MOST_SHOTS = 30
 MOST_COMPARED = 130  # examples on which the ways are compared
@@ -31,18 +30,20 @@ LEAST_COMPARED = 6
 FOLDS = 3  # for examples so few that all belong in the prompt
 LEAST_APART = 30  # examples outside the prompt, for them to be enough to test it and fit its head
 
-EIGHTHS = (3, 4, 6, 7, 8)
+EIGHTHS = (3, 4, 6, 7, 8)  # of the model's depth: the layers that a head may read
 _MIDDLE, _UPPER, _TOP = (3, 4), (6, 7), (6, 7, 8)
 HEAD_WEIGHT = 8.0  # a ridge's scores span about 1, and logits about this
 _SCORE_WEIGHT = 0.5
+LEAST_WEIGHT = 0.01  # where nothing tells the labels apart, so that the odds are nearly even
 
 Example = tuple[Item, int]  # with its label's index
 
 
 @dataclass(frozen=True)
 class _Way:
-    name: str
-    forms: tuple[str, ...] = ()  # whose scores count
+    """A way to use the examples."""
+
+    forms: tuple[str, ...]  # whose scores count
     head: str | None = None  # the form whose hidden states it reads
     eighths: tuple[int, ...] = ()
 
@@ -61,7 +62,7 @@ def _shuffled(example: Example) -> int:
 
 
 class Learner:
-    """`usual` is the fit without examples. `shot_bytes` is the room for examples in a prompt."""
+    """It fits one question, once. `shot_bytes` is the room for examples in a prompt."""
 
     def __init__(
         self, asker: ScoredAsker, task: MeasuringTask, measure: Measure, shot_bytes: int
@@ -83,11 +84,9 @@ class Learner:
         shown = self._for_prompt(compared)
         self._shots = self._as_shots(shown)
         apart = [example for example in compared if example not in shown]
-        splits = len(apart) >= LEAST_APART
+        splits = len(apart) >= LEAST_APART  # or else the prompt is tested by folds
         tested = apart if splits else compared
-        # Each label's own text is one more example of it, and for some the only one.
-        fields = len(wording.forms[BARE].template.fields)
-        made = [((text,) * fields, label) for label, text in enumerate(wording.examples)]
+        made = wording.label_examples(BARE)
 
         self._find_biases(
             [*wording.usual, BARE], [*lengths, *(is_long(item) for item, _ in tested)]
@@ -114,15 +113,14 @@ class Learner:
         if way.head is not None:
             self._try(way.head, examples[MOST_COMPARED:], eighths=EIGHTHS, scored=False)
         _, fit = self._judge(way, tested, trained_on(way, examples))
-        used = {*fit.weights, *([fit.head.form] if fit.head else ())}
-        return replace(fit, shots=self._shots if SHOTS in used else (), examples=len(examples))
+        return replace(fit, shots=self._shots if SHOTS in fit.forms else (), examples=len(examples))
 
     def _for_prompt(self, examples: Sequence[Example]) -> list[Example]:
         """At most half of a label's examples, where that still leaves enough to test."""
-        most = len(examples) if len(examples) < MOST_SHOTS + LEAST_APART else None
+        too_few = len(examples) < MOST_SHOTS + LEAST_APART
         totals, taken, chosen = np.bincount([label for _, label in examples]), [0] * self._count, []
         for item, label in examples:
-            if most or 2 * (taken[label] + 1) <= totals[label]:
+            if too_few or 2 * (taken[label] + 1) <= totals[label]:
                 taken[label] += 1
                 chosen.append((item, label))
         return those_that_fit(chosen[:MOST_SHOTS], self._shot_bytes)
@@ -134,16 +132,16 @@ class Learner:
 
     def _ways(self, has_shots: bool, splits: bool) -> list[_Way]:
         """The simplest first, which wins a tie."""
-        ways = [_Way("none", self._asker.wording.usual)]
+        ways = [_Way(self._asker.wording.usual)]
         if has_shots:
-            ways.append(_Way("prompt", (SHOTS,)))
+            ways.append(_Way((SHOTS,)))
         if self._states[BARE]:
-            ways += [_Way("head", (), BARE, _MIDDLE), _Way("head", (), BARE, _UPPER)]
-            ways.append(_Way("head", (BARE,), BARE, _TOP))
+            ways += [_Way((), BARE, _MIDDLE), _Way((), BARE, _UPPER)]
+            ways.append(_Way((BARE,), BARE, _TOP))
             if has_shots and splits:
-                ways.append(_Way("both", (SHOTS,), SHOTS, _TOP))
+                ways.append(_Way((SHOTS,), SHOTS, _TOP))
             if has_shots:
-                ways.append(_Way("both", (SHOTS,), BARE, _TOP))
+                ways.append(_Way((SHOTS,), BARE, _TOP))
         return ways
 
     def _judge(
@@ -166,11 +164,11 @@ class Learner:
         guesses = np.tensordot(weights, scores, 1).argmax(axis=1).tolist()
         head = None
         if way.head is not None and weights[-1] > 0:
-            arrays = ridge.centre, ridge.spread, ridge.weights * weights[-1]
-            head = Head(way.head, way.eighths, *map(stored, arrays))
+            scaled = ridge.weights * weights[-1]
+            head = Head.of(way.head, way.eighths, ridge.centre, ridge.spread, scaled)
         used = {form: float(w) for form, w in zip(way.forms, weights, strict=False) if w > 0}
-        if head is None and not used:  # nothing tells the labels apart, so say so in the odds
-            used = dict.fromkeys(way.forms or (BARE,), 0.01)
+        if head is None and not used:
+            used = dict.fromkeys(way.forms or (BARE,), LEAST_WEIGHT)
         shots = SHOTS in used or (head is not None and head.form == SHOTS)
         name = ("none", "prompt", "head", "both")[shots + 2 * (head is not None)]
         accuracy = balanced_accuracy(truths, guesses)
@@ -213,10 +211,10 @@ class Learner:
             Measurement(form, item, self._shots, self._biases[form] if scored else None, eighths)
             for form, (item, _) in zip(forms, examples, strict=True)
         ]
-        found: list[Fields] = self._measure(self._task, trials)
+        found = self._measure(self._task, trials)
         scores = self._scores[name]
         for example, fields in zip(examples, found, strict=True):
             if fields["error"] is None and scored:
-                scores[example] = np.maximum(fields["scores"], LEAST_SCORE).tolist()
+                scores[example] = fields["scores"]
             if fields["states"] is not None:
                 self._states[name][example] = fields["states"]

@@ -46,12 +46,12 @@ class MeasuringTask(Task):
         return Work(posed.requests, (item, posed))
 
     def finish(self, state: tuple[Measurement, Posed], results: Sequence[Result]) -> Fields:
-        trial, posed = state
+        asked, posed = state
         for result in results:
             if result.error is not None:
                 return self.failure(result.error)
         return {
-            "scores": posed.scores(results) if trial.bias else list(results[-1].label_scores),
+            "scores": posed.scores(results) if asked.bias else list(results[-1].label_scores),
             "states": posed.states(results) if posed.layers else None,
             "error": None,
         }
@@ -75,14 +75,15 @@ def probes(asker: ScoredAsker, form: str, shots: tuple[Shot, ...] = ()) -> list[
         return [Measurement(form, item, shots) for item in asker.cases]
     wording = asker.wording
     own = wording.examples if len(wording.labels) <= MOST_LABELS_PROBED and not shots else ()
-    fields = len(wording.forms[form].template.fields)
-    return [Measurement(form, (text,) * fields, shots) for text in (*EMPTY_STATES, *own)]
+    filled = wording.forms[form].filled
+    return [Measurement(form, filled(text), shots) for text in (*EMPTY_STATES, *own)]
 
 
 def bias_from(asker: ScoredAsker, found: Sequence[Fields]) -> list[float]:
     """What undoes the leaning that the probes show. Each of their two kinds counts half."""
     first = len(asker.cases or EMPTY_STATES)
-    for fields in found[:first]:
+    empty, own = found[:first], found[first:]
+    for fields in empty:
         if fields["error"] is not None:
             how = ""
             if LISTED in asker.wording.forms and not asker.cases:
@@ -93,7 +94,6 @@ def bias_from(asker: ScoredAsker, found: Sequence[Fields]) -> list[float]:
             raise RefusedError(
                 f'The question "{asker.question.name}" cannot be put{how}. {fields["error"]}'
             )
-    empty, own = found[:first], found[first:]
     kinds = [empty, own] if own and not any(fields["error"] for fields in own) else [empty]
     return [
         -fmean(fmean(fields["scores"][label] for fields in kind) for kind in kinds)

@@ -16,8 +16,19 @@ _BLEND_RIDGE = 1.0  # pulls a blend's weights towards the expected ones, against
 _NEWTON_STEPS = 30
 
 
+def centre_and_spread(states: Array) -> tuple[Array, Array]:
+    """Each value's mean and standard deviation over the rows. No spread is 0."""
+    spread = states.std(axis=0)
+    spread = np.maximum(spread, 1e-3 * spread.mean() + 1e-9)
+    return states.mean(axis=0).astype(np.float32), spread.astype(np.float32)
+
+
 def features(states: Array, centre: Array, spread: Array) -> Array:
-    """[rows, parts, hidden] to [rows, features]: the parts standardised and as long, then a 1."""
+    """[rows, parts, hidden] to [rows, features].
+
+    The parts are standardised, and scaled to equal lengths whose squares sum to 1. A constant 1
+    follows them.
+    """
     scaled = (states - centre) / spread
     scaled /= np.sqrt(np.square(scaled).sum(axis=2, keepdims=True) * scaled.shape[1]) + 1e-12
     return np.hstack([scaled.reshape(len(scaled), -1), np.ones((len(scaled), 1))])
@@ -33,9 +44,7 @@ class Ridge:
     """`held_out` has each row's scores from a head that was fitted to all the other rows."""
 
     def __init__(self, states: Array, labels: Array, count: int) -> None:
-        self.centre = states.mean(axis=0).astype(np.float32)
-        spread = states.std(axis=0)
-        self.spread = np.maximum(spread, 1e-3 * spread.mean() + 1e-9).astype(np.float32)
+        self.centre, self.spread = centre_and_spread(states)
         x = features(states.astype(float), self.centre, self.spread)
         targets = np.eye(count)[labels] - 1 / count
         inverse = np.linalg.inv(x @ x.T + np.diag(RIDGE / balance(labels)))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from rowmill.tasks.questions.extraction import shown_fields
 from rowmill.tasks.questions.spec import Question, as_text
-from rowmill.tasks.shots import PromptStyle
+from rowmill.tasks.shots import Item, PromptStyle
 from rowmill.text.template import RowTemplate
 
 # A scored question can be put in several forms, whose scores are then blended.
@@ -28,6 +28,10 @@ class Form:
     style: PromptStyle
     opening: str = ""  # of the assistant's turn
 
+    def filled(self, text: str) -> Item:
+        """An item whose every field is `text`."""
+        return (text,) * len(self.template.fields)
+
 
 @dataclass(frozen=True)
 class Wording:
@@ -35,6 +39,10 @@ class Wording:
     examples: tuple[str, ...]  # for each label, a text that stands for it
     forms: dict[str, Form]
     usual: tuple[str, ...]  # the forms that are used without examples
+
+    def label_examples(self, form: str) -> list[tuple[Item, int]]:
+        """Each label's own text is one more example of it, and for some the only one."""
+        return [(self.forms[form].filled(text), label) for label, text in enumerate(self.examples)]
 
 
 def about(state: RowTemplate, question: str) -> RowTemplate:
