@@ -46,7 +46,7 @@ def prepare(
     elif isinstance(task, QuestionsTask) or job.examples.answers:
         if journal.get("fits") is None:
             # A fit that is kept must also serve the rows of later jobs.
-            lengths = {False, True} if cache.lasts else set(map(is_long, items_of(job)))
+            lengths = {False, True} if cache.persistent else set(map(is_long, items_of(job)))
             fits = fit_task(task, job.examples, executor, lengths, cache, date=journal.date)
             journal.setdefault("fits", {name: asdict(fit) for name, fit in fits.items()})
         fits = {name: Fit.from_json(data) for name, data in journal.get("fits").items()}
@@ -93,7 +93,7 @@ def fit_task(
         return {name: fit_written(shots, room) for name, shots in examples.answers.items()}
     measure: Callable[..., Any] = partial(answer_list, executor, **more)
     verdicts = {verdict.name: verdict for verdict in task.verdicts}
-    announce = lru_cache(partial(log.info, "Learning from the examples."))
+    announce = lru_cache(partial(log.info, "Learning from the examples."))  # said only once
 
     def fit(asker: Asker, shots: Sequence[Shot], labels: Sequence[str]) -> Fit:
         if shots:

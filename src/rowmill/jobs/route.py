@@ -21,7 +21,7 @@ from rowmill.jobs.journal import Journal
 from rowmill.jobs.model_check import check_model
 from rowmill.jobs.preparing import open_shortener, prepare
 from rowmill.jobs.report import Report, rate
-from rowmill.jobs.reuse.answering import Turns
+from rowmill.jobs.reuse.answering import OutcomeStream
 from rowmill.jobs.reuse.cache import AnswerCache, open_store
 from rowmill.jobs.sink import Sink
 from rowmill.jobs.summary import count
@@ -95,10 +95,10 @@ class Route:
 
         return ProxyStage(self._job, self._journal)
 
-    def _take(self, sink: Sink, flushes: bool, turns: Turns, answerer: str) -> None:
+    def _take(self, sink: Sink, flushes: bool, stream: OutcomeStream, answerer: str) -> None:
         """Record all of a stream's outcomes, and write those whose turn has come."""
-        with closing(turns):
-            for outcomes in turns:
+        with closing(stream):
+            for outcomes in stream:
                 if not self._announced and self._executor.started is not None:
                     self._announce()
                 self._record(outcomes, answerer)

@@ -29,7 +29,7 @@ from rowmill.jobs.preparing import items_of
 from rowmill.jobs.proxy.bound import RISK, set_threshold
 from rowmill.jobs.proxy.choosing import proxy_options, proxy_task, relative_cost
 from rowmill.jobs.proxy.sampling import RowSample, draw
-from rowmill.jobs.reuse.answering import Entry, Reuser, Turns
+from rowmill.jobs.reuse.answering import Entry, OutcomeStream, Reuser
 from rowmill.jobs.reuse.cache import AnswerCache
 from rowmill.jobs.summary import count, printable
 from rowmill.models.hub import plain_name
@@ -69,7 +69,7 @@ class ProxyStage:
         model: Reuser,
         cache: AnswerCache,
         unfinished: Callable[[], Iterator[Entry]],
-        take: Callable[[Turns, str], None],
+        take: Callable[[OutcomeStream, str], None],
     ) -> None:
         """`unfinished` makes a pass over the rows that the journal lacks, and `take` commits a
         stream's outcomes to it, as those of the model or of the proxy.
@@ -82,10 +82,11 @@ class ProxyStage:
             with open_pool(self._options, settings, labels=self._task.labels) as executor:
                 check_pool_fits(self._options, settings, executor)
                 wait_for_model(executor)  # so that a proxy that cannot load costs no sample
-                cache = cache.of(self._options, executor)
+                cache = cache.for_model(self._options, executor)
                 if wanted:
                     log.info("--model answers %s at random, for the proxy.", count(len(wanted)))
-                    take(model.stream(e for e in unfinished() if _digest(e[1]) in wanted), "model")
+                    sample = ((i, item) for i, item in unfinished() if _digest(item) in wanted)
+                    take(model.stream(sample), "model")
                     record = self._fit_and_test(executor, cache, self._answers_to(wanted))
                     journal.setdefault("proxy", record)
                 self._use(journal.get("proxy")["fits"])
@@ -153,7 +154,8 @@ class ProxyStage:
         """What the journal keeps."""
         drawn, task, fits = self._draw, self._task, {}
         measure = partial(answer_list, executor, date=self._journal.date)
-        shown = [sampled[digest] for digest in drawn.fitted if not sampled[digest][1]["error"]]
+        for_fit = (sampled[digest] for digest in drawn.fitted)
+        shown = [(item, fields) for item, fields in for_fit if not fields["error"]]
         if len(shown) < len(drawn.fitted) / 2:
             raise _CannotPayError("--model failed on most of the sample.")
         for asker, verdict in zip(task.askers, task.verdicts, strict=True):
@@ -171,7 +173,7 @@ class ProxyStage:
         pairs = [(truth, guess) for (_, truth), guess in zip(tested, guesses, strict=True)]
         mistakes = [self._doubt(guess) for truth, guess in pairs if not self._agree(truth, guess)]
         threshold = set_threshold(drawn, mistakes, self._job.options.agreement)
-        trusted = [pair for pair in pairs if self._doubt(pair[1]) < threshold.doubt]
+        trusted = [(truth, guess) for truth, guess in pairs if self._doubt(guess) < threshold.doubt]
         share = len(trusted) / max(1, len(pairs))
         if share - relative_cost(self._job.options) < LEAST_SAVING:
             raise _CannotPayError(
@@ -194,13 +196,18 @@ class ProxyStage:
         for asker in self._task.askers:
             asker.fit = Fit.from_json(fits[asker.question.name])
 
-    def _trusted(self, turns: Turns) -> Turns:
-        """The proxy's tokens are not counted among --model's."""
+    def _trusted(self, stream: OutcomeStream) -> OutcomeStream:
+        """The answers whose doubt is below the threshold, less their counts of tokens.
+
+        The report counts only --model's tokens.
+        """
         limit = self._journal.get("proxy")["doubt"]
-        with closing(turns):
-            for outcomes in turns:
+        with closing(stream):
+            for outcomes in stream:
                 kept = [
-                    pair for pair in outcomes if self._doubt(json.loads(pair[1].fields)) < limit
+                    (index, outcome)
+                    for index, outcome in outcomes
+                    if self._doubt(json.loads(outcome.fields)) < limit
                 ]
                 self.reused += sum(not outcome.computed_prompt_tokens for _, outcome in kept)
                 yield [(index, Outcome(outcome.fields)) for index, outcome in kept]

@@ -1,4 +1,4 @@
-"""Takes items through an executor, but for the answers that are stored or already on their way."""
+"""Takes items through an executor, but computes no answer that is stored or already on its way."""
 
 import json
 from collections.abc import Container, Generator, Iterable, Iterator, Sequence
@@ -20,12 +20,12 @@ _ROW_CHARACTERS = WINDOW_CHARACTERS // WINDOW_ITEMS  # what any row counts for, 
 _TOKENS = b"#"  # after a row's first key, in a temporary store: its counts of tokens
 
 Entry = tuple[int, Any]  # a row's index, and its item
-Turns = Generator[Outcomes, None, None]
+OutcomeStream = Generator[Outcomes, None, None]  # several lists a second, some of them empty
 
 
 @dataclass(slots=True)
 class _Pending:
-    """A row, until it has an answer to each of the task's parts."""
+    """A row, until it has an answer to each of the task's parts, such as its questions."""
 
     index: int
     item: Any
@@ -38,8 +38,8 @@ class _Pending:
 class Reuser:
     """For one task, once it is fitted. `model` is its `model_key`.
 
-    Only the items that are `looked_up` meet the store, and None stands for all. A row that repeats
-    another of this run has that row's tokens in its Outcome, as none that were computed.
+    Only the items in `looked_up` are sought in the store, or all of them if it is None. A row that
+    repeats another of this run reports that row's prompt and output tokens, but no computed ones.
     """
 
     def __init__(
@@ -65,23 +65,25 @@ class Reuser:
         self._ready: Outcomes = []
         self._ready_size = 0
 
-    def stream(self, entries: Iterable[Entry]) -> Turns:
+    def stream(self, entries: Iterable[Entry]) -> OutcomeStream:
         """As `answer_stream`."""
         wanted = self._to_compute(entries) if self._parts else entries
-        with closing(answer_stream(self._executor, self._assignment, wanted)) as turns:
-            for outcomes in turns:
+        with closing(answer_stream(self._executor, self._assignment, wanted)) as stream:
+            for outcomes in stream:
                 yield self._settle(outcomes)
         yield self._settle([])
 
     def _to_compute(self, entries: Iterable[Entry]) -> Iterator[Entry | None]:
+        """A None has `answer_stream` give back its outcomes before it takes more entries."""
         looked_up, batch, size = self._looked_up, [], 0
         for entry in entries:
-            if looked_up is None or entry[1] in looked_up:
+            index, item = entry
+            if looked_up is None or item in looked_up:
                 batch.append(entry)
-                size += self._task.size(entry[1])
+                size += self._task.size(item)
             else:
                 yield entry
-            if batch and (entry[0] - batch[0][0] >= LOOKUP_ROWS or size >= WINDOW_CHARACTERS):
+            if batch and (index - batch[0][0] >= LOOKUP_ROWS or size >= WINDOW_CHARACTERS):
                 yield from self._look_up(batch)
                 batch, size = [], 0
                 while (
@@ -125,22 +127,24 @@ class Reuser:
         ]
 
     def _settle(self, outcomes: Outcomes) -> Outcomes:
+        """The outcomes that were not looked up, and those of every row that is now complete."""
         asking = self._asking
         plain = [entry for entry in outcomes if entry[0] not in asking]
         for index, outcome in outcomes if len(plain) < len(outcomes) else ():
-            if (asker := asking.pop(index, None)) is not None:
-                self._share(asker, outcome)
+            if (computed := asking.pop(index, None)) is not None:
+                self._share(computed, outcome)
         ready, self._ready, self._ready_size = self._ready, [], 0
         return plain + ready
 
-    def _share(self, asker: _Pending, outcome: Outcome) -> None:
-        asker.tokens = outcome[1:]
+    def _share(self, computed: _Pending, outcome: Outcome) -> None:
+        """Store a row's new answers, and give them to each row that waits for them, itself too."""
+        computed.tokens = outcome[1:]
         repeated = (outcome.prompt_tokens, 0, outcome.output_tokens) if self._counts_tokens else ()
-        if repeated and 0 in asker.asked:
-            self._store.put(asker.keys[0] + _TOKENS, json.dumps(repeated))
-        answers = self._task.split(outcome.fields, len(asker.asked))
-        for part, (answer, failed) in zip(asker.asked, answers, strict=True):
-            key = asker.keys[part]
+        if repeated and 0 in computed.asked:
+            self._store.put(computed.keys[0] + _TOKENS, json.dumps(repeated))
+        answers = self._task.split(outcome.fields, len(computed.asked))
+        for part, (answer, failed) in zip(computed.asked, answers, strict=True):
+            key = computed.keys[part]
             if not failed:
                 self._store.put(key, answer)
             for row in self._waiting.pop(key):

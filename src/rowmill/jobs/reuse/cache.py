@@ -33,30 +33,30 @@ class AnswerCache:
     def __init__(
         self, store: Store, options: Options, executor: Executor, date: datetime.date
     ) -> None:
-        self.lasts = store.path is not None
+        self.persistent = store.path is not None  # so it must also serve later jobs
         self._store = store
         self._options = options
         self._executor = executor
         self._date = date
 
-    def of(self, options: Options, executor: Executor) -> "AnswerCache":
+    def for_model(self, options: Options, executor: Executor) -> "AnswerCache":
         """Another model's, in the same store."""
         return AnswerCache(self._store, options, executor, self._date)
 
     @cached_property
     def _model(self) -> str:
         """Ask only while no item is in flight."""
-        if not self.lasts:
-            return self._options.model  # which parts the proxy's answers from --model's
+        if not self.persistent:  # the name is enough to tell the proxy's answers from --model's
+            return self._options.model
         return model_key(self._options, self._executor, self._date)
 
     def reuser(self, assignment: Assignment, repeats: Repeats) -> Reuser:
-        looked_up = repeats if repeats.known and not self.lasts else None
+        looked_up = repeats if repeats.known and not self.persistent else None
         return Reuser(self._executor, assignment, self._store, self._model, looked_up)
 
     def fit(self, settings: object, make: Callable[[], Fit]) -> Fit:
         """A fit that was made again could differ in its last digits, and so miss every answer."""
-        if not self.lasts:
+        if not self.persistent:
             return make()
         key = key_of(self._model, "fit", settings)
         if not self._store.get([key]):
