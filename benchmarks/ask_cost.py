@@ -12,14 +12,12 @@ import json
 import os
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-from plan_accuracy import LONG_BYTES, LONG_TOKENS, POLL_SECONDS, resident_peak
+from plan_accuracy import LONG_BYTES, LONG_TOKENS
+from processes import running, sum_of_peaks
 from random_checkpoint import write_checkpoint
 
 from rowmill.engine.settings import EngineSettings
@@ -45,22 +43,17 @@ class Cost:
 
 def ask(document: Path, questions: Sequence[str], flags: Sequence[str], folder: Path) -> Cost:
     report, output = folder / "report.json", folder / "answers.jsonl"
-    command = [sys.executable, "-m", "rowmill", "ask", str(document), "--whole", *flags]
-    command += ["--report", str(report), "-o", str(output), *(f"-q{text}" for text in questions)]
-    before, peaks = os.times(), {}
-    run = psutil.Popen(command)
-    while run.poll() is None:
-        with suppress(psutil.Error, OSError):
-            for process in (run, *run.children(recursive=True)):
-                peaks[process.pid] = max(peaks.get(process.pid, 0), resident_peak(process))
-        time.sleep(10 * POLL_SECONDS)
+    words = [document, "--whole", *flags, "--report", report, "-o", output]
+    before = os.times()
+    with running("ask", *words, *(f"-q{text}" for text in questions)) as job:
+        peak_bytes = sum_of_peaks(job, poll_seconds=0.5)
     after = os.times()
-    if run.returncode or not all(json.loads(line)["quote"] for line in output.open("rb")):
+    if not all(json.loads(line)["quote"] for line in output.read_bytes().splitlines()):
         sys.exit("A question got no quote, so the document was not read for it.")
     seconds = after.children_user + after.children_system
     seconds -= before.children_user + before.children_system
     tokens = json.loads(report.read_text("utf-8"))["computed_prompt_tokens"]
-    return Cost(seconds, sum(peaks.values()), tokens)
+    return Cost(seconds, peak_bytes, tokens)
 
 
 def main() -> int:

@@ -15,12 +15,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 from checkouts import ROOT, environment
+from processes import running
 
 from rowmill.jobs.sample import write_sample
 
@@ -32,38 +33,36 @@ print(load.on_server(load.Job("openai-community/gpt2", prompts, 200, 2), "HTTP")
 """
 
 
-class Run(NamedTuple):
+@dataclass(frozen=True)
+class Run:
     seconds: float
-    megabytes: float = 0  # the peak of all its processes together
-    output: str = ""  # a digest
+    megabytes: float | None = None  # the peak of all its processes together
+    digest: str | None = None  # of its output file
 
 
 def run_job(words: list[str], tree: Path, *, as_released: bool = False) -> Run:
     """From command to exit. `as_released` gives this tree the first release's arithmetic."""
-    words = [*words, *["--precision", "w8a16"] * (as_released and tree == ROOT)]
+    if as_released and tree == ROOT:
+        words = [*words, "--precision", "w8a16"]
+    variables = environment(tree, tree / "benchmarks")
     with tempfile.TemporaryDirectory() as folder:
         output, peak = Path(folder, "out.jsonl"), 0
-        command = [sys.executable, "-m", "rowmill", "run", *words, "-o", str(output)]
         started = time.perf_counter()
-        job = psutil.Popen(
-            command, env=environment(tree, tree / "benchmarks"), stderr=subprocess.DEVNULL
-        )
-        while job.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(p.memory_info().rss for p in (job, *job.children())))
-                job.wait(0.05 if time.perf_counter() - started < 3 else 1)
-        seconds = time.perf_counter() - started
+        with running("run", *words, "-o", output, env=variables) as job:
+            while job.poll() is None:
+                with suppress(psutil.Error):
+                    peak = max(peak, sum(p.memory_info().rss for p in (job, *job.children())))
+                    job.wait(0.05 if time.perf_counter() - started < 3 else 1)
+            seconds = time.perf_counter() - started
         with output.open("rb") as file:
             return Run(seconds, peak / 1e6, hashlib.file_digest(file, "sha256").hexdigest())
 
 
 def run_server(data: Path, tree: Path) -> Run:
+    """By the tree's own server_load.py."""
     command = [sys.executable, "-c", SERVER, str(data)]
-    return Run(
-        float(
-            subprocess.check_output(command, env=environment(tree, tree / "benchmarks")).split()[-1]
-        )
-    )
+    printed = subprocess.check_output(command, env=environment(tree, tree / "benchmarks"))
+    return Run(float(printed.split()[-1]))
 
 
 def compare(name: str, run: Callable[[Path], Run], trees: list[Path], rounds: int) -> None:
@@ -72,12 +71,12 @@ def compare(name: str, run: Callable[[Path], Run], trees: list[Path], rounds: in
         for tree in trees[:: -1 if number % 2 else 1]:
             runs[tree].append(run(tree))
     then, now = (statistics.median(run.seconds for run in runs[tree]) for tree in trees)
-    outputs = {run.output for tree in trees for run in runs[tree]}
-    same = "" if outputs == {""} else f", {'the same' if len(outputs) == 1 else 'other'} bytes"
+    digests = {run.digest for tree in trees for run in runs[tree] if run.digest}
+    same = f", {'the same' if len(digests) == 1 else 'other'} bytes" if digests else ""
     print(f"{name}: {then / now:.2f} of the release's speed{same}")
     for tree in trees:
         seconds = " ".join(f"{run.seconds:.2f}" for run in runs[tree])
-        peak = max(run.megabytes for run in runs[tree])
+        peak = max((run.megabytes for run in runs[tree] if run.megabytes), default=None)
         print(f"  {tree.name}: {seconds} s" + (f", {peak:.0f} MB" if peak else ""), flush=True)
 
 

@@ -14,7 +14,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from mock_rows import MOST_GROWTH, Run, time_job
+from mock_rows import MOST_GROWTH
+from processes import Timing, time_job
 from soak.jobs import sentence, write_model, write_table
 
 LEAST = 4
@@ -34,41 +35,41 @@ def job(
     *flags: str,
     to: str = "jsonl",
     asked: Sequence[str] = ASKED,
-) -> Run:
+) -> Timing:
     model = "--model", str(folder.parent / "model"), "--devices", "cpu", "--threads", "1"
     labels = () if "--labels" in flags else ("--labels", "great", "awful")
     return time_job(source, folder / f"out.{to}", rows, *asked, *labels, *model, *flags)
 
 
-def rows(folder: Path, count: int) -> Run:
+def rows(folder: Path, count: int) -> Timing:
     return job(folder, write_table(folder / "in.csv", texts(count)), count)
 
 
-def columns(folder: Path, count: int, to: str) -> Run:
+def columns(folder: Path, count: int, to: str) -> Timing:
     wide = [row | {f"c{n}": n for n in range(count)} for row in texts(100)]
     return job(folder, write_table(folder / "in.csv", wide), 100, to=to)
 
 
-def labels(folder: Path, count: int, asked: Sequence[str]) -> Run:
+def labels(folder: Path, count: int, asked: Sequence[str]) -> Timing:
     names = [f"{number:x}" for number in range(count)]
     source = write_table(folder / "in.csv", texts(1000))
     return job(folder, source, 1000, "--labels", *names, asked=asked)
 
 
-def examples(folder: Path, count: int) -> Run:
+def examples(folder: Path, count: int) -> Timing:
     known = [row | {"label": ("great", "awful")[n % 2]} for n, row in enumerate(texts(count))]
     path = write_table(folder / "examples.csv", known)
     return job(folder, write_table(folder / "in.csv", texts(100)), 100, "--examples", str(path))
 
 
-def files(folder: Path, count: int) -> Run:
+def files(folder: Path, count: int) -> Timing:
     (inputs := folder / "in").mkdir()
     for number, row in enumerate(texts(count)):
         write_table(inputs / f"{number}.csv", [row])
     return job(folder, inputs, count)
 
 
-SIZES: dict[str, tuple[Callable[[Path, int], Run], int]] = {
+SIZES: dict[str, tuple[Callable[[Path, int], Timing], int]] = {
     "rows": (rows, 3_000),
     **{f"columns-{to}": (partial(columns, to=to), 1_600) for to in ("csv", "xlsx", "parquet")},
     "labels": (partial(labels, asked=("--prompt", "{text}")), 50),

@@ -10,12 +10,9 @@ import argparse
 import json
 import os
 import sys
-import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-from plan_accuracy import resident_peak
+from processes import running, sum_of_peaks
 from random_checkpoint import write_checkpoint
 from safetensors.numpy import load_file, save_file
 
@@ -28,10 +25,8 @@ MOST_BYTES = 6.5e9
 def write_model(folder: Path) -> None:
     """A layer to a shard, so that writing it takes little memory too."""
     write_checkpoint(folder, SHAPE, num_hidden_layers=1)
-    tensors, depth = (
-        load_file(folder / "model.safetensors"),
-        KNOWN_CONFIGS[SHAPE]["num_hidden_layers"],
-    )
+    tensors = load_file(folder / "model.safetensors")
+    depth = KNOWN_CONFIGS[SHAPE]["num_hidden_layers"]
     places = dict.fromkeys(tensors, "model-0.safetensors")
     (folder / "model.safetensors").rename(folder / "model-0.safetensors")
     for layer in range(1, depth):
@@ -51,18 +46,14 @@ def main() -> int:
     args = parser.parse_args()
     args.folder.mkdir()
     write_model(args.folder / "model")
-    command = [sys.executable, "-m", "rowmill", "run", "--sample", args.rows, "--precision", "int4"]
-    command += ["--model", args.folder / "model", "-o", args.folder / "out.jsonl"]
-    command += ["--threads", args.threads] if args.threads else []
-    job = psutil.Popen(command, env=os.environ | {"ROWMILL_CACHE_DIR": str(args.folder / "cache")})
-    peaks: dict[int, int] = {}
-    while job.poll() is None:
-        with suppress(psutil.Error, OSError):
-            for process in (job, *job.children(recursive=True)):
-                peaks[process.pid] = max(peaks.get(process.pid, 0), resident_peak(process))
-        time.sleep(0.1)
-    print(f"A peak of {sum(peaks.values()) / 1e9:.2f} GB (target: {MOST_BYTES / 1e9}).")
-    return job.returncode or int(sum(peaks.values()) > MOST_BYTES)
+    words = ["--sample", args.rows, "--precision", "int4"]
+    words += ["--model", args.folder / "model", "-o", args.folder / "out.jsonl"]
+    words += ["--threads", args.threads] if args.threads else []
+    environment = os.environ | {"ROWMILL_CACHE_DIR": str(args.folder / "cache")}
+    with running("run", *words, env=environment) as job:
+        peak_bytes = sum_of_peaks(job, poll_seconds=0.1)
+    print(f"A peak of {peak_bytes / 1e9:.2f} GB (target: {MOST_BYTES / 1e9}).")
+    return int(peak_bytes > MOST_BYTES)
 
 
 if __name__ == "__main__":

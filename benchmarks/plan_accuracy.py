@@ -11,14 +11,12 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
+from processes import running, sum_of_peaks
 from random_checkpoint import write_checkpoint
 
 from rowmill.engine.settings import EngineSettings
@@ -31,7 +29,6 @@ MODELS = {
 }
 MEMORY_ERROR, TIME_ERROR = 0.15, 0.30
 LONG_TOKENS, LONG_BYTES = 24_000, 2 * 10**9
-POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -67,34 +64,13 @@ def document(data: Path, folder: Path) -> list[str]:
 
 
 def compare(words: Sequence[str], folder: Path) -> Comparison:
-    command = [sys.executable, "-m", "rowmill"]
-    plan = subprocess.run([*command, "plan", *words, "--json"], stdout=subprocess.PIPE, check=True)
-    report, log = folder / "report.json", folder / "run.log"
-    with log.open("wb") as messages:
-        run = psutil.Popen(
-            [*command, "run", *words, "--report", str(report)],
-            stdout=subprocess.DEVNULL,
-            stderr=messages,
-        )
-        peaks: dict[int, int] = {}
-        while run.poll() is None:
-            with suppress(psutil.Error, OSError):
-                for process in (run, *run.children(recursive=True)):
-                    peaks[process.pid] = max(peaks.get(process.pid, 0), resident_peak(process))
-            time.sleep(POLL_SECONDS)
-    if run.returncode:
-        sys.exit(log.read_text("utf-8", "replace"))
+    command = [sys.executable, "-m", "rowmill", "plan", *words, "--json"]
+    planned = json.loads(subprocess.check_output(command))
+    report = folder / "report.json"
+    with running("run", *words, "--report", report) as job:
+        peak_bytes = sum_of_peaks(job, poll_seconds=0.05)
     seconds = json.loads(report.read_text("utf-8"))["inference_seconds"]
-    return Comparison(json.loads(plan.stdout), sum(peaks.values()), seconds)
-
-
-def resident_peak(process: psutil.Process) -> int:
-    """The system's own high-water mark where it keeps one, and else the size of this moment."""
-    if sys.platform == "linux":
-        lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-        return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM:"))
-    memory = process.memory_info()
-    return int(getattr(memory, "peak_wset", memory.rss))
+    return Comparison(planned, peak_bytes, seconds)
 
 
 def show(model: str, job: str, found: Comparison) -> bool:

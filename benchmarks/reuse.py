@@ -12,7 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mock_rows import MOST_MEGABYTES, time_job, write_distinct
+from mock_rows import show_verdicts, speed_and_memory, write_distinct
+from processes import time_job
 
 LEAST_ROWS_A_SECOND = 15_000
 
@@ -42,23 +43,12 @@ def main() -> int:
         same = filecmp.cmp(outputs[1], outputs[2], shallow=False)
         print(f"The file takes {store.stat().st_size / rows:.0f} bytes an answer.")
     for title, run in runs.items():
-        print(
-            f"{title:>16}: {run.seconds:6.1f} s, {run.cpu_seconds:6.1f} s of CPU, "
-            f"{run.rows / run.seconds:7,.0f} rows/s, {run.megabytes:4.0f} MB"
-        )
-    rate = rows / reusing.seconds
+        print(f"{title:>16}: {run}")
     verdicts = {
         f"{computed:,} rows were computed, and {rows - old:,} were new": computed == rows - old,
         "the output is a fresh job's": same,
-        f"{rate:,.0f} rows/s (target: {LEAST_ROWS_A_SECOND:,} or more)": rate
-        >= LEAST_ROWS_A_SECOND,
-        f"{reusing.megabytes:.0f} MB in the largest process (target: under {MOST_MEGABYTES})": (
-            reusing.megabytes < MOST_MEGABYTES
-        ),
     }
-    for figure, met in verdicts.items():
-        print(f"{'met   ' if met else 'MISSED'} {figure}")
-    return 0 if all(verdicts.values()) else 1
+    return show_verdicts(verdicts | speed_and_memory(reusing, LEAST_ROWS_A_SECOND))
 
 
 if __name__ == "__main__":
