@@ -12,10 +12,10 @@ from rowmill.engine.settings import EngineSettings
 from rowmill.errors import PromptError
 from rowmill.executors.answering import answer_list, wait_for_model
 from rowmill.executors.executor import Executor
-from rowmill.jobs.checks import check_label_mass
 from rowmill.jobs.examples import Examples
 from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
+from rowmill.jobs.label_warnings import check_label_mass
 from rowmill.jobs.reuse.cache import AnswerCache
 from rowmill.tasks.prompt import TemplateTask
 from rowmill.tasks.questions.asking import Asker, ScoredAsker, is_long

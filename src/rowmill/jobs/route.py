@@ -1,6 +1,5 @@
 """A row's way: from the source, through the task and the executor, to the journal and the sink."""
 
-import json
 import logging
 import sys
 import time
@@ -14,14 +13,14 @@ from rowmill.errors import PromptError
 from rowmill.executors.answering import WINDOW_ITEMS, Outcomes
 from rowmill.executors.executor import Assignment, Executor, backends_of
 from rowmill.formats.output import open_writer
-from rowmill.jobs.checks import MonotonyCheck
 from rowmill.jobs.identity import check_same_job, warn_of_other_arithmetic
-from rowmill.jobs.job import ANSWERED_BY, Job
+from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
 from rowmill.jobs.model_check import check_model
 from rowmill.jobs.preparing import open_shortener, prepare
+from rowmill.jobs.recorder import Recorder
 from rowmill.jobs.report import Report, rate
-from rowmill.jobs.reuse.answering import OutcomeStream
+from rowmill.jobs.reuse.answering import Entry, OutcomeStream
 from rowmill.jobs.reuse.cache import AnswerCache, open_store
 from rowmill.jobs.sink import Sink
 from rowmill.jobs.summary import count
@@ -38,7 +37,7 @@ _WORKER_FIGURES = ("device", "rows", "load_seconds", "busy_seconds", "lost")
 
 
 class Route:
-    """`watch` is given each turn's new outcomes, once the workers have started."""
+    """`watch` is given the new outcomes several times a second, even when there are none."""
 
     def __init__(
         self, job: Job, executor: Executor, journal: Journal, watch: Callable[[Outcomes], None]
@@ -50,39 +49,39 @@ class Route:
         self._assignment = Assignment(job.task, journal.date, as_json=True)
         self._resumed = journal.rows
         self._announced = False
-        self._monotony = MonotonyCheck(job)
-        self._prompt_tokens = self._computed_tokens = self._output_tokens = 0
 
     def run(self, target: Path | None, total: int) -> tuple[Report, Tally]:
         """Answer the rows that the journal lacks, and write all `total` of them."""
         job, journal, proxy = self._job, self._journal, self._proxy()
         check_model(job)
         with ExitStack() as stack:
-            self._store = stack.enter_context(open_store(job.options))
+            store = stack.enter_context(open_store(job.options))
             # This check comes last, since it is where --restart drops the finished rows.
             check_same_job(journal, job, self._executor)
             if self._resumed:
                 log.info("Resuming: %s of %s are done.", f"{self._resumed:,}", count(total))
-            cache = AnswerCache(self._store, job.options, self._executor, journal.date)
+            cache = AnswerCache(store, job.options, self._executor, journal.date)
             began = time.perf_counter()
             fits = prepare(job, self._executor, journal, cache)
-            self._shorten = stack.enter_context(open_shortener(job, journal.date))
+            shorten = stack.enter_context(open_shortener(job, journal.date))
             reuser = cache.reuser(self._assignment, job.repeats)
             for worker in self._executor.workers:
                 worker.rows = 0  # those were not the job's rows
             writer = stack.enter_context(open_writer(target, job.source, job.added))
             sink, prepared = Sink(job, journal, writer), time.perf_counter()
-            take = partial(self._take, sink, target is None)
+            recorder = Recorder(job, journal, store, self._watch)
+            unfinished = partial(self._unfinished, recorder, shorten)
+            take = partial(self._take, recorder, sink, target is None)
             if proxy is not None:
-                proxy.run(reuser, cache, self._unfinished, take)
-            take(reuser.stream(self._unfinished()), "model")
+                proxy.run(reuser, cache, unfinished, take)
+            take(reuser.stream(unfinished()), "model")
             ended = time.perf_counter()
             self._executor.close()
             tally = sink.finish(total)
         for note in writer.notes:
             log.info("%s", note)
-        self._monotony.finish()
-        report = self._report(tally, fits, began, prepared, ended)
+        recorder.same_label.finish()
+        report = self._report(tally, recorder, fits, began, prepared, ended)
         report["reused_rows"] = reuser.reused + (proxy.reused if proxy else 0)
         report["partly_reused_rows"] = reuser.partly_reused
         report["proxy"] = proxy and proxy.figures(total)
@@ -95,48 +94,36 @@ class Route:
 
         return ProxyStage(self._job, self._journal)
 
-    def _take(self, sink: Sink, flushes: bool, stream: OutcomeStream, answerer: str) -> None:
-        """Record all of a stream's outcomes, and write those whose turn has come."""
+    def _take(
+        self, recorder: Recorder, sink: Sink, flushes: bool, stream: OutcomeStream, answerer: str
+    ) -> None:
+        """Record all of a stream's outcomes, and write the rows that are next in order."""
         with closing(stream):
             for outcomes in stream:
                 if not self._announced and self._executor.started is not None:
                     self._announce()
-                self._record(outcomes, answerer)
+                recorder.record(outcomes, answerer)
                 if sink.write_some() and flushes:
                     sys.stdout.flush()
-        self._commit()
+        recorder.commit()
 
-    def _unfinished(self) -> Iterator[tuple[int, Any]]:
-        """Bad rows go straight to the journal."""
+    def _unfinished(self, recorder: Recorder, shorten: Callable[[Any], Any]) -> Iterator[Entry]:
+        """A pass over the rows that the journal lacks. Bad ones go straight to it.
+
+        The first row that it holds with no error is known to work, so it is the executor's canary.
+        """
         job, journal, finished, has_canary = self._job, self._journal, set(), False
         for index, row in enumerate(job.rows()):
             if index % WINDOW_ITEMS == 0:
                 finished = journal.finished(index, index + WINDOW_ITEMS)
             if index not in finished:
                 try:
-                    yield index, self._shorten(job.item(row))
+                    yield index, shorten(job.item(row))
                 except PromptError as error:
                     fields = job.task.failure(f"Bad input ({job.place(row)}). {error}")
-                    self._record([(index, self._assignment.outcome(fields))], None)
+                    recorder.record([(index, self._assignment.outcome(fields))], None)
             elif not has_canary and (has_canary := not journal.answers(index, 1)[0]["error"]):
-                self._executor.set_canary(index, self._shorten(job.item(row)), self._assignment)
-
-    def _record(self, outcomes: Outcomes, answerer: str | None) -> None:
-        end = self._job.options.proxy is not None and f', "{ANSWERED_BY}": {json.dumps(answerer)}}}'
-        for index, (fields, prompt, computed, output) in outcomes:
-            self._journal.add(index, fields[:-1] + end if end else fields)
-            self._prompt_tokens += prompt
-            self._computed_tokens += computed
-            self._output_tokens += output
-        self._monotony.watch(outcomes)
-        self._watch(outcomes)
-        if self._journal.due:
-            self._commit()
-
-    def _commit(self) -> None:
-        """The store first, since a resumed job would not give it the journal's rows."""
-        self._store.commit()
-        self._journal.commit()
+                self._executor.set_canary(index, shorten(job.item(row)), self._assignment)
 
     def _announce(self) -> None:
         self._announced, backend = True, backends_of(self._executor)
@@ -144,7 +131,13 @@ class Route:
         warn_of_other_arithmetic(self._journal.setdefault("backend", backend), backend)
 
     def _report(
-        self, tally: Tally, fits: Mapping[str, Fit], began: float, prepared: float, ended: float
+        self,
+        tally: Tally,
+        recorder: Recorder,
+        fits: Mapping[str, Fit],
+        began: float,
+        prepared: float,
+        ended: float,
     ) -> Report:
         """Times and tokens are those of this run alone, not of those that it resumes."""
         options, started = self._job.options, self._executor.started
@@ -157,10 +150,10 @@ class Route:
             load_seconds=0.0 if started is None else max(0.0, started - began),
             inference_seconds=seconds,
             rows_per_second=rate(tally.rows - self._resumed, seconds),
-            prompt_tokens=self._prompt_tokens,
-            computed_prompt_tokens=self._computed_tokens,
-            output_tokens=self._output_tokens,
-            output_tokens_per_second=rate(self._output_tokens, seconds),
+            prompt_tokens=recorder.prompt_tokens,
+            computed_prompt_tokens=recorder.computed_prompt_tokens,
+            output_tokens=recorder.output_tokens,
+            output_tokens_per_second=rate(recorder.output_tokens, seconds),
             accuracy=only and only.accuracy,
             confusion=only and only.table(),
             doubtful_rows=tally.doubtful,

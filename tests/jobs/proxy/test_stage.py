@@ -15,7 +15,7 @@ import rowmill
 from rowmill.cli.main import main
 from rowmill.errors import RefusedError
 from rowmill.jobs.proxy import sampling, stage
-from rowmill.jobs.route import Route
+from rowmill.jobs.recorder import Recorder
 from rowmill.planning.launch import open_loaded
 
 ROWS = 500
@@ -98,14 +98,14 @@ def test_a_smaller_language_model_is_fitted_by_its_hidden_states(run, tiny_model
 
 
 def test_a_job_resumed_in_each_step_gives_the_same_bytes(run, monkeypatch):
-    rows, record, recorded, fits = sorted_reviews(), Route._record, [], []
+    rows, record, recorded, fits = sorted_reviews(), Recorder.record, [], []
     expected, _ = run(rows)
     unbroken, stops = run.output.read_bytes(), [470, 300, 50]
     run.output.unlink()
 
-    def interrupted(route, outcomes, answerer):
+    def interrupted(recorder, outcomes, answerer):
         for outcome in outcomes:
-            record(route, [outcome], answerer)
+            record(recorder, [outcome], answerer)
             recorded.append(outcome)
             if stops and len(recorded) == stops[-1]:
                 stops.pop()
@@ -113,7 +113,7 @@ def test_a_job_resumed_in_each_step_gives_the_same_bytes(run, monkeypatch):
 
     imitate = stage.imitate
     monkeypatch.setattr(stage, "imitate", lambda *given: fits.append(1) or imitate(*given))
-    monkeypatch.setattr(Route, "_record", interrupted)
+    monkeypatch.setattr(Recorder, "record", interrupted)
     while stops:
         with pytest.raises(KeyboardInterrupt):
             run(rows)

@@ -61,7 +61,10 @@ class _MassTask(Task):
 
 
 def check_label_mass(job: Job, items: Iterator[Any], executor: Executor) -> None:
-    """A fit to examples is tested on those instead, and the built-in task is known to work."""
+    """Warns if the model gives the labels little of its probability, on the first few items.
+
+    A fit to examples is tested on those instead, and the built-in task is known to work.
+    """
     options = job.options
     is_own = isinstance(job.task, TemplateTask) and options.prompt is not None
     if options.url:  # its labels are a constrained answer
@@ -78,8 +81,11 @@ def check_label_mass(job: Job, items: Iterator[Any], executor: Executor) -> None
         )
 
 
-class MonotonyCheck:
-    """Looks once: after the first EARLY_ROWS rows, or at the end of a shorter job."""
+class SameLabelCheck:
+    """Warns if nearly every row gets the same label.
+
+    It looks once: after the first EARLY_ROWS rows, or at the end of a shorter job.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job = job
