@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from rowmill.backends.protocol import Backend, Shape, StatefulBackend, WindowedBackend
-from rowmill.engine.encoding import EncoderScheduler
+from rowmill.engine.encoders import EncoderScheduler
 from rowmill.engine.group import Branch
 from rowmill.engine.plan import Budget
 from rowmill.engine.prefix_tree import PrefixTree

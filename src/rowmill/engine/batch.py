@@ -18,8 +18,8 @@ from rowmill.engine.plan import Copies, Plan
 @dataclass(frozen=True, slots=True)
 class Layout:
     step: Step
-    askers: list[Branch]  # whom each query is for
-    poolers: list[Branch]  # and each span
+    query_owners: list[Branch]  # for each of the step's queries
+    span_owners: list[Branch]  # for each of its spans
 
 
 def ints(values: Collection[int]) -> Ints:
@@ -31,8 +31,8 @@ def queries_of(plan: Plan[Branch]) -> list[Query]:
     return [q for c in plan.chunks if c.outputs for q in c.sequence.queries(c.outputs)]
 
 
-def batch_of_queries(plan: Plan[Branch], askers: list[Branch]) -> QueryBatch:
-    """The same for a backend that overlaps, with no object for a row that needs none of its own."""
+def batch_of_queries(plan: Plan[Branch], query_owners: list[Branch]) -> QueryBatch:
+    """`queries_of` for a backend that overlaps. Samplers with equal settings share one Draw."""
     samplers = cast(list[Sampler], plan.carried)
     queries: list[Query] = [s.draw or s.edited_draw() for s in samplers]
     rows = list(range(len(samplers)))
@@ -43,7 +43,7 @@ def batch_of_queries(plan: Plan[Branch], askers: list[Branch]) -> QueryBatch:
             queries.append(sampler.draw or sampler.edited_draw())
         elif chunk.outputs:
             queries += chunk.sequence.queries(chunk.outputs)  # none of these is drawn at random
-    samplers = samplers + [cast(Sampler, askers[row]) for row in rows[len(samplers) :]]
+    samplers = samplers + [cast(Sampler, query_owners[row]) for row in rows[len(samplers) :]]
     uniforms = np.zeros(len(queries))
     uniforms[slice(None) if len(rows) == len(queries) else rows] = next_uniforms(samplers)
     histories = {row: s.history for row, s in zip(rows, samplers, strict=True) if s.history}
@@ -54,7 +54,7 @@ def lay_out(
     plan: Plan[Branch], page_size: int, queries: Iterable[Query] = (), carried: Sequence[int] = ()
 ) -> Layout:
     """`carried` is as in a Step, for the plan's carried sequences."""
-    branches, askers = list(plan.carried), list(plan.carried)
+    branches, query_owners = list(plan.carried), list(plan.carried)
     tokens, outputs = [0] * len(carried), list(range(len(carried)))
     starts = list(range(len(carried) + 1))
     stops = [branch.computed for branch in branches]
@@ -67,7 +67,7 @@ def lay_out(
         starts.append(end := len(tokens))
         stops.append(chunk.stop)
         outputs += range(end - chunk.outputs, end)
-        askers += [branch] * chunk.outputs
+        query_owners += [branch] * chunk.outputs
         depth = depth if depth > branch.depth else branch.depth
         if branch.sums and (span := branch.sums.span(chunk.start, chunk.stop, end - chunk.stop)):
             spans[branch] = span
@@ -102,7 +102,7 @@ def lay_out(
         long=long if long.any() else None,
         depth=None if depth == math.inf else int(depth),
     )
-    return Layout(step, askers, list(spans))
+    return Layout(step, query_owners, list(spans))
 
 
 def _page_tables(rows: "list[array[int]]", used: NDArray[np.bool_]) -> Ints:

@@ -29,6 +29,7 @@ def step_budget(settings: EngineSettings) -> Budget:
 
 
 def with_idle_pages(settings: EngineSettings, total_pages: int, page_bytes: int) -> Budget:
+    """`step_budget`, with how many idle pages to keep in a cache of this size."""
     idle = {"job": 0, "library": LIBRARY_IDLE_BYTES // page_bytes, "server": total_pages}
     kept = -(-settings.keep_tokens // PAGE_SIZE)
     budget = replace(step_budget(settings), idle_pages=max(idle[settings.use], kept))
@@ -39,7 +40,7 @@ def with_idle_pages(settings: EngineSettings, total_pages: int, page_bytes: int)
 
 
 def in_groups(budget: Budget) -> Budget:
-    """So that most of a job's steps only decode. A server's newcomers never wait for others."""
+    """Start a job's rows in groups, so that most steps only decode. A server's never wait."""
     return budget if budget.serving else replace(budget, group=max(1, budget.sequences // GROUPS))
 
 

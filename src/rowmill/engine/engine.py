@@ -29,7 +29,7 @@ IMMOVABLE = "This engine's pages do not hold a whole prompt, so they cannot move
 
 
 @dataclass(frozen=True)
-class Flight:
+class RunningStep:
     """A step that the backend has started."""
 
     plan: Plan[Branch]
@@ -94,7 +94,7 @@ class Engine:
             serving=self._budget.serving,
             hold=self._holds.keep,
         )
-        self._ahead: Flight | None = None
+        self._ahead: RunningStep | None = None  # started by the last `step`, for the next
 
     @property
     def busy(self) -> bool:
@@ -156,14 +156,14 @@ class Engine:
 
     def _advance(self) -> None:
         started = time.perf_counter()
-        flight, self._ahead = self._ahead, None
-        if not (flight := flight or self._launch(self._plan())):
+        running, self._ahead = self._ahead, None
+        if not (running := running or self._start(self._plan())):
             return
-        prompt_tokens = self._count(flight.plan)
-        if self._overlapping and (ahead := self._plan_ahead(flight)):
-            self._ahead = self._launch(*ahead, behind=flight)
+        prompt_tokens = self._count(running.plan)
+        if self._overlapping:
+            self._ahead = self._start_next(running)
         else:
-            self._land(flight)
+            self._finish(running)
         self._scheduler.tidy()
         if prompt_tokens:
             self._prefill_seconds += time.perf_counter() - started
@@ -174,59 +174,66 @@ class Engine:
         self._follow_backoff()
         return self._without_unfit(self._scheduler.plan())
 
-    def _plan_ahead(self, flight: Flight) -> tuple[Plan[Branch], list[int]] | None:
-        """The step to queue behind `flight`, and which of its queries choose the carried tokens."""
+    def _start_next(self, running: RunningStep) -> RunningStep | None:
+        """Finish `running`, with the next step queued behind it if that can be planned already."""
         self._follow_backoff()
-        askers = flight.layout.askers
-        rows = [n for n, b in enumerate(askers) if len(b.tokens) < b.last_from and not b.done]
-        plan = self._scheduler.plan_ahead([askers[n] for n in rows], set(flight.layout.poolers))
-        return None if plan is None else (self._without_unfit(plan), rows)
+        owners = running.layout.query_owners
+        rows = [n for n, b in enumerate(owners) if len(b.tokens) < b.last_from and not b.done]
+        resting = set(running.layout.span_owners)
+        plan = self._scheduler.plan_ahead([owners[n] for n in rows], resting)
+        if plan is None:
+            self._finish(running)
+            return None
+        return self._start(self._without_unfit(plan), rows, running)
 
-    def _launch(
-        self, plan: Plan[Branch], carried: Sequence[int] = (), behind: Flight | None = None
-    ) -> Flight | None:
-        """Start a step, and land the one that it is `behind`. None if it is empty, or failed.
+    def _start(
+        self, plan: Plan[Branch], carried: Sequence[int] = (), previous: RunningStep | None = None
+    ) -> RunningStep | None:
+        """Start a step, and finish the `previous` one. None if the plan is empty, or did not fit.
 
-        That one lands while this one's layers run, so the device waits for no mask or stop string.
+        `carried` has the previous step's queries that choose the carried tokens. That step is
+        finished while this one's layers run, so the device waits for no mask or stop string.
         """
         self._scheduler.commit(plan)
         if not (plan.carried or plan.chunks):
-            self._land(behind)
+            self._finish(previous)
             return None
         backend, size = self.backend, self.backend.page_size
         try:
             if self._overlapping is None:
                 layout = lay_out(plan, size, queries_of(plan))
                 answers = AnswerBatch([], [], dict(enumerate(backend.run(layout.step)())))
-                return Flight(plan, layout, lambda: answers)
+                return RunningStep(plan, layout, lambda: answers)
             layout = lay_out(plan, size, carried=carried)
             ask = self._overlapping.start(layout.step)
-            landing, behind = behind, None
-            self._land(landing)
-            return Flight(plan, layout, ask(batch_of_queries(plan, layout.askers)))
+            finishing, previous = previous, None  # so that the handler cannot finish it again
+            self._finish(finishing)
+            return RunningStep(plan, layout, ask(batch_of_queries(plan, layout.query_owners)))
         except DeviceMemoryError as error:
-            self._land(behind)
+            self._finish(previous)
             self._shrink(plan, error)
             return None
 
-    def _land(self, flight: Flight | None) -> None:
+    def _finish(self, running: RunningStep | None) -> None:
         """Wait for a step, and hand out its answers."""
-        if flight is None:
+        if running is None:
             return
-        answers, askers, carried = flight.wait(), flight.layout.askers, flight.plan.carried
-        self._backoff.fitted(len(flight.layout.step.tokens))
+        answers, layout, carried = running.wait(), running.layout, running.plan.carried
+        owners = layout.query_owners
+        self._backoff.fitted(len(layout.step.tokens))
         # States go first, since a branch's last logits finish it.
-        for row, branch in enumerate(flight.layout.poolers, len(askers)):
+        for row, branch in enumerate(layout.span_owners, len(owners)):
             self._requests.accept(branch, answers[row])
         self._requests.accept_tokens(cast(list[Sampler], carried), answers)
-        for row in range(len(carried), len(askers)):
-            self._requests.accept(askers[row], answers[row])
+        for row in range(len(carried), len(owners)):
+            self._requests.accept(owners[row], answers[row])
 
     def _follow_backoff(self) -> None:
         if self._scheduler.budget.step_tokens != self._backoff.limit:
             self._scheduler.budget = budget.within(self._budget, self._backoff.limit)
 
     def _without_unfit(self, plan: Plan[Branch]) -> Plan[Branch]:
+        """Fail the requests that the scheduler dropped as too large for the cache."""
         for branch in plan.unfit:
             room = self._scheduler.available_pages * self.backend.page_size
             self._requests.fail(
@@ -237,6 +244,7 @@ class Engine:
         return plan
 
     def _shrink(self, plan: Plan[Branch], error: DeviceMemoryError) -> None:
+        """Halve the next steps, or fail the request if this step cannot be made smaller."""
         tokens = plan.tokens
         self._scheduler.undo()
         if tokens == 1 or (len(plan.chunks) == 1 and not self.shape.causal):

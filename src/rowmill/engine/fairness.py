@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Iterable
 
-from rowmill.engine.waiting import S
+from rowmill.engine.sequence import S
 
 
 def fair_order(waiting: Iterable[S], running: list[S]) -> list[S]:

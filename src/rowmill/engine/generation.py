@@ -13,19 +13,13 @@ import numpy as np
 import xxhash
 
 from rowmill.backends.step import Answer, AnswerBatch, Choice, Draw, Edits, History, Query, Sums
-from rowmill.engine.group import Branch, SequenceGroup
+from rowmill.engine.group import NOT_FINITE, Branch, SequenceGroup
 from rowmill.engine.masks import TokenMasks, only
 from rowmill.engine.request import Delta, FinishReason, Request, Result, Sample
 from rowmill.errors import PromptError
 
 if TYPE_CHECKING:
     from rowmill.text.detokenizer import Detokenizer
-
-NOT_FINITE = (
-    "The model's output is not a number. Its weights may be damaged, or overflow this precision. "
-    "In place of float16, use --precision float32."
-)
-
 
 _STREAM, _INDEX = struct.Struct("<3Q"), struct.Struct("<Q")
 _NO_TOKENS = np.zeros(0, np.int32)
@@ -43,6 +37,8 @@ def _stream(seed: int, row: int, sample: int) -> bytes:
 
 @dataclass(frozen=True)
 class Ending:
+    """When a request's samples end, apart from stop strings and schemas."""
+
     tokens: frozenset[int]  # the model's end tokens
     new_tokens: int  # the request's limit, cut to the context
 
@@ -134,7 +130,7 @@ class Sampler(Branch):
         self._text = text
         self._spells_each = request.stream or bool(s.stop)  # else the text is made at the end
         self._masks = masks
-        # Worked out before a step is asked: a grammar that fails must not spoil the step.
+        # Each mask is made ahead of its step, so that a grammar's error fails only this request.
         self._allowed = None if masks is None else masks.mask()
         self._pieces: list[str] = []
         self._choices: list[Choice] | None = None if s.logprobs is None else []
@@ -145,9 +141,10 @@ class Sampler(Branch):
         self.logprobs: list[float] = []
         self.end_tokens = group.ending.tokens
         self.last_from = self._prompt + group.ending.new_tokens - 1
-        # Before it has this many tokens, any but an end token is only noted.
         watched = self._spells_each or masks is not None or s.logprobs is not None
+        # Until it has this many tokens, `accept_quietly` may append any but an end token.
         self.quiet_until = 0 if watched else self.last_from
+        # Its random stream, empty if it is greedy. The next draw's index is len(tokens) + offset.
         self.stream = _stream(s.seed, request.row, self._index) if s.temperature else b""
         self.stream_offset = request.drawn - self._prompt
         # Its Draw but for `uniform` and the penalties, unless that changes from token to token.
@@ -260,7 +257,7 @@ def next_uniforms(samplers: Sequence[Sampler]) -> Sums:
 
 
 def accept_quietly(samplers: Sequence[Sampler], answers: AnswerBatch) -> list[int]:
-    """Note each token with which nothing else happens, and return the rows of the others."""
+    """Append each token that needs nothing more. Returns the rows that need `Sampler.accept`."""
     eventful, least = [], -math.inf
     for row, s, token, logprob in zip(
         range(len(samplers)), samplers, answers.tokens, answers.logprobs, strict=False

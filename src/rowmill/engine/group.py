@@ -11,6 +11,11 @@ from rowmill.engine.sequence import Sequence
 if TYPE_CHECKING:
     from rowmill.engine.pooling import StateSums
 
+NOT_FINITE = (
+    "The model's output is not a number. Its weights may be damaged, or overflow this precision. "
+    "In place of float16, use --precision float32."
+)
+
 
 class SequenceGroup(ABC):
     def __init__(self, request: Request) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Generic
 
 from rowmill.engine.prefix_tree import Page
-from rowmill.engine.waiting import S
+from rowmill.engine.sequence import S
 from rowmill.values import row_value
 
 # For a page, the slots that its first slots are to be filled from.
@@ -40,7 +40,7 @@ class Chunk(Generic[S]):
 class Plan(Generic[S]):
     """The step has one token of each `carried` sequence, and then the chunks."""
 
-    ahead: bool = False  # of the answers to the step before, so it takes nothing from a sequence
+    ahead: bool = False  # planned while the step before runs, so it may preempt no sequence
     carried: list[S] = field(default_factory=list)  # that step is still choosing their tokens
     chunks: list[Chunk[S]] = field(default_factory=list)
     copies: Copies = field(default_factory=dict)

@@ -5,8 +5,7 @@ import numpy as np
 from rowmill.backends.protocol import Shape
 from rowmill.backends.step import Answer, Pooled, Query, Span
 from rowmill.backends.weights import Floats
-from rowmill.engine.generation import NOT_FINITE
-from rowmill.engine.group import Branch, SequenceGroup
+from rowmill.engine.group import NOT_FINITE, Branch, SequenceGroup
 from rowmill.engine.request import Pooling, Request, Result
 from rowmill.errors import PromptError
 

@@ -22,10 +22,10 @@ class Page:
     """
 
     id: int
-    parent: "Page | None"  # None for the root of an adapter's tree, whose id is the adapter's
+    parent: "Page | None"  # None for a root, whose id is a `Sequence.root`
     level: int  # how many pages its path has
     tokens: list[int]
-    children: list["Page"]  # sorted by tokens; may hold twins
+    children: list["Page"]  # sorted by tokens; several may have the same ones
     users: int = 0
     depth: float = math.inf  # the layers that are sure to be written; at most its parent's
     windowed_id: int | None = None  # of its page for the layers with a window, while it has one
@@ -89,15 +89,15 @@ class PrefixTree:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def root(self, adapter: int) -> Page:
-        if adapter not in self._roots:
-            self._roots[adapter] = Page(adapter, None, 0, [], [])
-        return self._roots[adapter]
+    def root(self, root_id: int) -> Page:
+        if root_id not in self._roots:
+            self._roots[root_id] = Page(root_id, None, 0, [], [])
+        return self._roots[root_id]
 
-    def match(self, adapter: int, tokens: list[int], limit: int, depth: float = math.inf) -> Match:
+    def match(self, root_id: int, tokens: list[int], limit: int, depth: float = math.inf) -> Match:
         """Find the longest prefix of tokens[:limit] that is cached for at least `depth` layers."""
-        size, parents, at = self.page_size, [self.root(adapter)], 0
-        while True:
+        size, parents, at = self.page_size, [self.root(root_id)], 0
+        while True:  # `parents` has every page whose path holds tokens[:at]
             piece = tokens[at : at + size if at + size < limit else limit]
             whole, places = [], []
             for parent in parents:
@@ -111,7 +111,7 @@ class PrefixTree:
                         index += 1
             if not whole:
                 break
-            if len(whole) > 1:  # a twin that was computed again may have its windowed page
+            if len(whole) > 1:  # of equal pages, prefer one that still has its windowed page
                 whole.sort(key=lambda page: page.windowed_id is None)
             parents, at = whole, at + size
         last, best, extra = parents[0], None, 0

@@ -1,4 +1,4 @@
-"""What a worker drives: our engine, or a stand-in with the same manners."""
+"""What a worker drives: our engine, or another with the same methods."""
 
 from typing import Protocol
 

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from rowmill.engine.plan import Budget, Plan
 from rowmill.engine.prefix_tree import Match, PrefixTree
 from rowmill.engine.scheduler import Scheduler
-from rowmill.engine.sequence import Sequence
-from rowmill.engine.waiting import S
+from rowmill.engine.sequence import S, Sequence
 
 
 @dataclass(eq=False)
@@ -96,7 +95,7 @@ class RecurrentScheduler(Scheduler[S]):
 
     def _match(self, sequence: S) -> Match:
         size, match = self.tree.page_size, super()._match(sequence)
-        sequence.parted = match.length(size)
+        sequence.matched = match.length(size)
         if source := self._longest_snapshot(sequence, match.length(size)):
             match = match.cut(len(source.tokens), size)
             if match.partial is None or self._can_copy(match.partial, self._spare(sequence, match)):
@@ -132,7 +131,11 @@ class RecurrentScheduler(Scheduler[S]):
         last = min(sequence.computed + count, sequence.forks_at or len(sequence.tokens) - 1)
         if first > last:
             return None
-        partings = (self.waiting.parting(sequence, first, last), sequence.parted, sequence.forks_at)
+        partings = (
+            self.waiting.parting(sequence, first, last),
+            sequence.matched,
+            sequence.forks_at,
+        )
         position = min((at for at in partings if at and first <= at <= last), default=None)
         if position is None:
             return None

@@ -142,7 +142,7 @@ class Sample:
 
 @row_value
 class Result:
-    """The last word on a request. Every request that is not aborted gets exactly one."""
+    """A request's last event. Every request that is not aborted gets exactly one."""
 
     id: int
     prompt_tokens: int

@@ -9,8 +9,8 @@ from typing import Generic
 from rowmill.engine.fairness import displaced_by, fair_order
 from rowmill.engine.plan import Budget, Chunk, Plan, add_copies
 from rowmill.engine.prefix_tree import Match, Page, PrefixTree
-from rowmill.engine.sequence import Sequence
-from rowmill.engine.waiting import S, Waiting
+from rowmill.engine.sequence import S, Sequence
+from rowmill.engine.waiting import Waiting
 
 LEAST_LOGIT_ROWS = 64  # for scored prompts in a step, however few slots are free
 
@@ -38,7 +38,11 @@ class Scheduler(Generic[S]):
         return self.tree.available_pages
 
     def root_for(self, sequence: Sequence, gained: int = 0) -> int:
-        """LongRoPE changes every key of a long sequence, so those have a tree for each adapter."""
+        """The tree for its pages, once it has `gained` more tokens.
+
+        Each adapter has a tree. LongRoPE changes every key of a long sequence, so each adapter
+        has a second tree for those, with a negative id.
+        """
         long = self._long_after is not None and len(sequence.tokens) + gained > self._long_after
         return -1 - sequence.adapter if long else sequence.adapter
 
@@ -66,19 +70,19 @@ class Scheduler(Generic[S]):
         return self._complete(Plan(), list(self.running))
 
     def plan_ahead(self, carried: list[S], resting: Container[S] = ()) -> Plan[S] | None:
-        """Plan a step while the one before runs, unless a sequence would have to make way.
+        """Plan a step while the one before runs. None if a sequence would have to be preempted.
 
         Of the sequences that wait for their answers, the `carried` ones go on, and the others end.
         Those that are `resting` need their answers before their next chunk.
         """
         size = self.tree.page_size
-        turning = [s for s in carried if not s.computed % size]
-        if len(turning) > self.available_pages or self._may_displace():
+        need_pages = [s for s in carried if not s.computed % size]
+        if len(need_pages) > self.available_pages or self._may_displace():
             return None
         if self._long_after is not None and any(s.root != self.root_for(s, 1) for s in carried):
             return None
         due = [s for s in self.running if s.computed < len(s.tokens)]
-        for sequence in turning:
+        for sequence in need_pages:
             self._enter(sequence, sequence.computed)
             self._add_page(sequence)
         plan: Plan[S] = Plan(ahead=True)
@@ -87,7 +91,7 @@ class Scheduler(Generic[S]):
         return self._complete(plan, due, resting)
 
     def commit(self, plan: Plan[S]) -> None:
-        """The step has started, so any later one runs after it."""
+        """Release the pages that the step copies from. No later step can run before it."""
         for page in plan.sources:
             self.tree.release([page])
 
@@ -117,6 +121,7 @@ class Scheduler(Generic[S]):
         sequence.computed = min(len(pages) * self.tree.page_size, len(sequence.tokens))
 
     def let_go(self, sequence: Sequence) -> None:
+        """Release its pages. They stay in the tree, idle, unless another sequence uses them."""
         # Its last token is left out, since the step that was to compute that may have failed.
         self._enter(sequence, min(sequence.computed, len(sequence.tokens) - 1))
         self.tree.release(sequence.pages)
@@ -148,7 +153,7 @@ class Scheduler(Generic[S]):
         # A newcomer starts only if all the running ones fit beside it, so none is preempted now.
         preemptions = self.preemptions
         for sequence in due:
-            if not sequence.pages or sequence in resting:  # without pages, it has made way
+            if not sequence.pages or sequence in resting:  # without pages, it was preempted
                 continue
             decodes = sequence.pending == 1
             reserved = 0 if sequence is shortest else reserved
@@ -177,6 +182,7 @@ class Scheduler(Generic[S]):
         return displaced_by(fair_order(self.waiting, self.running)[0], self.running) is not None
 
     def _group_fits(self) -> bool:
+        """Whether there are slots for `budget.group` newcomers, or for all who wait."""
         free = self.budget.sequences - len(self.running) + self._leaving
         return free >= min(self.budget.group, len(self.waiting))
 
@@ -233,6 +239,7 @@ class Scheduler(Generic[S]):
         return True
 
     def _must_wait(self, candidate: S, prefilling: list[S]) -> bool:
+        """Whether it could share more of its prompt by starting later."""
         return bool(prefilling) and any(overlaps(candidate, other) for other in prefilling)
 
     def _match(self, sequence: S) -> Match:
@@ -263,10 +270,14 @@ class Scheduler(Generic[S]):
         return True
 
     def _can_copy(self, page: Page, spare: int) -> bool:
+        """The source is held until the step starts, which takes a spare page if it is idle."""
         return spare > 0 or page.users > 0
 
     def _copy(self, sequence: S, source: Page, count: int, plan: Plan[S]) -> None:
-        """The tree learns these tokens with those of the chunk that follows at once."""
+        """Give it a new page, filled with `count` tokens from `source`.
+
+        They enter the tree with the sequence's first chunk, which is planned next.
+        """
         self.tree.acquire([source])
         plan.sources.append(source)
         page = self._add_page(sequence)
@@ -290,7 +301,7 @@ class Scheduler(Generic[S]):
         start = sequence.computed
         sequence.computed = stop = start + count
         self._enter(sequence, stop)
-        # Ahead of its answers, a sequence's first output may lie in the chunk before.
+        # When planning ahead, `first_output` may lie in the chunk before, which is unanswered yet.
         outputs = stop - max(start, sequence.first_output)
         plan.chunks.append(Chunk(sequence, start, stop, outputs if outputs > 0 else 0))
         return count

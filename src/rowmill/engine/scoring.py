@@ -13,15 +13,15 @@ from functools import lru_cache
 from operator import add
 
 from rowmill.backends.step import Answer, Pooled, Probe, Query, Scores
-from rowmill.engine.generation import NOT_FINITE
-from rowmill.engine.group import Branch, SequenceGroup
+from rowmill.engine.group import NOT_FINITE, Branch, SequenceGroup
 from rowmill.engine.label_tree import Node, Tokens, label_tree
 from rowmill.engine.pooling import StateSums
 from rowmill.engine.request import Request, Result
 from rowmill.errors import PromptError
 
 PRUNING_ERROR = 1e-3  # the most that closed nodes can change any label's probability
-_LEAST_SHARE = 1e-6  # that longer labels leave to one that begins them: float32 resolves no less
+# A label that begins longer ones keeps at least this share of its path: float32 resolves no less.
+_LEAST_SHARE = 1e-6
 
 
 def log_sum(logs: Collection[float]) -> float:

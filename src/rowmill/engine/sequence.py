@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from typing import TypeVar
 
 from rowmill.engine.prefix_tree import Page
 
@@ -20,7 +21,7 @@ class Sequence:
     def __init__(self, tokens: list[int], adapter: int = 0) -> None:
         self.tokens = tokens
         self.adapter = adapter
-        self.root = adapter  # names its pages' tree: negative with LongRoPE's long frequencies
+        self.root = adapter  # the id of its pages' tree: see `Scheduler.root_for`
         self.depth: float = math.inf  # the layers that it needs: all, unless it says fewer
         self.computed = 0
         self.pages: list[Page] = []
@@ -28,9 +29,9 @@ class Sequence:
         self.done = False
         # For a server's scheduler:
         self.client = self.request_id = 0
-        self.rank = 0  # the tokens that it has to compute, less those that have overtaken it
+        self.rank = 0  # its tokens to compute, less those of the sequences that have overtaken it
         # For the schedulers of models with windows or recurrent layers:
-        self.parted = 0  # how many of its tokens the tree held when it was admitted
+        self.matched = 0  # how many of its tokens the tree held when it was admitted
         self.forks_at: int | None = None  # where its request's next round will start from
         self.passed = 0  # how many of its pages lie behind its window
         self.windowed_ids = array("i")  # as `page_ids`, with 0 for those pages
@@ -48,3 +49,6 @@ class Sequence:
     def reusable(self) -> int:
         """How many tokens may come from the cache, which holds neither logits nor states."""
         return self.first_output
+
+
+S = TypeVar("S", bound=Sequence)

@@ -42,7 +42,7 @@ class EngineSettings:
     adapter: str | None = None  # merged into the weights
     adapters: Mapping[str, str] = field(default_factory=dict)  # name to path; never merged
     use: Use = "job"
-    keep_tokens: int = 0  # the latest stay cached whatever the use, for requests yet to come
+    keep_tokens: int = 0  # this many of the latest tokens stay cached, whatever the use
     neighbours: int = 0  # on Ray: the other workers that are about to load on its node
 
     def __post_init__(self) -> None:

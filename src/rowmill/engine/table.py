@@ -116,7 +116,7 @@ class RequestTable:
             self._runner.remove(branch)
 
     def accept_tokens(self, samplers: list[Sampler], answers: AnswerBatch) -> None:
-        """The first answers are for these, none of which is at its first token."""
+        """`accept` for many samplers: answer n is for sampler n. None is at its first token."""
         eventful = accept_quietly(samplers, answers)
         self._counts["output_tokens"] += len(samplers) - len(eventful)
         for row in eventful:

@@ -4,12 +4,11 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import Generic, TypeVar
+from typing import Generic
 
 from rowmill.engine.prefix_tree import common_length
-from rowmill.engine.sequence import Sequence
+from rowmill.engine.sequence import S, Sequence
 
-S = TypeVar("S", bound=Sequence)
 by_content = attrgetter("root", "tokens")
 
 
@@ -49,7 +48,10 @@ class Waiting(Generic[S]):
         return found.root == root and found.tokens[: len(prefix)] == prefix
 
     def parting(self, sequence: Sequence, first: int, last: int) -> int | None:
-        """The fewest tokens, from `first` to `last`, that a waiting one could take from another."""
+        """The earliest position, from `first` to `last`, where a waiting one parts from `sequence`.
+
+        That is how many of its tokens the waiting one could take from the cache.
+        """
         ordered, prefix = self._by_content(), sequence.tokens[:first]
         low, high = (
             bisect_left(ordered, (sequence.root, tokens), key=by_content)

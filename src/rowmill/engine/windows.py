@@ -11,12 +11,11 @@ from collections.abc import Container
 from rowmill.engine.plan import Budget, Plan, add_copies
 from rowmill.engine.prefix_tree import Match, Page, PrefixTree
 from rowmill.engine.scheduler import Scheduler
-from rowmill.engine.sequence import Sequence
-from rowmill.engine.waiting import S
+from rowmill.engine.sequence import S, Sequence
 
 
 class WindowedPages:
-    """Each is free, held (it has users) or idle, and goes by the tree's page that it belongs to."""
+    """Each is free, held (it has users) or idle. The methods take the tree's page that owns one."""
 
     def __init__(self, total: int) -> None:
         self.total = total
@@ -30,7 +29,7 @@ class WindowedPages:
         return self.total - len(self.users)
 
     def add(self, page: Page) -> int:
-        """Give a new page of the tree one, with one user. The caller has checked `available`."""
+        """A windowed page, with one user, for a new page. The caller has checked `available`."""
         if len(self.users) + len(self.idle) == self.total:
             self.free(next(iter(self.idle)))
         used = len(self.users) + len(self.idle)
@@ -103,7 +102,7 @@ class WindowScheduler(Scheduler[S]):
 
     def _match(self, sequence: S) -> Match:
         size, match = self.tree.page_size, super()._match(sequence)
-        sequence.parted = match.length(size)
+        sequence.matched = match.length(size)
         usable = kept_from = 0
         for count, page in enumerate(match.pages, 1):
             if page.windowed_id is None:
@@ -143,6 +142,7 @@ class WindowScheduler(Scheduler[S]):
         return max(0, position - self._window + 1) // self.tree.page_size
 
     def _slide(self) -> None:
+        """Release the windowed pages that each running sequence's window has passed."""
         size, reach = self.tree.page_size, self._window - 1
         for sequence in self.running:
             while sequence.passed < (sequence.computed - reach) // size:
@@ -159,6 +159,6 @@ class WindowScheduler(Scheduler[S]):
         """Whether a prompt that parts from this one would see the page that is being passed."""
         first = sequence.passed * self.tree.page_size + 1
         last = first + self._window + 2 * self.tree.page_size
-        if first <= sequence.parted <= last:
+        if first <= sequence.matched <= last:
             return True
         return self.waiting.parting(sequence, first, last) is not None

@@ -3,7 +3,7 @@
 from rowmill.engine.plan import Plan
 from rowmill.engine.prefix_tree import Match
 from rowmill.engine.scheduler import Scheduler
-from rowmill.engine.waiting import S
+from rowmill.engine.sequence import S
 
 
 class EncoderScheduler(Scheduler[S]):
