@@ -18,7 +18,7 @@ from rowmill.jobs.journal import Journal
 from rowmill.jobs.loaded import LoadedModel, job_options
 from rowmill.jobs.opening import open_job
 from rowmill.jobs.run import answer_job
-from rowmill.jobs.summary import count
+from rowmill.jobs.wording import count
 from rowmill.models.digest import text_digest
 from rowmill.options import group
 from rowmill.tasks.task import Fields

@@ -14,8 +14,9 @@ from rowmill.jobs.opening import open_job
 from rowmill.jobs.preparing import engine_settings
 from rowmill.jobs.progress import ProgressBar
 from rowmill.jobs.route import Route
-from rowmill.jobs.summary import count, printable, savings
+from rowmill.jobs.summary import savings
 from rowmill.jobs.survey import check_input
+from rowmill.jobs.wording import count, printable
 from rowmill.options import Options
 from rowmill.planning.launch import check_pool_fits, open_pool
 from rowmill.tasks.questions.asking import ScoredAsker

@@ -12,7 +12,7 @@ from rowmill.errors import PromptError, RefusedError
 from rowmill.formats.row import Row, spellings
 from rowmill.formats.source import open_source
 from rowmill.jobs.items import item_of
-from rowmill.jobs.summary import count, printable
+from rowmill.jobs.wording import count, printable
 from rowmill.options import Options
 from rowmill.tasks.questions.extraction import example_answer
 from rowmill.tasks.questions.spec import Question

@@ -13,7 +13,7 @@ from rowmill.formats.paths import expanded
 from rowmill.formats.paths import target_of as target_of
 from rowmill.formats.protocol import Source
 from rowmill.jobs.journal import Journal, journal_path
-from rowmill.jobs.summary import count
+from rowmill.jobs.wording import count
 from rowmill.options import Options
 
 log = logging.getLogger(__name__)

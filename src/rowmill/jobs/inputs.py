@@ -17,7 +17,7 @@ from pathlib import Path
 
 from rowmill.errors import RefusedError
 from rowmill.formats.paths import expanded
-from rowmill.jobs.summary import count, printable
+from rowmill.jobs.wording import count, printable
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rowmill.errors import PromptError, RefusedError
 from rowmill.formats.row import Row, spellings
-from rowmill.jobs.summary import printable
+from rowmill.jobs.wording import printable
 from rowmill.tasks.task import Task
 
 _LOOKED_AT = 500  # rows, to find the field that holds the text

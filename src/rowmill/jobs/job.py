@@ -8,8 +8,8 @@ from typing import Any
 from rowmill.errors import PromptError
 from rowmill.executors.executor import Executor
 from rowmill.formats.output import Writer
+from rowmill.formats.protocol import Source
 from rowmill.formats.row import Row
-from rowmill.formats.source import Source
 from rowmill.jobs.examples import Examples, text_key
 from rowmill.jobs.items import item_of
 from rowmill.jobs.journal import Journal

@@ -23,8 +23,8 @@ from rowmill.formats.source import FileSource, format_of
 from rowmill.jobs.files import own_files
 from rowmill.jobs.inputs import InputFile, find_files, real_name
 from rowmill.jobs.progress import ProgressBar
-from rowmill.jobs.summary import count, printable
 from rowmill.jobs.survey import KEPT_NAMES
+from rowmill.jobs.wording import count, printable
 from rowmill.options import Options
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from rowmill.engine.request import Result
 from rowmill.executors.answering import Outcomes, answer_list
 from rowmill.executors.executor import Executor
 from rowmill.jobs.job import Job
-from rowmill.jobs.summary import printable
+from rowmill.jobs.wording import printable
 from rowmill.options import Options
 from rowmill.tasks.prompt import TemplateTask
 from rowmill.tasks.task import Fields, Task, Work

@@ -20,7 +20,7 @@ from rowmill.jobs.inputs import is_one_file
 from rowmill.jobs.items import only_text_field
 from rowmill.jobs.job import Job
 from rowmill.jobs.sample import write_sample
-from rowmill.jobs.summary import count, printable
+from rowmill.jobs.wording import count, printable
 from rowmill.models.digest import text_digest
 from rowmill.options import SAMPLE_ROWS, Options, group
 from rowmill.tasks.questions.task import QuestionsTask

@@ -23,8 +23,8 @@ from rowmill.jobs.report import Report, rate
 from rowmill.jobs.reuse.answering import Entry, OutcomeStream
 from rowmill.jobs.reuse.cache import AnswerCache, open_store
 from rowmill.jobs.sink import Sink
-from rowmill.jobs.summary import count
 from rowmill.jobs.tally import Tally
+from rowmill.jobs.wording import count
 from rowmill.models.hub import plain_name
 from rowmill.tasks.questions.fit import Fit
 

@@ -22,8 +22,9 @@ from rowmill.jobs.preparing import engine_settings
 from rowmill.jobs.progress import ProgressBar
 from rowmill.jobs.report import Report, write_report
 from rowmill.jobs.route import Route
-from rowmill.jobs.summary import count, summary
+from rowmill.jobs.summary import summary
 from rowmill.jobs.survey import check_input
+from rowmill.jobs.wording import count
 from rowmill.options import Options
 from rowmill.planning.launch import check_pool_fits, open_pool
 

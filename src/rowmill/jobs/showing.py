@@ -7,12 +7,12 @@ from contextlib import ExitStack
 from rowmill.console import show
 from rowmill.engine.request import Request
 from rowmill.errors import PromptError, RefusedError
-from rowmill.formats.source import Source
+from rowmill.formats.protocol import Source
 from rowmill.jobs.job import Job
 from rowmill.jobs.preparing import engine_settings, fit_task, items_of, open_shortener, use_fits
 from rowmill.jobs.report import Report
-from rowmill.jobs.summary import printable
 from rowmill.jobs.survey import check_input
+from rowmill.jobs.wording import printable
 from rowmill.models.hub import locate
 from rowmill.planning.launch import check_pool_fits, open_pool
 from rowmill.tasks.questions.asking import is_long

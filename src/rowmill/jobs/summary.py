@@ -4,20 +4,12 @@ import math
 
 from rowmill.jobs.report import Report
 from rowmill.jobs.tally import NO_LABEL, LabelCounts, Tally
+from rowmill.jobs.wording import aligned as aligned
+from rowmill.jobs.wording import count as count
+from rowmill.jobs.wording import printable as printable
 from rowmill.tasks.verdicts import DOUBTFUL_BELOW
 
 WIDEST_TABLE = 12  # labels; past it, a confusion table no longer fits a terminal
-
-
-def printable(text: object, most: int = 40) -> str:
-    """A user's text on one line, without what a terminal would obey."""
-    whole = str(text)
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole[:most])
-    return shown + "..." * (len(whole) > most)
-
-
-def count(number: int, noun: str = "row") -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def summary(report: Report, tally: Tally, destination: str) -> str:
@@ -108,12 +100,3 @@ def _confusion(counts: LabelCounts) -> list[str]:
     for truth, row in counts.confusion.items():
         cells.append([printable(truth, 20), *(f"{row[label]:,}" for label in columns)])
     return aligned(cells[: 2 * WIDEST_TABLE])
-
-
-def aligned(cells: list[list[str]]) -> list[str]:
-    """An indented table, with its first column to the left and the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(["", name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])])
-        for name, *numbers in cells
-    ]

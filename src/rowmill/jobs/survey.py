@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from rowmill.errors import PromptError, RefusedError
+from rowmill.formats.protocol import Source
 from rowmill.formats.row import spellings
-from rowmill.formats.source import FORMATS, Source
+from rowmill.formats.source import FORMATS
 from rowmill.jobs.job import Job
-from rowmill.jobs.summary import count, printable
+from rowmill.jobs.wording import count, printable
 
 log = logging.getLogger(__name__)
 

@@ -31,7 +31,7 @@ from rowmill.jobs.proxy.choosing import proxy_options, proxy_task, relative_cost
 from rowmill.jobs.proxy.sampling import RowSample, draw
 from rowmill.jobs.reuse.answering import Entry, OutcomeStream, Reuser
 from rowmill.jobs.reuse.cache import AnswerCache
-from rowmill.jobs.summary import count, printable
+from rowmill.jobs.wording import count, printable
 from rowmill.models.hub import plain_name
 from rowmill.planning.launch import check_pool_fits, open_pool
 from rowmill.tasks.questions.asking import ScoredAsker
