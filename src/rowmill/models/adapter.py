@@ -13,7 +13,8 @@ from rowmill.backends.protocol import Adapter, Network
 from rowmill.backends.weights import Linear, LowRank, Table
 from rowmill.errors import RefusedError
 from rowmill.models.digest import file_digest, text_digest
-from rowmill.models.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate_adapter, plain_name
+from rowmill.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from rowmill.models.hub import locate_adapter, plain_name
 from rowmill.models.lora_config import LoraConfig
 from rowmill.models.tensors import StoredTensor, list_tensors
 

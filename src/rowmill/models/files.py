@@ -1,4 +1,4 @@
-"""Which files of a model's folder hold its weights."""
+"""The files of a model's or an adapter's folder, and what to say when one is missing."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,8 +7,21 @@ from rowmill.errors import RefusedError
 from rowmill.models.config import read_json
 from rowmill.models.gguf.index import is_gguf, read_index
 
+CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# Beside the config, whichever of these a repository has.
+COMPANIONS = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+OLDER_TOKENIZER = ("vocab.json", "merges.txt", "added_tokens.json")  # in place of tokenizer.json
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -24,7 +37,7 @@ def shard_names(index: Path) -> list[str]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those of a GGUF model lie elsewhere."""
+    """Refused unless all are there. A GGUF model's lie outside its folder, and are not checked."""
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
     if is_gguf(folder):
@@ -40,6 +53,25 @@ def weight_files(folder: Path) -> list[Path]:
     return shards
 
 
+def has_weights(folder: Path) -> bool:
+    try:
+        return bool(weight_files(folder))
+    except RefusedError:
+        return False
+
+
+def check_adapter_files(adapter: str, names: set[str]) -> None:
+    if ADAPTER_CONFIG not in names:
+        raise RefusedError(f"{adapter} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter.")
+    if ADAPTER_WEIGHTS not in names:
+        if "adapter_model.bin" in names:
+            raise RefusedError(
+                f"{adapter} has its weights only as a pickle, which can run code, so rowmill does "
+                "not load it. If you trust it, load it with PEFT and call save_pretrained."
+            )
+        raise RefusedError(f"{adapter} has no {ADAPTER_WEIGHTS}. Download its weights.")
+
+
 def no_weights(model: str, names: Iterable[str]) -> RefusedError:
     if any(name.endswith(_PICKLES) and name != "training_args.bin" for name in names):
         return RefusedError(
@@ -51,8 +83,7 @@ def no_weights(model: str, names: Iterable[str]) -> RefusedError:
 
 
 def no_config(model: str, names: Iterable[str]) -> RefusedError:
-    names = set(names)
-    if "adapter_config.json" in names:
+    if ADAPTER_CONFIG in names:
         return RefusedError(
             f"{model} is an adapter. Give it to --adapter, and its base model to --model."
         )

@@ -12,8 +12,8 @@ from rowmill.errors import RefusedError
 from rowmill.models.config import read_json
 from rowmill.models.digest import text_digest
 from rowmill.models.gguf.index import Origin
+from rowmill.models.naming import OLLAMA
 
-SCHEME = "ollama:"
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # where Linux's installer puts it
 _TREES = ("manifests-v2", "manifests")  # a name in the first hides the same in the second
 _PUBLIC = re.compile(r"^(https?://)?((registry\.ollama\.ai|ollama\.com)/(?=.*/))?(library/)?")
@@ -25,12 +25,12 @@ _MOST_TEXT = 2**16  # characters
 
 def find_ollama(model: str) -> Origin:
     """`model` is `ollama:NAME[:TAG]`, perhaps with the `@version` that `pin` gave it."""
-    asked, _, version = model[len(SCHEME) :].lstrip("/").strip().partition("@")
+    asked, _, version = model[len(OLLAMA) :].lstrip("/").strip().partition("@")
     short = _PUBLIC.sub("", asked if ":" in asked.rpartition("/")[2] else f"{asked}:latest")
     manifests = list(_manifests())
     for name, store, path in manifests:
         if name.lower() == short.lower():
-            found = _origin(SCHEME + name, store, path)
+            found = _origin(OLLAMA + name, store, path)
             if version not in ("", found.identity):
                 raise RefusedError(
                     f"{found.label} in {store} is not the version {version:.80} that the job began "
@@ -73,7 +73,7 @@ def _manifests() -> Iterator[tuple[str, Path, Path]]:
 
 
 def _origin(name: str, store: Path, path: Path) -> Origin:
-    again = f"Run `ollama pull {name[len(SCHEME) :]}` again."
+    again = f"Run `ollama pull {name[len(OLLAMA) :]}` again."
     try:
         manifest = _pulled(store, read_json(path))
         layers: dict[str, list[Path]] = {}
