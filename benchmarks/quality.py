@@ -11,75 +11,42 @@ import csv
 import json
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
+from divergence import cached, divergence, engine_logits, exact_logits, passage
 
 import rowmill
-from rowmill.backends.protocol import PAGE_SIZE
-from rowmill.backends.step import Probe, Scores, Step
 from rowmill.engine.settings import EngineSettings
 from rowmill.executors.loader import load_native
 from rowmill.models.digest import text_digest
 from rowmill.tasks.statistics import balanced_accuracy
 
 KL_TARGET, AGREEMENT_TARGET, ACCURACY_TARGET = 0.0035, 0.96, 0.01
-FIRST_CHARACTER, TOKENS, CHUNK = 3000, 640, 64
 
 
 def kept(folder: Path | None, key: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
-    if folder is None:
-        return compute()
-    path = folder / f"{text_digest(repr(key))}.npy"
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        np.save(path, compute())
-    return np.asarray(np.load(path))
-
-
-def exact_logits(model: str, tokens: list[int]) -> np.ndarray:
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    with torch.no_grad():
-        exact = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-        return np.asarray(exact(torch.tensor([tokens])).logits[0])
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+    return cached(folder / f"{text_digest(repr(key))}.npy", compute) if folder else compute()
 
 
 def check_logits(args: argparse.Namespace) -> bool:
-    """Every key and value is read from the cache, so chunks give the bits that decoding would."""
-    engine = load_native(EngineSettings(args.model, precision=args.precision, threads=args.threads))
-    assert engine.tokenizer is not None
-    text = (args.data / "gpl-3.txt").read_text("utf-8")
-    tokens = list(engine.tokenizer.encode(text[FIRST_CHARACTER:])[:TOKENS])
+    settings = EngineSettings(args.model, precision=args.precision, threads=args.threads)
+    with closing(load_native(settings)) as engine:
+        assert engine.tokenizer is not None
+        print(f"{args.model} on {engine.description}")
+        tokens = passage(engine.tokenizer, args.data)
+        logits = engine_logits(engine, tokens)
     exact = kept(args.keep, (args.model, tokens), partial(exact_logits, args.model, tokens))
-    whole_head = Probe(tuple(range(engine.shape.vocabulary)))
-    divergences, same = [], []
-    for start in range(0, TOKENS, CHUNK):
-        stop, pages = start + CHUNK, range(TOKENS // PAGE_SIZE)
-        arrays = (tokens[start:stop], range(start, stop), [0, CHUNK], [pages], [0], [], [])
-        ids, positions, starts, tables, adapters, sources, targets, outputs = (
-            np.array(values, np.int32) for values in (*arrays, range(CHUNK))
-        )
-        queries = (whole_head,) * CHUNK
-        step = Step(ids, positions, starts, tables, adapters, sources, targets, outputs, queries)
-        rows = [each.logits for each in engine.backend.run(step)() if isinstance(each, Scores)]
-        expected, found = log_softmax(exact[start:stop]), log_softmax(np.array(rows))
-        divergences += list((np.exp(expected) * (expected - found)).sum(-1))
-        same += list(expected.argmax(-1) == found.argmax(-1))
-    kl = fmean(divergences)
-    print(f"{args.model} on {engine.description}")
-    print(f"Mean KL: {kl:.4f} (target: at most {KL_TARGET}). Same top token: {fmean(same):.1%}.")
-    return kl <= KL_TARGET
+    found = divergence(exact, logits)
+    print(
+        f"Mean KL: {found.mean_kl:.4f} (target: at most {KL_TARGET}). "
+        f"Same top token: {found.same_top:.1%}."
+    )
+    return found.mean_kl <= KL_TARGET
 
 
 def probabilities(
