@@ -33,6 +33,7 @@ ENGINE, PIPELINE = "engine, no server", "Transformers pipeline"
 LEAST_SHARE_OF_ENGINE = 0.9
 LEAST_TIMES_PIPELINE = 30
 LONG_PROMPTS, LONG_TOKENS, SHORT_TOKENS = 3, 2000, 5
+LONG_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the long prompts do not fit GPT-2's context
 PAUSE_SECONDS = 1.0  # before each short request
 MOST_SHARE_OF_LONG = 0.1
 
@@ -204,7 +205,7 @@ def main() -> int:
     case = parser.add_mutually_exclusive_group(required=True)
     case.add_argument("--data", type=Path, help="the folder of reviews-1000.jsonl")
     case.add_argument("--fairness", action="store_true", help="short requests beside long ones")
-    add("--model", default=WORKLOAD["model"])
+    add("--model", help=f"default: {WORKLOAD['model']}, or {LONG_MODEL} with --fairness")
     add("--requests", type=int, default=WORKLOAD["requests"])
     add("--new-tokens", type=int, default=WORKLOAD["new_tokens"])
     add("--pipeline-requests", type=int, default=2, help="it takes one at a time, so few will do")
@@ -212,8 +213,9 @@ def main() -> int:
     add("--rounds", type=int, default=2)
     args = parser.parse_args()
     if args.fairness:
-        return 0 if fairness(args.model, args.threads) else 1
-    job = Job(args.model, reviews(args.data)[: args.requests], args.new_tokens, args.threads)
+        return 0 if fairness(args.model or LONG_MODEL, args.threads) else 1
+    model = args.model or WORKLOAD["model"]
+    job = Job(model, reviews(args.data)[: args.requests], args.new_tokens, args.threads)
     runs = measure(job, args.pipeline_requests, args.rounds)
     print(
         f"{job.model}: {len(job.prompts)} clients at once, {job.new_tokens} new tokens each, "
