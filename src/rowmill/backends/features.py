@@ -38,15 +38,11 @@ class Feature(Enum):
     DELTA_RULE = "the gated delta rule"
 
 
-# These stand apart from the backends, so that one can be chosen without importing any.
-CPU_FEATURES: frozenset[Feature] = frozenset(Feature)
-
-TORCH_FEATURES: frozenset[Feature] = frozenset(Feature)
-
+# What each backend has. It stands apart from them, so that one can be chosen without importing any.
 FEATURES: Mapping[str, frozenset[Feature]] = {
     "reference": frozenset(Feature),
-    "cpu": CPU_FEATURES,
-    "torch": TORCH_FEATURES,
+    "cpu": frozenset(Feature),
+    "torch": frozenset(Feature),
 }
 _BY_NAME = {
     "normalise": Feature.NORMALISE,
@@ -65,8 +61,7 @@ _BY_RECURRENCE = {
 
 
 def needed_features(network: Network) -> set[Feature]:
-    trace = Trace()
-    network.forward(trace)
+    trace = Trace.of(network)
     names = trace.operations | {w.activation for w in network.weights if isinstance(w, Linear)}
     needed = {_BY_NAME[name] for name in names - {"none", "gelu_tanh", "swiglu"}}
     needed |= {_BY_RECURRENCE[type(recurrence)] for recurrence in trace.recurrences}

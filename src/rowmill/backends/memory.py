@@ -41,6 +41,12 @@ def default_cache_bytes(mapped_bytes: int = 0) -> int:
     return max(0, available_bytes() - mapped_bytes) // 2
 
 
+def states_that_fit(limit_bytes: int | None, state_bytes: int, mapped_bytes: int = 0) -> int:
+    """Recurrent states in the host's memory. With no limit, they get half of the default cache."""
+    limit = default_cache_bytes(mapped_bytes) // 2 if limit_bytes is None else limit_bytes
+    return limit // state_bytes
+
+
 def _cgroup_headrooms() -> Iterator[int]:
     """What is left under the limit of this process's cgroup and of each above it, in v2 and v1."""
     groups = _own_cgroups()

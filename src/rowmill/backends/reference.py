@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from rowmill.backends import formulas
-from rowmill.backends.memory import default_cache_bytes
+from rowmill.backends.memory import default_cache_bytes, states_that_fit
 from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network, output_of
 from rowmill.backends.reference_memory import Memory
 from rowmill.backends.sampling import choose, probe
@@ -216,8 +216,7 @@ class ReferenceBackend:
         return split_cache(limit_bytes or default_cache_bytes(), self.page_bytes, windowed, most)
 
     def open_states(self, limit_bytes: int | None, most: int) -> int:
-        limit = default_cache_bytes() // 2 if limit_bytes is None else limit_bytes
-        return min(most, limit // self._network.shape.state_bytes)
+        return min(most, states_that_fit(limit_bytes, self._network.shape.state_bytes))
 
     def run(self, step: Step) -> Callable[[], list[Answer]]:
         self._memory.reach(

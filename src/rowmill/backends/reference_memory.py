@@ -10,8 +10,8 @@ from rowmill.backends.weights import Floats
 
 
 @dataclass(frozen=True)
-class Carried:
-    """One recurrent layer's part of a state."""
+class RecurrentState:
+    """What one layer keeps for one sequence, in the shapes of its `LayerState`."""
 
     history: Floats
     memory: Floats
@@ -22,7 +22,7 @@ class Memory:
         self.shape = shape
         self._page_size = page_size
         self._caches = [np.zeros((0, 2, c.kv_heads, c.head_size), np.float32) for c in shape.caches]
-        self._states: dict[tuple[int, int], Carried] = {}  # by layer and state
+        self._states: dict[tuple[int, int], RecurrentState] = {}  # by layer and state
 
     def cache(self, layer: int) -> Floats:
         """[slots, 2, kv_heads, head_size]."""
@@ -36,14 +36,16 @@ class Memory:
                 self._caches[layer] = np.zeros((2 * slots, *cache.shape[1:]), np.float32)
                 self._caches[layer][: len(cache)] = cache
 
-    def copy_state(self, layer: int, before: int | None, after: int) -> Carried:
+    def copy_state(self, layer: int, before: int | None, after: int) -> RecurrentState:
         """Set state `after` to state `before`, or to zeros, and return it."""
         if before is None or (layer, before) not in self._states:  # an earlier step stopped short
             own = self.shape.states[layer]
-            state = Carried(np.zeros(own.history, np.float32), np.zeros(own.memory, np.float32))
+            state = RecurrentState(
+                np.zeros(own.history, np.float32), np.zeros(own.memory, np.float32)
+            )
         else:
             old = self._states[layer, before]
-            state = Carried(old.history.copy(), old.memory.copy())
+            state = RecurrentState(old.history.copy(), old.memory.copy())
         self._states[layer, after] = state
         return state
 

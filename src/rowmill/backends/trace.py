@@ -1,5 +1,6 @@
 """What a network does in a step, found by running it on no data."""
 
+from rowmill.backends.protocol import Network
 from rowmill.backends.weights import (
     Attention,
     Experts,
@@ -21,6 +22,12 @@ class Trace:
         self.mixtures: list[Experts] = []
         self.recurrences: list[Recurrence] = []
         self._weights: dict[Weight, None] = {}
+
+    @classmethod
+    def of(cls, network: Network) -> "Trace":
+        trace = cls()
+        network.forward(trace)
+        return trace
 
     @property
     def weights(self) -> list[Weight]:

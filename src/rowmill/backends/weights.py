@@ -4,6 +4,7 @@ The fields after KW_ONLY say how a checkpoint's tensors become the weight. Only 
 reads those: what it hands to a backend has them applied already.
 """
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, Protocol
 
@@ -22,6 +23,7 @@ Activation = Literal[
     "geglu",  # gelu_tanh(gate) * up
     "clamped_swiglu",  # g * sigmoid(1.702 g) * (clip(up, -limit, limit) + 1), g = min(gate, limit)
 ]
+GATED_ACTIVATIONS = ("swiglu", "geglu", "clamped_swiglu")
 CLAMPED_SWIGLU_ALPHA = 1.702
 DELTA_RULE_EPS = 1e-6
 
@@ -115,7 +117,11 @@ class Linear:
 
     @property
     def gated(self) -> bool:
-        return self.activation in ("swiglu", "geglu", "clamped_swiglu")
+        return self.activation in GATED_ACTIVATIONS
+
+    @property
+    def soft_cap(self) -> float | None:
+        return self.limit if self.activation == "soft_cap" else None
 
     @property
     def width(self) -> int:
@@ -309,6 +315,24 @@ class LowRank:
 
     down: Floats  # [rank, inputs]
     up: Floats  # [outputs, rank]
+
+    @classmethod
+    def stacked(cls, weight: Linear, adapter: Mapping[str, "LowRank"]) -> "LowRank | None":
+        """One term for the whole matrix, or None if the adapter has none for any of its parts.
+
+        The parts' terms lie side by side along the rank, so `up` is block-diagonal.
+        """
+        downs = [adapter[part.name].down for part in weight.parts if part.name in adapter]
+        if not downs:
+            return None
+        down = np.concatenate(downs)
+        up, row, column = np.zeros((weight.outputs, len(down)), np.float32), 0, 0
+        for part in weight.parts:
+            if term := adapter.get(part.name):
+                up[row : row + part.outputs, column : column + len(term.down)] = term.up
+                column += len(term.down)
+            row += part.outputs
+        return cls(down, up)
 
 
 Recurrence = ShortConvolution | Mamba2 | DeltaRule

@@ -17,7 +17,7 @@ from rowmill.backends.cpu.program import Program
 from rowmill.backends.cpu.replay import load_program
 from rowmill.backends.cpu.terms import PackedTerm, packed_term
 from rowmill.backends.features import check_features
-from rowmill.backends.memory import default_cache_bytes
+from rowmill.backends.memory import default_cache_bytes, states_that_fit
 from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network
 from rowmill.backends.split import MAX_PAGES, CacheSplit, most_windowed_pages, split_cache
 from rowmill.backends.step import Answer, Candidate, Choice, Pooled, Probe, Query, Scores, Step
@@ -122,8 +122,8 @@ class CpuBackend:
         return split_cache(limit, self.page_bytes, self._model.windowed_bytes(), most)
 
     def open_states(self, limit_bytes: int | None, most: int) -> int:
-        limit = default_cache_bytes(self._mapped_bytes) // 2 if limit_bytes is None else limit_bytes
-        return min(most, limit // int(self._model.state_bytes()))
+        size = int(self._model.state_bytes())
+        return min(most, states_that_fit(limit_bytes, size, self._mapped_bytes))
 
     def run(self, step: Step) -> Callable[[], list[Answer]]:
         exact = [self._exact_rows(query) for query in step.queries]

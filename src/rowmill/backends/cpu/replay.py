@@ -55,8 +55,7 @@ def load_program(
             case Recur(x, recurrence):
                 model.add_recur(recurrence, packed, slot[x], out)
     if head := network.head:
-        cap = head.limit if head.activation == "soft_cap" else 0.0
-        norm = network.final_norm
+        norm, cap = network.final_norm, head.soft_cap or 0.0
         model.set_head(packed[head], packed[norm], terms[head], cap, slot[program.result])
 
 

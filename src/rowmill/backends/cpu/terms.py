@@ -9,7 +9,7 @@ from rowmill.backends.cpu.contents import Packed
 from rowmill.backends.cpu.formats import fastest_format
 from rowmill.backends.cpu.packing import FLOAT32, ROTATION, W8A16, Matrix, pack_whole, round_up
 from rowmill.backends.protocol import Adapter
-from rowmill.backends.weights import Linear
+from rowmill.backends.weights import Linear, LowRank
 
 
 @dataclass(frozen=True)
@@ -19,17 +19,10 @@ class PackedTerm:
 
 
 def packed_term(weight: Linear, base: Packed, adapter: Adapter) -> PackedTerm | None:
-    """One low-rank product for all the parts: `up` is zero where a part meets another's rank."""
-    downs = [adapter[part.name].down for part in weight.parts if part.name in adapter]
-    if not downs:
+    term = LowRank.stacked(weight, adapter)
+    if term is None:
         return None
-    down = np.concatenate(downs)
-    up, row, column = np.zeros((weight.outputs, len(down)), np.float32), 0, 0
-    for part in weight.parts:
-        if term := adapter.get(part.name):
-            up[row : row + part.outputs, column : column + len(term.down)] = term.up
-            column += len(term.down)
-        row += part.outputs
+    down, up = term.down, term.up
     assert isinstance(base, Matrix)
     if base.format != "w8a8" or base.remainders is not None:  # a head's logits need the 16 bits
         format = FLOAT32 if base.format == "float32" else W8A16

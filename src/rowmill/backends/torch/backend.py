@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rowmill.backends.features import check_features
-from rowmill.backends.memory import default_cache_bytes
+from rowmill.backends.memory import default_cache_bytes, states_that_fit
 from rowmill.backends.protocol import PAGE_SIZE, Adapter, Ask, Network
 from rowmill.backends.split import CacheSplit, most_windowed_pages, split_cache
 from rowmill.backends.step import Answer, AnswerBatch, Draw, QueryBatch, Step
@@ -66,8 +66,7 @@ class TorchBackend:
         self, network: Network, source: WeightSource, adapters: Sequence[Adapter] = ({},)
     ) -> None:
         check_features(network, "torch")
-        trace = Trace()
-        network.forward(trace)
+        trace = Trace.of(network)
         self._kinds = list(dict.fromkeys(map(AttentionKind.of, trace.attentions)))
         place, int8 = self._device.place, self.precision == "int8"
         self._network, self._adapters = network, len(adapters)
@@ -81,9 +80,8 @@ class TorchBackend:
                 self._states = StateStore(network.shape, place)
                 self._head = None
                 if head := network.head:
-                    cap = head.limit if head.activation == "soft_cap" else None
                     matrix = self._parameters.matrices[head]
-                    self._head = OutputHead(self._kernels, self._device, matrix, cap)
+                    self._head = OutputHead(self._kernels, self._device, matrix, head.soft_cap)
         except DeviceMemoryError as error:
             raise self._too_large("The model's weights do not fit") from error
         self._graphed = self._device.queued and network.shape.causal  # an encoder never decodes
@@ -105,13 +103,12 @@ class TorchBackend:
     def open_states(self, limit_bytes: int | None, most: int) -> int:
         size = self._network.shape.state_bytes
         if not self._device.queued:
-            limit = default_cache_bytes() // 2 if limit_bytes is None else limit_bytes
-            return min(most, limit // size)
+            return min(most, states_that_fit(limit_bytes, size))
+        if limit_bytes is not None and limit_bytes < size:
+            return 0
         with self._on_device():
             room = int(CACHE_SHARE * self._device.free_bytes()) // 2
         count = min(most, (room if limit_bytes is None else min(room, limit_bytes)) // size)
-        if limit_bytes is not None and limit_bytes < size:
-            return 0
         while count > 0:
             try:
                 with self._on_device():

@@ -8,7 +8,16 @@ from torch import Tensor
 
 from rowmill.backends.protocol import Adapter, Network
 from rowmill.backends.trace import Trace
-from rowmill.backends.weights import Experts, Floats, Linear, Norm, Table, Vector, WeightSource
+from rowmill.backends.weights import (
+    Experts,
+    Floats,
+    Linear,
+    LowRank,
+    Norm,
+    Table,
+    Vector,
+    WeightSource,
+)
 
 _BLOCK_VALUES = 2**24  # read at a time: 64 MiB of float32
 _RANK_STEP = 16  # the least that a tensor core multiplies
@@ -81,8 +90,7 @@ class DeviceWeights:
         *,
         int8: bool,
     ) -> None:
-        trace = Trace()
-        network.forward(trace)
+        trace = Trace.of(network)
         self._place, self.dtype = place, dtype
         # Of the residual stream. Gemma's norms after a block, and gpt-oss's experts, add values
         # to it that pass float16's 65,504.
@@ -94,9 +102,8 @@ class DeviceWeights:
         self.matrices: dict[Linear, DeviceMatrix] = {}
         self.experts = {own: self._experts(source, own, int8=int8) for own in trace.mixtures}
         ropes = {id(r): r for a in trace.attentions for r in (a.rope, a.long_rope) if r is not None}
-        self.frequencies = {
-            key: self._put(rope) for key, rope in ropes.items()
-        }  # by the array's id
+        # RoPE's, by the id of the array that an Attention holds.
+        self.frequencies = {key: self._put(rope) for key, rope in ropes.items()}
         routed = {w for own in trace.mixtures for w in own.weights if isinstance(w, Linear)}
         for weight in network.weights:
             if weight in routed:
@@ -168,21 +175,15 @@ class DeviceWeights:
         return values, scales
 
     def _lora(self, weight: Linear, adapters: Sequence[Adapter]) -> LoraWeights | None:
-        """The parts' terms lie side by side along the rank, so `up` is block-diagonal."""
-        ranks = [sum(len(a[p.name].down) for p in weight.parts if p.name in a) for a in adapters]
-        if not any(ranks):
+        stacked = (LowRank.stacked(weight, adapter) for adapter in adapters)
+        terms = {index: term for index, term in enumerate(stacked) if term}
+        if not terms:
             return None
-        rank = -(-max(ranks) // _RANK_STEP) * _RANK_STEP
+        rank = -(-max(len(term.down) for term in terms.values()) // _RANK_STEP) * _RANK_STEP
         dtype, place = self.dtype, self._place
         down = torch.zeros(len(adapters), rank, weight.inputs, dtype=dtype, device=place)
         up = torch.zeros(weight.outputs, len(adapters), rank, dtype=dtype, device=place)
-        for index, adapter in enumerate(adapters):
-            row = used = 0
-            for part in weight.parts:
-                if term := adapter.get(part.name):
-                    span = slice(used, used + len(term.down))
-                    down[index, span] = self._put(term.down)
-                    up[row : row + part.outputs, index, span] = self._put(term.up)
-                    used = span.stop
-                row += part.outputs
+        for index, term in terms.items():
+            down[index, : len(term.down)] = self._put(term.down)
+            up[:, index, : len(term.down)] = self._put(term.up)
         return LoraWeights(down, up)

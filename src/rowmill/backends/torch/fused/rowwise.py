@@ -8,7 +8,7 @@ from torch import Tensor
 from rowmill.backends.torch.layout import power_of_two
 from rowmill.backends.torch.parameters import DeviceNorm
 from rowmill.backends.torch.plain import QKTransform
-from rowmill.backends.weights import CLAMPED_SWIGLU_ALPHA, Activation, Attention
+from rowmill.backends.weights import CLAMPED_SWIGLU_ALPHA, GATED_ACTIVATIONS, Activation, Attention
 
 _ACTIVATION_BLOCK = 1024  # 128 threads that each load 16 bytes
 _ALPHA = tl.constexpr(CLAMPED_SWIGLU_ALPHA)
@@ -69,7 +69,7 @@ def _activate(
 
 
 def activate(y: Tensor, activation: Activation, limit: float = 0.0) -> Tensor:
-    gated = activation in ("swiglu", "geglu", "clamped_swiglu")
+    gated = activation in GATED_ACTIVATIONS
     width = y.shape[1] // (2 if gated else 1)
     out = y.new_empty(len(y), width)
     _activate[len(y), -(-width // _ACTIVATION_BLOCK)](
