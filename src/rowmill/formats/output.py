@@ -147,7 +147,7 @@ def _write_table(kind: str, file: IO[bytes], table: SpooledTable, source: Source
 
         write_workbook(file, table)
     else:
-        from rowmill.formats.delimited import write_delimited
+        from rowmill.formats.csv.writer import write_delimited
 
         # Where Excel saves with semicolons, it opens a file with commas as one column.
         delimiter = "\t" if kind == "tsv" else ";" if table.origin.delimiter == ";" else ","

@@ -126,7 +126,7 @@ class FileSource(Content, Source):
         self.format = stated or self._text_format(text, named, options)
         self._refuse_idle_flags(options)
         if self.format in ("csv", "tsv"):
-            from rowmill.formats.delimited import open_delimited
+            from rowmill.formats.csv.reader import open_delimited
 
             return open_delimited(text, self.format, options, notes)
         if self.format == "txt":
@@ -155,7 +155,7 @@ class FileSource(Content, Source):
             if named:
                 self._notes.add(f"read as {kind}. For a row a line, use --format txt.")
             return kind
-        from rowmill.formats.delimited import looks_like_table
+        from rowmill.formats.csv.sniffing import looks_like_table
 
         if looks_like_table(text, options, one_column=not named):
             self._notes.add("read as a table with a header. For a row a line, use --format txt.")
