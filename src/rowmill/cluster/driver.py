@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from rowmill.cluster.waiting import awaited
+from rowmill.cluster.futures import awaited
 from rowmill.engine.engine import Engine
 from rowmill.engine.request import EngineStats, Request, Result, new_id
 from rowmill.engine.settings import EngineSettings
@@ -51,7 +51,11 @@ class Driver:
             target=self._live, args=(loaded,), name="rowmill-engine", daemon=True
         )
         self._thread.start()
-        self.engine = awaited(loaded)  # other threads may read only what never changes
+        try:
+            self.engine = awaited(loaded)  # other threads may read only what never changes
+        except BaseException:  # after Ctrl-C the model still loads, and nobody else can close it
+            self._calls.put(None)
+            raise
         log.info("An engine on %s: %s.", settings.device, self.engine.description)
 
     @property
@@ -88,7 +92,11 @@ class Driver:
     def adopt(self, prompt: Sequence[int], adapter: str | None, pages: bytes) -> int:
         """Hold another engine's pages, and return the hold's id. Raises PromptError."""
         hold = new_id()
-        awaited(self.call(lambda engine: engine.adopt(hold, prompt, adapter, pages)))
+        try:
+            awaited(self.call(lambda engine: engine.adopt(hold, prompt, adapter, pages)))
+        except BaseException:  # after Ctrl-C the call still runs, and nobody else knows the id
+            self.release(hold)
+            raise
         return hold
 
     def release(self, request_id: int) -> None:
@@ -126,14 +134,18 @@ class Driver:
         engine.close()
 
     def _run_calls(self, engine: Engine, expected: int) -> bool:
-        """Returns when it is time to step, or False when it is time to stop."""
+        """Returns True when it is time to step, or False when it is time to stop.
+
+        With fewer requests than the `expected` of the last step, it waits a moment for more.
+        """
         with suppress(Empty):
             deadline = None
             while True:
-                wait = None
+                wait = None  # an idle engine waits for as long as it takes
                 if engine.busy:
                     deadline = deadline or time.monotonic() + GATHER_SECONDS
-                    wait = max(0, deadline - time.monotonic()) * (len(self._pending) < expected)
+                    gathering = len(self._pending) < expected
+                    wait = max(0.0, deadline - time.monotonic()) if gathering else 0.0
                 if (call := self._calls.get(timeout=wait)) is None:
                     return False
                 function, done = call

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
+from rowmill.cluster.futures import wait_for
 from rowmill.cluster.peer import Peer
 from rowmill.cluster.values import LLMClusterInfo, Status
-from rowmill.cluster.waiting import wait_for
 from rowmill.errors import RowmillError
 
 

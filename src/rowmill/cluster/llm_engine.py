@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rowmill.cluster import options as choices
 from rowmill.cluster.address import Address
 from rowmill.cluster.driver import Driver
+from rowmill.cluster.futures import awaited
 from rowmill.cluster.linking import link_all, summary
 from rowmill.cluster.peer import SILENCE_SECONDS, Peer
 from rowmill.cluster.roles import DecoderRole, PromptRole
@@ -27,7 +28,6 @@ from rowmill.cluster.values import (
     check_type,
     whole_number,
 )
-from rowmill.cluster.waiting import awaited
 from rowmill.cluster.wire import Identity, identify, shared_secret
 from rowmill.declarations import from_strings
 from rowmill.engine.request import Sampling

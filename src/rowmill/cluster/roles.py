@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rowmill.cluster.driver import Driver, Ticket
+from rowmill.cluster.futures import awaited
 from rowmill.cluster.peer import Peer
 from rowmill.cluster.store import PromptStore
 from rowmill.cluster.values import LLMReq
-from rowmill.cluster.waiting import awaited
 from rowmill.engine.request import Request, Result, Sampling
 from rowmill.errors import PromptError
 
