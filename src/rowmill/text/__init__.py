@@ -1,1 +1,1 @@
-"""Tokenizer, chat template and detokenizer."""
+"""Text to tokens and back: the tokenizer, prompts, schemas, tool calls and thoughts."""

@@ -19,11 +19,12 @@ import jinja2.utils
 from rowmill.errors import PromptError, RefusedError
 from rowmill.text.pasting import pasted_between
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Message = dict[str, Any]
 
 MAX_MESSAGES = 10_000
+PROBE = "rowmillprobe"  # a content that can be found again in what a template writes
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -132,7 +133,7 @@ class ChatTemplate:
         text = self._render([merged, *rest], reply, given)
         if not self._said_merged:
             self._said_merged = True
-            logger.warning(
+            log.warning(
                 "This model's chat template takes no system message, "
                 "so the system text opens the first user message."
             )
@@ -143,6 +144,16 @@ class ChatTemplate:
         variables = self._variables | {"add_generation_prompt": True}
         return pasted_between(self._template.environment, self._source, variables, messages)
 
+    def reply_gap(self) -> str:
+        """The space that some templates put between the prompt and the assistant's words."""
+        turn = one_turn("a", None)
+        try:
+            prompt = self.render(turn)
+            whole = self.render([*turn, {"role": "assistant", "content": PROBE}], reply=False)
+        except PromptError:
+            return ""
+        return " " if whole.startswith(f"{prompt} {PROBE}") else ""
+
     def _render(self, messages: Sequence[Message], reply: bool, given: dict[str, Any]) -> str:
         variables = given | {"messages": messages, "add_generation_prompt": reply}
         try:
@@ -151,6 +162,11 @@ class ChatTemplate:
             return "".join(self._template.root_render_func(context))
         except Exception as error:  # a template can fail in any way that Python can
             raise PromptError(f"The model's chat template refused the messages: {error}") from error
+
+
+def one_turn(text: str, system: str | None) -> list[Message]:
+    user = {"role": "user", "content": text}
+    return [{"role": "system", "content": system}, user] if system else [user]
 
 
 def plain_text(messages: Sequence[Message]) -> str:

@@ -64,6 +64,10 @@ class Controls:
                 ids.append(token)
         return ids
 
+    def encode_as_text(self, text: str) -> list[int]:
+        """With no control token. A text that spells none does not need the twin."""
+        return self.encode(text) if self.pattern.search(text) else self._tokenizer.encode(text)
+
     def _alias(self, token: int) -> str:
         return f"t{self._secret}x{token}x"
 

@@ -9,6 +9,9 @@ import tokenizers
 from rowmill.errors import RefusedError
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_WRITE_ONE = (
+    "Transformers writes one with AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+)
 
 
 def _read(path: Path) -> str:
@@ -74,10 +77,7 @@ def read_chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
 def read_backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     whole, vocabulary, merges = (folder / n for n in ("tokenizer.json", "vocab.json", "merges.txt"))
     if not whole.exists() and not (vocabulary.exists() and merges.exists()):
-        raise RefusedError(
-            f"{folder} has no tokenizer.json. Transformers writes one with "
-            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
-        )
+        raise RefusedError(f"{folder} has no tokenizer.json. {_WRITE_ONE}")
     try:
         if whole.exists():
             backend = tokenizers.Tokenizer.from_str(_read(whole))
@@ -101,10 +101,7 @@ def _byte_level_bpe(
     """Only GPT-2's rules follow from these two files: other families split words differently."""
     kind = str(settings.get("tokenizer_class") or "GPT2Tokenizer")
     if not kind.startswith("GPT2Tokenizer"):
-        raise RefusedError(
-            f"{vocabulary.parent} has a {kind} but no tokenizer.json. Transformers writes one with "
-            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
-        )
+        raise RefusedError(f"{vocabulary.parent} has a {kind} but no tokenizer.json. {_WRITE_ONE}")
     backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(vocabulary), str(merges)))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
         add_prefix_space=bool(settings.get("add_prefix_space"))

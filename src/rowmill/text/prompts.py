@@ -4,19 +4,19 @@ import datetime
 import logging
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
 from rowmill.errors import PromptError, RefusedError
-from rowmill.text.chat import ChatTemplate, Message, checked_messages, plain_text
+from rowmill.text.chat import ChatTemplate, Message, checked_messages, one_turn, plain_text
 from rowmill.text.controls import Controls
 from rowmill.text.template import RowTemplate
 from rowmill.text.tokenizer import Tokenizer
 from rowmill.text.truncation import fit
+from rowmill.text.wrapping import Wrapping, find_wrapping
 from rowmill.values import row_value
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -26,31 +26,12 @@ MAX_LABEL_LENGTH = 1_000
 _MAX_NESTING = 32  # of a message's other keys, such as tool calls
 _MAX_VARIABLE_NESTING = 72  # enough for a tool with the deepest schema
 _QUICK_CHARACTERS = 200_000  # up to here, counting every token takes a fraction of a second
-_PROBE = "rowmillprobe"
 
 
 @row_value
 class Encoded:
     ids: tuple[int, ...]
     truncated: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class _EncodedTemplate:
-    """What a chat template puts around one user message, already encoded.
-
-    Tokenizers split at control tokens before all else, so the text beyond the two that are
-    nearest to the message has the same ids in every row.
-    """
-
-    head: str  # ends with the opening control token
-    tail: str  # starts with the closing one
-    head_length: int  # without those two
-    tail_length: int
-    head_ids: list[int]
-    tail_ids: list[int]
-    # If the template only pastes a message in: its text between those two tokens and the message.
-    around: tuple[str, str] | None
 
 
 class PromptEncoder:
@@ -70,7 +51,7 @@ class PromptEncoder:
         self._thinking = thinking
         self._context = context
         self._controls = Controls(tokenizer)
-        self._frame = lru_cache(maxsize=32)(self._make_frame)
+        self._wrapping = lru_cache(maxsize=32)(self._find_wrapping)
         self._warned_plain = False
 
     def encode(
@@ -87,9 +68,8 @@ class PromptEncoder:
         `variables`, such as `tools`, go to the chat template with a list of messages.
         """
         if isinstance(prompt, str):
-            if raw:
-                return self._fit(lambda v: self._raw(v[""], system), {"": prompt}, max_tokens)
-            return self._fit(lambda v: self._turn(v[""], system), {"": prompt}, max_tokens)
+            build = self._raw if raw else self._turn
+            return self._fit(lambda v: build(v["text"], system), {"text": prompt}, max_tokens)
         if isinstance(prompt, Mapping | bytes) or not hasattr(prompt, "__len__"):
             raise PromptError(
                 "A prompt must be a string, a list of messages or a list of token ids, "
@@ -129,24 +109,25 @@ class PromptEncoder:
         None for a text that needs more care: one that is huge, spells a control token or is cut.
         """
         tokenizer, search = self.tokenizer, self._controls.pattern.search
-        frame = None if raw or not self.chat else self._frame(system)
-        if (frame is None and not raw) or (system and search(system)):
+        wrapping = None if raw or not self.chat else self._wrapping(system)
+        if (wrapping is None and not raw) or (system and search(system)):
             return [None] * len(texts)
-        inner: dict[int, str] = {}
+        middles: dict[int, str] = {}  # by the text's index. A raw prompt is all middle.
         for at, text in enumerate(texts):
             if len(text) > _QUICK_CHARACTERS // 2 or search(text):
                 continue
-            if frame is None:
-                inner[at] = f"{system}\n\n{text}" if system else text
-            elif frame.around and text and text == text.strip():
-                inner[at] = text.join(frame.around)
-            else:
-                whole = self._template.render(_one_turn(text, system))
-                if whole.startswith(frame.head) and whole.endswith(frame.tail):
-                    inner[at] = whole[frame.head_length : len(whole) - frame.tail_length]
+            if wrapping is None:
+                middles[at] = f"{system}\n\n{text}" if system else text
+            elif wrapping.around and text and text == text.strip():
+                middles[at] = text.join(wrapping.around)
+            elif middle := wrapping.middle(self._template.render(one_turn(text, system))):
+                middles[at] = middle
         found: list[Encoded | None] = [None] * len(texts)
-        for at, own in zip(inner, tokenizer.encode_all(inner.values()), strict=True):
-            ids = (*frame.head_ids, *own, *frame.tail_ids) if frame else (*tokenizer.started(own),)
+        for at, own in zip(middles, tokenizer.encode_all(middles.values()), strict=True):
+            if wrapping:
+                ids = (*wrapping.head_ids, *own, *wrapping.tail_ids)
+            else:
+                ids = tuple(tokenizer.started(own))
             if ids and (max_tokens is None or len(ids) <= max_tokens):
                 found[at] = Encoded(ids)
         return found
@@ -157,7 +138,7 @@ class PromptEncoder:
         """`opening` and each label, as the model would write them straight after a prompt."""
         if isinstance(labels, str) or not 0 < len(labels) <= MAX_LABELS:
             raise RefusedError(f"labels must be a list of 1 to {MAX_LABELS:,} strings.")
-        gap = " " if raw or not self.chat else self._reply_gap()
+        gap = self._reply_gap(raw)
         spelled: dict[tuple[int, ...], str] = {}
         for label in labels:
             if not isinstance(label, str) or not label.strip() or len(label) > MAX_LABEL_LENGTH:
@@ -176,7 +157,7 @@ class PromptEncoder:
 
     def reply_ids(self, text: str, *, raw: bool = False) -> tuple[int, ...]:
         """`text` as the model would write it straight after a prompt."""
-        return self._continuation((" " if raw or not self.chat else self._reply_gap()) + text)
+        return self._continuation(self._reply_gap(raw) + text)
 
     def _fit(
         self,
@@ -224,21 +205,21 @@ class PromptEncoder:
         text = template.fill(values, literals)
         self._check_size(text)
         find = self._controls.pattern.findall
+        # The usual row: its only control tokens are those that the prompt itself spells.
         if find(text) == [spelling for literal in literals for spelling in find(literal)]:
             return self.tokenizer.encode(text, start=True)
         text = template.fill(values, tuple(map(self._controls.trust, literals)))
         return self.tokenizer.started(self._controls.encode(text))
 
     def _turn(self, text: str, system: str | None) -> list[int]:
-        messages = _one_turn(text, system)
-        frame = self._frame(system) if self.chat else None
-        if frame is None or len(text) > _QUICK_CHARACTERS or self._controls.pattern.search(text):
+        messages = one_turn(text, system)
+        wrapping = self._wrapping(system) if self.chat else None
+        if not wrapping or len(text) > _QUICK_CHARACTERS or self._controls.pattern.search(text):
             return self._conversation(messages)
         whole = self._template.render(messages)
-        if not (whole.startswith(frame.head) and whole.endswith(frame.tail)):
-            return self.tokenizer.encode(whole)
-        middle = whole[frame.head_length : len(whole) - frame.tail_length]
-        return frame.head_ids + self.tokenizer.encode(middle) + frame.tail_ids
+        if middle := wrapping.middle(whole):
+            return wrapping.head_ids + self.tokenizer.encode(middle) + wrapping.tail_ids
+        return self.tokenizer.encode(whole)
 
     def _conversation(
         self, messages: list[Message], variables: Mapping[str, Any] | None = None
@@ -246,7 +227,7 @@ class PromptEncoder:
         self._check_size("".join(m["content"] for m in messages))
         if not self.chat:
             self._warn_plain()
-            return self.tokenizer.started(self._as_text(plain_text(messages)))
+            return self.tokenizer.started(self._controls.encode_as_text(plain_text(messages)))
         hidden = [self._hide(m, _MAX_NESTING) for m in messages]
         for message, copy in zip(messages, hidden, strict=True):
             # A template reads markup such as </think> in the assistant's own earlier turns.
@@ -260,6 +241,7 @@ class PromptEncoder:
         return self._controls.encode(self._controls.trust(whole))
 
     def _hide(self, value: Any, depth: int) -> Any:
+        """`Controls.hide` for every string in a JSON value, keys included."""
         if isinstance(value, str):
             return self._controls.hide(value)
         if depth == 0:
@@ -273,55 +255,22 @@ class PromptEncoder:
             return [self._hide(item, depth - 1) for item in value]
         return value
 
-    def _as_text(self, text: str) -> list[int]:
-        if self._controls.pattern.search(text):
-            return self._controls.encode(text)
-        return self.tokenizer.encode(text)
-
     def _continuation(self, text: str) -> tuple[int, ...]:
         """Encoded after something else, since SentencePiece puts a space before a text's start."""
         for anchor in ("\n", "a:", "a"):
-            before, ids = self.tokenizer.encode(anchor), self._as_text(anchor + text)
+            before = self.tokenizer.encode(anchor)
+            ids = self._controls.encode_as_text(anchor + text)
             if before and len(ids) > len(before) and ids[: len(before)] == before:
                 return tuple(ids[len(before) :])
-        return tuple(self._as_text(text))
+        return tuple(self._controls.encode_as_text(text))
 
-    def _reply_gap(self) -> str:
-        """The space that some templates put between the prompt and the assistant's words."""
-        turn = _one_turn("a", None)
-        try:
-            prompt = self._template.render(turn)
-            whole = self._template.render(
-                [*turn, {"role": "assistant", "content": _PROBE}], reply=False
-            )
-        except PromptError:
-            return ""
-        return " " if whole.startswith(f"{prompt} {_PROBE}") else ""
+    def _reply_gap(self, raw: bool) -> str:
+        return " " if raw or not self.chat else self._template.reply_gap()
 
-    def _make_frame(self, system: str | None) -> _EncodedTemplate | None:
+    def _find_wrapping(self, system: str | None) -> Wrapping | None:
         if system and (len(system) > _QUICK_CHARACTERS or self._controls.pattern.search(system)):
             return None
-        whole = self._template.render(_one_turn(_PROBE, system))
-        before, found, after = whole.partition(_PROBE)
-        opening = [*self._controls.pattern.finditer(before)]
-        closing = self._controls.pattern.search(after)
-        if not (found and opening and closing):
-            return None
-        head, tail = before[: opening[-1].end()], after[closing.start() :]
-        encode = self.tokenizer.encode
-        frame = _EncodedTemplate(
-            head=head,
-            tail=tail,
-            head_length=opening[-1].start(),
-            tail_length=len(after) - closing.end(),
-            head_ids=encode(head)[:-1],
-            tail_ids=encode(tail)[1:],
-            around=(before[opening[-1].start() :], after[: closing.end()])
-            if self._template.pastes(_one_turn(_PROBE, system)) == (before, after)
-            else None,
-        )
-        middle = whole[frame.head_length : len(whole) - frame.tail_length]
-        return frame if frame.head_ids + encode(middle) + frame.tail_ids == encode(whole) else None
+        return find_wrapping(self.tokenizer, self._controls, self._template, system)
 
     def _check_size(self, text: str) -> None:
         if len(text) <= _QUICK_CHARACTERS:
@@ -343,7 +292,7 @@ class PromptEncoder:
     def _warn_plain(self) -> None:
         if not self._warned_plain:
             self._warned_plain = True
-            logger.warning(
+            log.warning(
                 "This model has no chat template, so it gets each prompt as plain text to continue."
             )
 
@@ -352,11 +301,6 @@ class PromptEncoder:
         """Compiled on first use, so that raw prompts work even if it is broken."""
         source = self.tokenizer.chat_template or ""
         return ChatTemplate(source, self.tokenizer.names, self.date, self._thinking)
-
-
-def _one_turn(text: str, system: str | None) -> list[Message]:
-    user = {"role": "user", "content": text}
-    return [{"role": "system", "content": system}, user] if system else [user]
 
 
 def _checked_ids(items: list[Any]) -> list[int]:

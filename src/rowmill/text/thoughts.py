@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rowmill.text.alignment import Alignment
-from rowmill.text.tokenizer import Tokenizer
+from rowmill.text.tokenizer import Tokenizer, template_of
 
 _MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 _MOST_BLANKS = 4  # tokens that a template may put after a mark
@@ -46,11 +46,6 @@ def thinking_after(tokenizer: Tokenizer, prompt: Sequence[int]) -> Thinking | No
             if visible[-1:] != [closing]:
                 return Thinking(opening, closing, begun=visible[-1:] == [opening])
     return None
-
-
-def template_of(tokenizer: Tokenizer) -> str:
-    """Empty for a model that has none, and for the mock."""
-    return getattr(tokenizer, "chat_template", None) or ""
 
 
 class ThoughtSplitter:

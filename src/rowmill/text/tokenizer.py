@@ -133,3 +133,8 @@ class Tokenizer:
         probe = self.backend.encode("a")
         added: list[int] = probe.special_tokens_mask
         return list(probe.ids[: added.index(0) if 0 in added else 1])
+
+
+def template_of(tokenizer: Tokenizer) -> str:
+    """Its chat template. Empty for a model that has none, and for the mock's tokenizer."""
+    return getattr(tokenizer, "chat_template", None) or ""

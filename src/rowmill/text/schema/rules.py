@@ -28,10 +28,13 @@ def source_of(schema: str) -> str:
 
 def parts_of(schema: str) -> list[str]:
     """A JSON Schema or a constraint, as an expression and its rules."""
-    if schema.startswith("["):
-        return list(json.loads(schema))
+    return list(json.loads(schema)) if schema.startswith("[") else [json_value(schema)]
+
+
+def json_value(schema: str) -> str:
+    """The expression for a value that fits a JSON Schema."""
     (grammar,) = json.loads(grammar_for(schema).source)["grammars"]
-    return [f"%json {json.dumps(grammar['json_schema'])}"]
+    return f"%json {json.dumps(grammar['json_schema'])}"
 
 
 def preceded(opening: str, schema: str) -> str:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-from rowmill.text.thoughts import template_of
-from rowmill.text.tokenizer import Tokenizer
+from rowmill.text.tokenizer import Tokenizer, template_of
 
 
 @dataclass(frozen=True, kw_only=True)

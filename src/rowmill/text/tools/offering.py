@@ -12,8 +12,7 @@ from typing import Any
 
 from rowmill.errors import RefusedError
 from rowmill.text.chat import Message
-from rowmill.text.thoughts import template_of
-from rowmill.text.tokenizer import Tokenizer
+from rowmill.text.tokenizer import Tokenizer, template_of
 from rowmill.text.tools.formats import PLAIN, CallFormat, call_format
 
 log = logging.getLogger(__name__)
@@ -68,9 +67,7 @@ class Toolbox:
             )
 
         def call(tool: Tool) -> str:
-            return (
-                f"{spell(form.before + tool.name + form.middle)} {rules.parts_of(tool.schema)[0]}"
-            )
+            return f"{spell(form.before + tool.name + form.middle)} {rules.json_value(tool.schema)}"
 
         named = [f"call: ({' | '.join(map(call, self.allowed))}) {spell(form.after)}"]
         opening, more = spell(form.opening), ""
