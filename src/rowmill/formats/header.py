@@ -14,6 +14,7 @@ from rowmill.formats.row import spellings, unused_name
 from rowmill.formats.values import cell_text
 
 SAMPLE_ROWS = 100
+# Headings that many tables have. They point to the header where the job names no field.
 _USUAL = ["id", "text", "review", "label", "name", "title", "body", "comment", "message", "content"]
 _USUAL += ["tweet", "sentence", "question", "description", "subject", "feedback", "date", "email"]
 # A number but for a year, a date, or a sentence that is no question.
@@ -100,7 +101,7 @@ def _rival(header: Record, above: list[Record], below: list[Record]) -> Record |
 
 
 def _is_data(record: Record, below: list[Record]) -> bool:
-    """Numbers that count up by one are headings."""
+    """Whether a cell looks like a value, or recurs below. Numbers that count up are headings."""
     texts = (cell_text(cell).strip()[:250] for cell in record.cells)
     values = list(filter(_VALUE.fullmatch, texts))
     start = int(values[0]) if values and values[0].isdecimal() else 0

@@ -13,6 +13,7 @@ from rowmill.formats.notes import Notes
 from rowmill.formats.row import Row
 
 _WINDOW = 1 << 16
+_LONGEST_TOKEN = 12  # "\ud83d\ude00". An error nearer the window's end may be one that is cut off.
 _GAP = re.compile(f"[{PADDING},]*")
 _LINE_END = re.compile(r"\r\n?|\n")
 # A string cannot hold a line end, so one that is left open spoils no more than its own line.
@@ -59,7 +60,8 @@ def _next_row(window: "_Window", text: DecodedText) -> Row:
                 return as_row(line, value, _on_one_line(element))
             cut = False
         except json.JSONDecodeError as error:
-            cut = error.pos > len(window.text) - 12 or error.msg.startswith("Unterminated")
+            cut = error.pos > len(window.text) - _LONGEST_TOKEN
+            cut = cut or error.msg.startswith("Unterminated")
         except RecursionError:
             cut = False
         # An element that the window cuts off may be sound, so more is read before it is judged.

@@ -18,7 +18,7 @@ class ReadOptions:
     delimiter: str | None = None
     header_row: int | None = None
     sheet: str | int | None = None
-    shared: bool = False  # by several files, so that a flag need not apply to this one
+    shared: bool = False  # the flags are for several files, so one that does not apply is no error
 
     def __post_init__(self) -> None:
         if (self.header_row or 0) < 0:
@@ -49,7 +49,7 @@ class Source(ABC):
     unit = "row"
     openai_batch = False
     documents = False  # whether some of its rows are whole documents
-    wants_mark = False  # Excel needs a byte-order mark to read UTF-8
+    wants_mark = False  # whether CSV output gets the byte-order mark that Excel needs for UTF-8
     own_fields: tuple[str, ...] = ()  # those that rowmill has put in each row
 
     def __iter__(self) -> Iterator[Row]:
@@ -69,4 +69,5 @@ class Source(ABC):
         """Raises RowmillError if a new pass might give other rows."""
 
     def is_at(self, path: Path) -> bool:
+        """Whether `path` is its file, which no output may replace."""
         return False

@@ -14,6 +14,7 @@ _KINDS = (str, int, float, bool, bytes, date, datetime, time, timedelta)
 
 
 def valid(text: str, notes: Notes) -> str:
+    """With its lone surrogates as escapes, since Arrow holds only valid UTF-8."""
     if text.isascii() or not SURROGATE.search(text):
         return text
     notes.add(ESCAPED)

@@ -55,7 +55,7 @@ class FileSource(Content, Source):
             self.openai_batch = self.format in ("jsonl", "json") and _is_batch(self.opened.rows())
             self.resources = self.resources.pop_all()
         self.unit, text = self._notes.unit, self._text
-        # Such a file probably came from Excel.
+        # A workbook, or text with a mark or in another encoding, probably came from Excel.
         self.wants_mark = (
             bool(text.mark or text.encoding != "utf-8") if text else self.format == "xlsx"
         )

@@ -82,6 +82,12 @@ def test_a_harmed_pdf_says_how(pdf, harm, problem):
         read_document(path)
 
 
+def test_a_pdf_whose_pages_together_pass_the_limit_is_refused(pdf, monkeypatch):
+    monkeypatch.setattr(reading, "MAX_CHARACTERS", 10)
+    with pytest.raises(RefusedError, match="more than 10 characters"):
+        read_document(pdf("one page", "another"))
+
+
 def test_scanned_pages_among_others_are_named(pdf, caplog):
     assert read_document(pdf("one", SCAN, "three", SCAN)).text == "one\n\nthree"
     assert "scanned pages 2, 4" in caplog.text

@@ -130,9 +130,8 @@ def _is_prose(column: Band) -> bool:
 def _runs_on(column: Band) -> bool:
     """Whether its lines are those of paragraphs, where a table's cells would each begin anew."""
     starts = [line[0].text[0] for line in _lines(column)]
-    return len(starts) > 2 and 2 * sum(c.isalpha() and not c.isupper() for c in starts) >= len(
-        starts
-    )
+    small = sum(c.isalpha() and not c.isupper() for c in starts)
+    return len(starts) > 2 and 2 * small >= len(starts)
 
 
 def _table(run: Band, rights: Sequence[float]) -> str:

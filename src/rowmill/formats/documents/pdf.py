@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import PurePath
 from typing import BinaryIO
@@ -21,7 +22,8 @@ MAX_PAGES = 20_000
 _UNREADABLE = re.compile("[\x00-\x08\x0b-\x1f\ufffd\ue000-\uf8ff]")
 
 
-def read_pages(name: str, stream: BinaryIO, most_characters: int) -> tuple[str, ...]:
+def read_pages(name: str, stream: BinaryIO, check_length: Callable[[int], None]) -> tuple[str, ...]:
+    """After each page, `check_length` is given the characters so far, and may refuse them."""
     pages: list[PageText] = []
     damaged, length = [], 0
     with closing(_open(name, stream)) as pdf:
@@ -40,11 +42,8 @@ def read_pages(name: str, stream: BinaryIO, most_characters: int) -> tuple[str, 
             except pypdfium2.PdfiumError:
                 pages.append(PageText(""))
                 damaged.append(number)
-            if (length := length + len(pages[-1].text)) > most_characters:
-                raise RefusedError(
-                    f"{name} has more than {most_characters:,} characters, which is the limit. "
-                    "Ask about a part of it."
-                )
+            length += len(pages[-1].text)
+            check_length(length)
     _check(name, pages, damaged)
     return as_words(page.text for page in pages)
 

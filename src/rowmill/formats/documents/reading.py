@@ -6,6 +6,7 @@ import re
 import unicodedata
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 from rowmill.errors import RefusedError
 from rowmill.formats.content import Content
@@ -15,7 +16,6 @@ from rowmill.formats.notes import Notes
 log = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 50_000_000  # of one document's text
-SUFFIXES = (".pdf", ".docx", ".html", ".htm", ".xhtml", ".txt", ".md", ".markdown")
 
 _PDF = re.compile(rb"%PDF-\d\.\d")
 _HTML = re.compile(r"(?is)\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*+<(!doctype html|html|head|body)\b")
@@ -51,7 +51,8 @@ def read_document(path: str | os.PathLike[str], encoding: str | None = None) -> 
             from rowmill.formats.documents.pdf import read_pages
 
             with content.open() as stream:
-                return Document(name, read_pages(name, stream, MAX_CHARACTERS), numbered=True)
+                pages = read_pages(name, stream, partial(_check_length, name))
+            return Document(name, pages, numbered=True)
         _refuse_other_kinds(name, start)
         if start.startswith(b"PK\x03\x04"):
             from rowmill.formats.documents.word import word_text
@@ -68,9 +69,7 @@ def read_document(path: str | os.PathLike[str], encoding: str | None = None) -> 
             raise RefusedError(
                 f"{name} does not look like text. A document is PDF, Word, HTML, text or Markdown."
             )
-        elif _HTML_NAME.search(name) or _HTML.match(
-            start.decode("ascii", "ignore").replace("\0", "")
-        ):
+        elif _is_html(name, start):
             from rowmill.formats.documents.html import html_text
 
             declared = encoding is None and b"charset" in start.lower()
@@ -97,6 +96,11 @@ def _refuse_other_kinds(name: str, start: bytes) -> None:
             f"{name} is a scan or another picture. To make a PDF with a text layer of it, run: "
             f'ocrmypdf --image-dpi 300 "{name}" text.pdf'
         )
+
+
+def _is_html(name: str, start: bytes) -> bool:
+    letters = start.decode("ascii", "ignore").replace("\0", "")  # UTF-16 has a zero beside each
+    return bool(_HTML_NAME.search(name) or _HTML.match(letters))
 
 
 def _check_length(name: str, characters: int) -> None:

@@ -1,14 +1,14 @@
 """A number or a date as its cell's format shows it, in English."""
 
 import datetime
-import operator
 import re
 from decimal import ROUND_HALF_UP, Decimal, localcontext
 from fractions import Fraction
+from operator import eq, ge, gt, le, lt, ne
 
 _TOKEN = re.compile(r'(?is)"[^"]*"|[\\_*].|\[[^]]*\]|general|am/pm|a/p|e[+-]|y+|m+|d+|h+|s+|.')
 _CONDITION = re.compile(r"\[(<=|>=|<>|<|>|=)(-?[0-9]+(?:\.[0-9]+)?)\]")
-_COMPARE = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "=": "eq", "<>": "ne"}
+_COMPARE = {"<": lt, "<=": le, ">": gt, ">=": ge, "=": eq, "<>": ne}
 _UNIT = re.compile(r"\[?([ymdhs])\1*\]?")
 _FRACTION = re.compile(r"([#0?] +)?\?+/(\?+|[1-9][0-9]*)")
 _DIGITS = ("0", "#", "?")
@@ -20,11 +20,14 @@ def shown_number(value: float, code: str) -> str:
     """`code` has up to four sections: for above zero, below zero, zero and text."""
     sections: list[list[str]] = [[]]
     for token in _TOKEN.findall(code):
-        sections.append([]) if token == ";" else sections[-1].append(token)
+        if token == ";":
+            sections.append([])
+        else:
+            sections[-1].append(token)
     usual = ("[>0]" if len(sections) > 2 else "[>=0]", "[<0]", "")
     for tokens, otherwise in zip(sections, usual, strict=False):
         test = next(filter(None, map(_CONDITION.match, [*tokens, otherwise])), None)
-        if not test or getattr(operator, _COMPARE[test[1]])(value, float(test[2])):
+        if not test or _COMPARE[test[1]](value, float(test[2])):
             break
     own_sign = len(sections) > 1 and test is not None and test.groups() == ("<", "0")
     with localcontext(prec=1000, rounding=ROUND_HALF_UP):

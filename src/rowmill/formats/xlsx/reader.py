@@ -67,7 +67,13 @@ def open_workbook(content: Content, options: ReadOptions, notes: Notes) -> Opene
             texts = {key: text for key in read if (text := shown(stored[key], book.from_1904))}
             yield Row(record.line, fields, None, stored, shown=texts)
 
-    return OpenedFile(rows, columns.headings, None, header_row, sheet.name, book.from_1904)
+    return OpenedFile(
+        rows,
+        columns.headings,
+        header_row=header_row,
+        sheet=sheet.name,
+        dates_from_1904=book.from_1904,
+    )
 
 
 def _whole_header(
@@ -87,20 +93,27 @@ def _unmerged(
 ) -> Iterator[Record]:
     """A merged cell's value goes to each row that it covers, in each column that has a heading."""
     named = [at for at, cell in enumerate(header.cells if header else ()) if not is_blank(cell)]
-    waiting, covering = deque(merged), dict[int, tuple[Merged, Any, Any]]()  # by column, from 0
+    waiting = deque(merged)
+    # For each column from 0: the last row that is covered, the value, and its StoredCell.
+    covering: dict[int, tuple[int, Any, StoredCell | None]] = {}
     for record in records:
         cells, stored = record.cells, record.stored
         while waiting and waiting[0].top <= record.line:
             area = waiting.popleft()
             if area.top == record.line and 0 <= (first := area.left - 1) < len(cells):
                 for at in (first, *named[bisect(named, first) : bisect(named, area.right - 1)]):
-                    covering[at] = area, cells[first], stored.get(first)
-        covering = {at: it for at, it in covering.items() if it[0].bottom >= record.line}
-        for at, (_, value, cell) in covering.items():
+                    covering[at] = area.bottom, cells[first], stored.get(first)
+        for at, (bottom, value, cell) in list(covering.items()):
+            if bottom < record.line:
+                del covering[at]
+                continue
             notes.at(record.line, _MERGED)
             cells += [None] * (at + 1 - len(cells))
             cells[at] = value
-            stored.update({at: cell}) if cell else stored.pop(at, None)
+            if cell:
+                stored[at] = cell
+            else:
+                stored.pop(at, None)
         yield record
 
 
