@@ -1,1 +1,1 @@
-"""File jobs and questions over documents."""
+"""Jobs: every row of an input through a task, with a journal to resume from."""

@@ -59,7 +59,7 @@ class _Wanted:
                     f"The example on row {row.line} cannot be used. {error}"
                 ) from error
         value = json.dumps(parts, default=str) if parts and not value else value
-        return field_text(None if value != value else value).strip() or None
+        return field_text(None if value != value else value).strip() or None  # NaN: an empty cell
 
 
 def _parts(row: Row, column: str) -> dict[str, Any]:

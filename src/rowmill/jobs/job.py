@@ -50,7 +50,7 @@ class Job:
 
     @property
     def gets_passages(self) -> bool:
-        """Whether a document that is too long does. It takes the model's own tokenizer."""
+        """Whether a document that is too long is cut to passages, which needs a local tokenizer."""
         asks = isinstance(self.task, QuestionsTask) and not (self.options.mock or self.options.url)
         return asks and self.source is not None and self.source.documents
 
@@ -62,7 +62,7 @@ class Job:
         return item_of(self.task, row)
 
     def known_answer(self, verdict: Verdict, row: Row) -> str | None:
-        """What the row itself says that the answer is. A row among the examples is no test."""
+        """The true answer that the row holds. None if it has none, or is among the examples."""
         for name in self._answer_fields[verdict.field]:
             if (key := row.key(name)) is not None:
                 is_example = self.examples.keys and self.is_example(row)

@@ -184,7 +184,11 @@ def _renamed(cells: Any, names: Mapping[str, str]) -> Any:
 
 
 def _files(names: Sequence[str], options: Options, target: Path | None) -> list[InputFile]:
-    """Less the job's own. A shell's *.csv names the last output, but an input is never replaced."""
+    """The files to read, less the job's own.
+
+    A shell's *.csv also names the last run's output, which is left out. Any other file that is both
+    named as an input and about to be replaced is refused.
+    """
     own, files = set(map(real_name, own_files(options, target))), []
     replaced = {real_name(expanded(path)) for path in (target, options.report) if path}
     for key, file in find_files(names).items():

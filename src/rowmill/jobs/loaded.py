@@ -55,8 +55,8 @@ def borrow(llm: LoadedModel) -> Iterator[Executor]:
 
 
 @dataclass(frozen=True)
-class _Streams:
-    """Each shifted key's random stream, which is the one that the job's own key would have."""
+class _RandomStreams:
+    """Gives a shifted key the random stream that the job's own key would have."""
 
     shift: int
     rows: Mapping[int, int] | None
@@ -95,6 +95,6 @@ class _Borrowed:
 
     def _assign(self, assignment: Assignment) -> Assignment:
         if assignment is not self._given or self._shifted is None:
-            rows: Any = _Streams(self._shift, assignment.rows)
+            rows: Any = _RandomStreams(self._shift, assignment.rows)
             self._given, self._shifted = assignment, replace(assignment, rows=rows)
         return self._shifted

@@ -57,6 +57,8 @@ def open_job(
     if input is not None and given.sample is not None:
         raise RefusedError("Give an input or --sample, not both. For its first rows, use --limit.")
     with ExitStack() as stack:
+        # The fields that the task needs help to find the header, so the source is opened after
+        # the task is chosen. Only a task that must find its own text field opens it sooner.
         needs: tuple[str, ...] = ()
 
         @cache  # standard input can be read only once

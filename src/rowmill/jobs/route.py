@@ -66,7 +66,7 @@ class Route:
             shorten = stack.enter_context(open_shortener(job, journal.date))
             reuser = cache.reuser(self._assignment, job.repeats)
             for worker in self._executor.workers:
-                worker.rows = 0  # those were not the job's rows
+                worker.rows = 0  # a fit's or a check's items are not the job's rows
             writer = stack.enter_context(open_writer(target, job.source, job.added))
             sink, prepared = Sink(job, journal, writer), time.perf_counter()
             recorder = Recorder(job, journal, store, self._watch)
@@ -173,11 +173,12 @@ def _questions(tally: Tally, fits: Mapping[str, Fit]) -> dict[str, Any]:
     figures = {}
     for counts in tally.counts:
         fit = fits.get(counts.verdict.name, Fit())
+        expected, *interval = fit.accuracy or [None]
         figures[counts.verdict.name] = {
             "examples": fit.examples,
             "way": fit.way,
-            "expected_accuracy": fit.accuracy and fit.accuracy[0],
-            "expected_interval": fit.accuracy and list(fit.accuracy[1:]),
+            "expected_accuracy": expected,
+            "expected_interval": interval or None,
             "accuracy": counts.accuracy,
             "confusion": counts.table(),
         }

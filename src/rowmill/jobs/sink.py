@@ -12,7 +12,8 @@ from rowmill.jobs.tally import Tally
 from rowmill.tasks.task import CUT, Fields
 
 PAGE_ROWS = 1024
-_RESPELLED = ("\\u", "NaN", "Infinity", f'"{CUT}"')  # an output has these otherwise, or not at all
+# What the journal's JSON may hold that an output spells in another way, or leaves out.
+_RESPELLED = ("\\u", "NaN", "Infinity", f'"{CUT}"')
 
 
 class Sink:

@@ -22,19 +22,20 @@ SHOWN_NAMES = 30
 @dataclass
 class Survey:
     rows: int = 0
-    bad_rows: int = 0
+    readable_rows: int = 0  # those that the format could parse, whatever their fields
+    bad_rows: int = 0  # those that the task cannot use, readable or not
     problems: list[str] = field(default_factory=list)  # the first few, each with its place
     names: dict[str, None] = field(default_factory=dict)  # of the fields, in order
 
 
 def check_input(job: Job, source: Source) -> Survey:
     """Lists the bad rows, and refuses an input that the job cannot use."""
-    options, (survey, readable) = job.options, _survey(job)
+    options, survey = job.options, _survey(job)
     for note in source.notes:
         log.info("%s", note)
     if not survey.rows:
         raise RefusedError(f"{source.name} has no rows.")
-    if readable and survey.bad_rows == survey.rows:
+    if survey.readable_rows and survey.bad_rows == survey.rows:
         _check_fields(job, source, survey)
     if "label_field" in options.named and not spellings(options.label_field, survey.names):
         raise RefusedError(f"{_lacks(source, options.label_field, survey)} Check --label-field.")
@@ -45,24 +46,25 @@ def check_input(job: Job, source: Source) -> Survey:
         found = f"{source.name} has {count(survey.bad_rows, 'bad row')} of {survey.rows:,}"
         if options.strict:
             raise RefusedError(f"{found}. Mend the file, or leave out --strict:{listed}")
-        if job.task.needs and not readable:
+        if job.task.needs and not survey.readable_rows:
             advice = f". If it is not {source.format}, use --format" * (source.format in FORMATS)
             raise RefusedError(f"{found}{advice}:{listed}")
         log.warning("%s. Each becomes an error row:%s", found, listed)
     return survey
 
 
-def _survey(job: Job) -> tuple[Survey, int]:
-    """Also counts the rows that could be read at all."""
-    survey, readable = Survey(), 0
-    names, telling = survey.names, (*job.task.needs, *job.added)
+def _survey(job: Job) -> Survey:
+    """It also fills the job's filter of repeats."""
+    survey = Survey()
+    # Past KEPT_NAMES, only the names that the checks ask about are added.
+    names, checked = survey.names, (*job.task.needs, *job.added)
     note = job.repeats.noter()
     for row in job.rows():
         survey.rows += 1
         if row.problem is None:
-            readable += 1
+            survey.readable_rows += 1
         if not row.fields.keys() <= names.keys():
-            kept = row.fields if len(names) < KEPT_NAMES else filter(row.key, telling)
+            kept = row.fields if len(names) < KEPT_NAMES else filter(row.key, checked)
             names.update(dict.fromkeys(kept))
         try:
             note(job.item(row))
@@ -71,7 +73,7 @@ def _survey(job: Job) -> tuple[Survey, int]:
             if len(survey.problems) < LISTED_ROWS:
                 survey.problems.append(f"{job.place(row)}: {printable(error, 300)}")
     job.repeats.known = True
-    return survey, readable
+    return survey
 
 
 def _check_fields(job: Job, source: Source, survey: Survey) -> None:
