@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,12 +24,16 @@ HOST = "127.0.0.1"
 class LiveServer:
     pid: int
     port: int
-    tcp_port: int
+    tcp_port: int | None  # a Prompt engine has none
 
     def get(self, path: str) -> str:
         with closing(http.client.HTTPConnection(HOST, self.port, timeout=60)) as connection:
             connection.request("GET", path)
             return connection.getresponse().read().decode()
+
+    def backend(self) -> str:
+        """As its first worker describes it."""
+        return str(json.loads(self.get("/health"))["workers"][0]["backend"])
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the samples that have these labels. Raises KeyError for an unknown name."""
@@ -40,21 +44,29 @@ class LiveServer:
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
+def live_server(model: str, *flags: object) -> AbstractContextManager[LiveServer]:
+    return _serve("--model", model, "--tcp-port", 0, "--drain-timeout", 0, *flags)
+
+
+def live_prompt_engine(model: str, *flags: object) -> AbstractContextManager[LiveServer]:
+    return _serve("--model", model, "--role", "prompt", *flags)
+
+
 @contextmanager
-def live_server(model: str, *flags: object) -> Iterator[LiveServer]:
-    command = [sys.executable, "-m", "rowmill", "serve", "--model", model]
-    command += ["--port", "0", "--tcp-port", "0", "--drain-timeout", "0", *map(str, flags)]
+def _serve(*flags: object) -> Iterator[LiveServer]:
+    command = [sys.executable, "-m", "rowmill", "serve", "--port", "0", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr is not None
         try:
             log = ""
-            while not (ready := re.search(r"(?s)tcp://\S+:(\d+).*Serving .*:(\d+)\n", log)):
+            while not (ready := re.search(r"Serving .*:(\d+)\n", log)):
                 if not (line := process.stderr.readline()):
                     raise SystemExit(f"The server did not start:\n{log}")
                 log += line
             relay = threading.Thread(target=_relay_faults, args=(process.stderr,), daemon=True)
             relay.start()
-            yield LiveServer(process.pid, int(ready[2]), int(ready[1]))
+            tcp = re.search(r"tcp://\S+:(\d+)", log[: ready.start()])
+            yield LiveServer(process.pid, int(ready[1]), int(tcp[1]) if tcp else None)
         finally:
             process.terminate()
             process.wait()

@@ -88,7 +88,7 @@ def on_server(job: Job, route: str) -> Run:
         replies = asyncio.run(ask_all())
         seconds = time.perf_counter() - started
         tokens = server.metric("rowmill_output_tokens_total") - before
-        backend = json.loads(server.get("/health"))["workers"][0]["backend"]
+        backend = server.backend()
     if route == "TCP":
         texts = [r.decode().removeprefix(p) for p, r in zip(job.prompts, replies, strict=True)]
     else:
@@ -185,7 +185,7 @@ def fairness(model: str, threads: int) -> bool:
 
     with live_server(model, "--devices", "cpu", "--threads", threads) as server:
         alone, long, waits = asyncio.run(contend(server.port))
-        backend = json.loads(server.get("/health"))["workers"][0]["backend"]
+        backend = server.backend()
     median, worst = statistics.median(waits), max(waits)
     met = worst < MOST_SHARE_OF_LONG * long
     print(

@@ -156,17 +156,17 @@ async def make(server: LiveServer, visit: Visit) -> tuple[str, object]:
     return "answered", re.sub("_[0-9a-f]{24}", "", json.dumps(answer))
 
 
-def memory(server: LiveServer) -> list[float]:
+def memory(server: LiveServer) -> dict[str, float]:
     """Resident MB of the front, and of its workers."""
     front = psutil.Process(server.pid)
     workers = sum(child.memory_info().rss for child in front.children(recursive=True))
-    return [front.memory_info().rss / 1e6, workers / 1e6]
+    return {"front": front.memory_info().rss / 1e6, "workers": workers / 1e6}
 
 
 async def soak(server: LiveServer, visits: list[Visit], clients: int) -> bool:
     outcomes: Counter[tuple[str, str]] = Counter()
     answers: dict[Visit, object] = {}
-    readings: list[list[float]] = []
+    readings: list[dict[str, float]] = []  # after each tenth of the requests
     waiting, started = iter(visits), time.perf_counter()
 
     async def client() -> None:
@@ -177,11 +177,9 @@ async def soak(server: LiveServer, visits: list[Visit], clients: int) -> bool:
                 answers[visit] = answer
             if outcomes.total() * 10 >= len(visits) * (len(readings) + 1):
                 readings.append(memory(server))
-                front, workers = readings[-1]
-                print(
-                    f"{outcomes.total():6} requests, {time.perf_counter() - started:5.0f} s: "
-                    f"front {front:.1f} MB, workers {workers:.1f} MB"
-                )
+                sizes = ", ".join(f"{name} {size:.1f} MB" for name, size in readings[-1].items())
+                seconds = time.perf_counter() - started
+                print(f"{outcomes.total():6} requests, {seconds:5.0f} s: {sizes}")
 
     await asyncio.gather(*(client() for _ in range(clients)))
     sample = random.Random(0).sample(list(answers), min(REPEATS, len(answers)))
@@ -203,10 +201,11 @@ async def soak(server: LiveServer, visits: list[Visit], clients: int) -> bool:
     }
     for name, value in zeros.items():
         print(f"{name:40}{value:8g}   target 0")
-    growths = [end / start - 1 for start, end in zip(readings[3], readings[-1], strict=True)]
-    for name, growth in zip(("front", "workers"), growths, strict=True):
+    settled, last = readings[3], readings[-1]
+    growths = {name: last[name] / settled[name] - 1 for name in last}
+    for name, growth in growths.items():
         print(f"{f'memory growth of the {name}':40}{growth:8.1%}   target under {MOST_GROWTH:.0%}")
-    return not any(zeros.values()) and max(growths) < MOST_GROWTH
+    return not any(zeros.values()) and max(growths.values()) < MOST_GROWTH
 
 
 def main() -> int:
@@ -225,7 +224,7 @@ def main() -> int:
     flags += ["--threads", args.threads] if args.threads else []
     visits = plan(args.requests, reviews(args.data))
     with live_server(args.model, *flags) as server:
-        print(f"{args.model} on {json.loads(server.get('/health'))['workers'][0]['backend']}")
+        print(f"{args.model} on {server.backend()}")
         return 0 if asyncio.run(soak(server, visits, args.clients)) else 1
 
 

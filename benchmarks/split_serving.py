@@ -7,18 +7,14 @@ stream without a pause. Long prompts that share no prefix arrive at fixed times.
 import argparse
 import asyncio
 import json
-import re
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import count, pairwise
 from pathlib import Path
 
-from live_server import HOST, LiveServer, exchange, live_server, parse, post
+from live_server import HOST, exchange, live_prompt_engine, live_server, parse, post
 
 from rowmill.executors.cores import usable_cores
 from rowmill.models.hub import locate
@@ -36,23 +32,6 @@ class Figures:
     moved_bytes: int = 0
     prompt_tokens: int = 0
     computed_tokens: int = 0  # of the prompts, by the server that streams
-
-
-@contextmanager
-def prompt_engine(model: str, *flags: object) -> Iterator[LiveServer]:
-    command = [sys.executable, "-m", "rowmill", "serve", "--role", "prompt", "--model", model]
-    command += ["--port", "0", *map(str, flags)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert process.stderr is not None
-        try:
-            log = ""
-            while not (ready := re.search(r"Serving .*:(\d+)\n", log)):
-                if not (line := process.stderr.readline()):
-                    raise SystemExit(f"The Prompt engine did not start:\n{log}")
-                log += line
-            yield LiveServer(process.pid, int(ready[1]), 0)
-        finally:
-            process.terminate()
 
 
 def completion(model: str, prompt: object, tokens: int, **more: object) -> bytes:
@@ -111,7 +90,7 @@ def measure(layout: str, prompts: list[list[int]], args: argparse.Namespace, to:
         if layout == TWO:
             flags = (*half, "--devices", "cpu")
         elif layout == SPLIT:
-            prompt = stack.enter_context(prompt_engine(args.model, *half))
+            prompt = stack.enter_context(live_prompt_engine(args.model, *half))
             flags = (*half, "--role", "decoder", "--link", f"{HOST}:{prompt.port}")
         server = stack.enter_context(live_server(args.model, *flags))
         asyncio.run(load(server.port, prompts, args, to))
