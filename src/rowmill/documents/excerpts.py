@@ -2,14 +2,14 @@
 
 import datetime
 import logging
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 from rowmill.documents.meaning import Meanings, open_meanings
-from rowmill.documents.parts import PartReader, needs_all
+from rowmill.documents.parts import PartReader, Steps, needs_all
 from rowmill.documents.passages import Passage, as_read
 from rowmill.documents.prompting import (
     PASSAGE_TOKENS,
@@ -18,7 +18,7 @@ from rowmill.documents.prompting import (
     passage_characters,
 )
 from rowmill.documents.search import search
-from rowmill.engine.request import Request, Result
+from rowmill.engine.request import Result
 from rowmill.errors import PromptError, RefusedError
 from rowmill.formats.documents.reading import Document
 from rowmill.models.hub import locate
@@ -33,15 +33,14 @@ from rowmill.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-ANSWER_ROOM = 256  # tokens that a whole document must leave, if the answer may be that long
+_ANSWER_ROOM = 256  # tokens that a whole document must leave, if the answer may be that long
 _LEAST_ROOM = 16
 _MOST_SEARCHES = 16  # for one question
 _FILLER = "a " * LONG_STATE  # stands for a long state, while a prompt is measured
 
 
 class _NoteTaking(NamedTuple):
-    steps: Generator[Sequence[Request], Sequence[Result], None]
-    item: Excerpted
+    steps: Steps[Excerpted]
     row: int
 
 
@@ -58,21 +57,21 @@ class DocumentQuestions(QuestionsTask):
     def encode(self, item: Item, row: int) -> Work:
         if not (isinstance(item, Excerpted) and item.in_parts):
             return super().encode(item, row)
-        return self._read_on(_NoteTaking(self._take_notes(item), item, row), None)
+        return self._read_on(_NoteTaking(self._take_notes(item), row), None)
 
     def finish(self, state: Any, results: Sequence[Result]) -> Fields | Work:
         if isinstance(state, _NoteTaking):
             return self._read_on(state, results)
         return super().finish(state, results)
 
-    def _read_on(self, reading: _NoteTaking, results: Any) -> Work:
+    def _read_on(self, state: _NoteTaking, results: Any) -> Work:
         try:
-            return Work(reading.steps.send(results), reading)
-        except StopIteration:
-            return super().encode(reading.item, reading.row)
+            return Work(state.steps.send(results), state)
+        except StopIteration as end:
+            return super().encode(end.value, state.row)
 
-    def _take_notes(self, item: Excerpted) -> Generator[Sequence[Request], Sequence[Result], None]:
-        """If that fails, the state stays too long, and its question alone fails."""
+    def _take_notes(self, item: Excerpted) -> Steps[Excerpted]:
+        """The item with notes as states. Where they fail, only that question stays too long."""
         at, encoder = _longest(item), self._model.encoder(self._date, False)
         for question in (asker.question for asker in self._askers_of(item)):
             if room := item.in_parts.get(question.name):
@@ -80,14 +79,15 @@ class DocumentQuestions(QuestionsTask):
                 with suppress(PromptError):
                     reader = PartReader(encoder, room)
                     notes = yield from reader.notes(item[at], question.instructions, fits)
-                    item.states = {**item.states, question.name: _with(item, at, notes)}
+                    item = item.with_state(question.name, _with(item, at, notes))
+        return item
 
 
 @contextmanager
 def open_excerpts(
     task: QuestionsTask, options: Options, date: datetime.date
 ) -> Iterator[Callable[[Item], Item]]:
-    """Gives what shortens an item for each question, where it must. The task must be fitted."""
+    """Gives a function that makes an item that is too long an Excerpted. Fit the task first."""
     with ExitStack() as stack:
         try:
             folder = locate(options.model, weights=False)
@@ -95,10 +95,14 @@ def open_excerpts(
             if options.ray is None:
                 raise
             log.warning("A long document gets no passages without the tokenizer here. %s", error)
-            yield tuple
+            yield _unchanged
             return
         model = ModelView(Tokenizer(folder), model_context(folder), layers=1)
-        yield tuple if model.made_to_embed else _Excerpter(task, options, model, date, stack)
+        yield _unchanged if model.made_to_embed else _Excerpter(task, options, model, date, stack)
+
+
+def _unchanged(item: Item) -> Item:
+    return item
 
 
 class _Excerpter:
@@ -132,19 +136,17 @@ class _Excerpter:
         }
         if not rooms:
             return item
-        excerpted = Excerpted(item)
         questions = [asker.question for asker in self._task.askers if asker.question.name in rooms]
+        in_parts = {}
         if isinstance(self._task, DocumentQuestions):
-            general = (question.name for question in questions if needs_all(question.instructions))
-            excerpted.in_parts = {name: rooms[name] for name in general}
-        searched = [question for question in questions if question.name not in excerpted.in_parts]
-        states = dict.fromkeys(excerpted.in_parts, item)
+            in_parts = {q.name: rooms[q.name] for q in questions if needs_all(q.instructions)}
+        searched = [question for question in questions if question.name not in in_parts]
+        states = dict.fromkeys(in_parts, item)
         for name, ranked in self._passages(item[at], searched, most).items():
             fits = partial(_passages_fit, tokenizer, rooms[name])
             states[name] = _with(item, at, as_read(most_that_fit(ranked, fits) or ranked[:1]))
-        excerpted.states = states
-        excerpted.method = self._meanings.name if searched and self._meanings else "words"
-        return excerpted
+        method = self._meanings.name if searched and self._meanings else "words"
+        return Excerpted.of(item, states, in_parts, method)
 
     def _passages(
         self, text: str, questions: Sequence[Question], budget: int
@@ -183,7 +185,7 @@ class _Excerpter:
         filler = len(self._model.tokenizer.encode(_FILLER))
         own = max(*(len(r.prompt) for r in short), *(len(r.prompt) - filler for r in long)) + 8
         written = max(r.sampling.max_new_tokens if r.generates else 16 for r in short)
-        limit = context - min(written, ANSWER_ROOM, context // 4)
+        limit = context - min(written, _ANSWER_ROOM, context // 4)
         return min(limit, self._options.max_input_tokens or limit) - own
 
 

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
+from rowmill.documents.passages import best_cut
 from rowmill.documents.wording import NOTE
 from rowmill.engine.request import Request, Result, Sampling, new_id
 from rowmill.errors import PromptError
@@ -33,15 +35,17 @@ _EXHAUSTIVE = re.compile(
 # Where to end a part, best first: a paragraph, a sentence, a word.
 _ENDS = [re.compile(end) for end in (r"\n\s*\n", r"[.!?]\s|[。！？]", r"\s")]
 
-NoteSteps = Generator[Sequence[Request], Sequence[Result], str]
+T = TypeVar("T")
+Steps = Generator[Sequence[Request], Sequence[Result], T]  # yields requests, and gets their results
 
 
 def is_general(question: str) -> bool:
-    """As a summary is: no one sentence answers it, and every document does."""
+    """Whether it is about the whole, as a summary is, so that no one sentence answers it."""
     return bool(_GENERAL.search(question))
 
 
 def needs_all(question: str) -> bool:
+    """Whether passages would not do: it is general, or it asks for all of something."""
     return is_general(question) or bool(_EXHAUSTIVE.search(question))
 
 
@@ -57,7 +61,7 @@ class PartReader:
         parts = _cut(self.encoder.tokenizer, text, self._room(question))
         return [self._request(part, question) for part in parts]
 
-    def notes(self, text: str, question: str, fits: Callable[[str], bool]) -> NoteSteps:
+    def notes(self, text: str, question: str, fits: Callable[[str], bool]) -> Steps[str]:
         """Answers the question on each part, and then on parts of the answers, until they fit."""
         tokenizer = self.encoder.tokenizer
         while not fits(text):
@@ -95,10 +99,8 @@ def _cut(tokenizer: Tokenizer, text: str, tokens: int) -> list[str]:
         ahead = text[start : start + 32 * tokens]
         ends = tokenizer.token_ends(ahead, tokens + 1)
         stop = max(1, ends[tokens - 1] if len(ends) > tokens else len(ahead))
-        for pattern in _ENDS if start + stop < len(text) else ():
-            if cuts := [match.end() for match in pattern.finditer(ahead, 3 * stop // 4, stop)]:
-                stop = cuts[-1]
-                break
+        if start + stop < len(text):
+            stop = best_cut(ahead, _ENDS, 3 * stop // 4, stop)
         parts.append(ahead[:stop].strip())
         start += stop
     return list(filter(None, parts))

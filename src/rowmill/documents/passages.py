@@ -45,7 +45,7 @@ class Passage:
 
 @dataclass(frozen=True, slots=True)
 class Sentence(Passage):
-    """Or a table's row, or a list's item. One that refers back begins with the one before."""
+    """A sentence, a table's row or a list's item. One that refers back includes the one before."""
 
     passage: int  # the index of the passage that holds it
     lead: str = ""  # what it needs from further up: its heading, or its table's first row
@@ -108,7 +108,7 @@ def _as_lead(text: str) -> str:
 
 
 def _sentences(page: str) -> Iterator[tuple[int, int, str]]:
-    """Where each starts and stops, and for a table's later rows the first."""
+    """Where each starts and stops, and its table's header if it is a row below one."""
     for paragraph in _PARAGRAPH.finditer(page):
         lines = paragraph[0].split("\n")
         is_table = _is_table(lines)
@@ -156,11 +156,15 @@ def _is_table(lines: Sequence[str]) -> bool:
 
 def _cut(text: str, start: int, end: int, most: int) -> Iterator[tuple[int, int]]:
     while end - start > most:
-        stop = start + most
-        for pattern in _CUTS:
-            if cuts := [match.end() for match in pattern.finditer(text, start + most // 3, stop)]:
-                stop = cuts[-1]
-                break
+        stop = best_cut(text, _CUTS, start + most // 3, start + most)
         yield start, stop
         start = stop
     yield start, end
+
+
+def best_cut(text: str, patterns: Sequence[re.Pattern[str]], first: int, last: int) -> int:
+    """Where the first pattern that is in text[first:last] ends for the last time, or `last`."""
+    for pattern in patterns:
+        if cuts := [match.end() for match in pattern.finditer(text, first, last)]:
+            return cuts[-1]
+    return last

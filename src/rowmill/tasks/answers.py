@@ -24,8 +24,8 @@ class Answers:
     pick: Pick = "first"
     truncates: bool = False
     thinks: bool = False
-    checks: bool = True  # a value against its schema; the mock's follow none
-    confined: bool = True  # by our own grammar; an endpoint's value is checked whole
+    checks: bool = True  # a value is checked against its schema; the mock's values are not
+    confined: bool = True  # our own grammar shaped the text; an endpoint's is checked whole
     keeps_samples: bool = False  # adds the Sample objects, as `picked` and `drawn`
 
     @property

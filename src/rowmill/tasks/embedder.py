@@ -24,12 +24,12 @@ from rowmill.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-# It sums by NumPy's own loops, which have one order where BLAS's have not.
+# A stage after the pooling. None may call BLAS, whose order of summing varies with its threads.
 VectorMap = Callable[[NDArray[np.float64]], NDArray[np.float64]]
 
 
 class Embedder:
-    """One for a model. It is safe in several threads."""
+    """A model has one. Several threads may use it at once."""
 
     def __init__(self, tokenizer: Tokenizer, context: int) -> None:
         folder = tokenizer.folder

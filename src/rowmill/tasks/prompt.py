@@ -17,7 +17,7 @@ from rowmill.text.template import RowTemplate
 if TYPE_CHECKING:
     from rowmill.text.prompts import Encoded
 
-LABEL_TOKENS = 8  # that --label-mode generate may write
+LABEL_TOKENS = 8  # the most that --label-mode generate may write
 THINKING_TOKENS = 2048
 
 

@@ -37,7 +37,7 @@ class Head:
         return [np.frombuffer(base64.b64decode(text), "<f4").astype(float) for text in stored]
 
     def scores(self, states: "Array") -> list[float]:
-        """`states` is [parts, hidden]. NumPy's own sum has one order, where BLAS's has not."""
+        """`states` is [parts, hidden]. It avoids BLAS, whose order of summing varies."""
         from rowmill.tasks.questions.regression import features
 
         centre, spread, weights = self._arrays

@@ -1,10 +1,11 @@
 """Several questions of each row, and the three ways in which their answers become fields."""
 
+import copy
 import datetime
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from rowmill.engine.request import Request, Result
 from rowmill.errors import PromptError, RefusedError
@@ -22,22 +23,44 @@ from rowmill.text.template import RowTemplate
 EXTRACT_TOKENS = 1024  # a limit reserves nothing, and the schema's bounds end the answer sooner
 _ANSWERS = "_answers"  # the one field of a _Narrowed item
 
+_Forms = dict[str, Posed] | PromptError  # a question in each of its forms, or why it cannot be put
+
 
 class Excerpted(tuple[str, ...]):
     """An item that is too long, so that some questions get a state of their own in its place."""
 
     states: Mapping[str, Item] = {}  # by the question's name
-    in_parts: Mapping[str, int] = {}  # those that need notes first, with their room in tokens
-    method: str = ""  # by which they were chosen
+    in_parts: Mapping[str, int] = {}  # the questions that need notes first, with their tokens' room
+    method: str = ""  # by which the states were chosen
+
+    @classmethod
+    def of(
+        cls, item: Item, states: Mapping[str, Item], in_parts: Mapping[str, int], method: str
+    ) -> Self:
+        excerpted = cls(item)
+        excerpted.states, excerpted.in_parts, excerpted.method = states, in_parts, method
+        return excerpted
+
+    def with_state(self, name: str, state: Item) -> Self:
+        excerpted = copy.copy(self)
+        excerpted.states = {**self.states, name: state}
+        return excerpted
 
 
 class _Narrowed(Excerpted):
-    """An item that gets only some questions, and gives their answers one by one.
-
-    An answer is a list: whether the state was truncated, and then a Decision's fields.
-    """
+    """An item that gets only some questions, and gives a _StoredAnswer to each."""
 
     askers: Sequence[int]
+
+
+class _StoredAnswer(NamedTuple):
+    """A Decision as a --reuse file has it: a JSON list, so the fields must keep their order."""
+
+    truncated: bool  # the state was
+    value: Any
+    error: str | None
+    cut: bool
+    has_probs: bool
 
 
 def make_asker(state: RowTemplate, question: Question, options: Options) -> Asker:
@@ -62,7 +85,7 @@ def verdict_of(question: Question) -> Verdict:
 class QuestionsTask(Task):
     """Each question adds a field of its name, and a scored one also its probabilities.
 
-    The askers are fitted before the task is used. Unfitted, they would not correct for a leaning.
+    Fit the askers before the task is used, or they will not correct for the model's leaning.
     """
 
     def __init__(self, state: RowTemplate, askers: Sequence[Asker], options: Options) -> None:
@@ -93,43 +116,29 @@ class QuestionsTask(Task):
 
     def encode(self, item: Item, row: int) -> Work:
         """Equal requests, such as those for the state's hidden states, are made once."""
-        asked: list[dict[str, Posed] | PromptError] = []
+        asked: list[_Forms] = []
         for asker in self._askers_of(item):
             try:
                 asked.append(asker.ask(_state_of(item, asker), row))
             except PromptError as error:
                 asked.append(error)
-        forms = (posed for each in asked if isinstance(each, dict) for posed in each.values())
-        requests = {_content(request): request for posed in forms for request in posed.requests}
+        requests = _distinct_requests(asked)
         # Hidden states need the state computed afresh, and the others can then share it.
         return Work(sorted(requests.values(), key=lambda r: r.pooling is None), (item, asked))
 
     def finish(self, state: Any, results: Sequence[Result]) -> Fields | Work:
         item, asked = state
-        forms = [posed for each in asked if isinstance(each, dict) for posed in each.values()]
-        ids = {_content(request): request.id for posed in forms for request in posed.requests}
-        by_id, decisions = {result.id: result for result in results}, []
-        for asker, posed in zip(self._askers_of(item), asked, strict=True):
-            try:
-                if isinstance(posed, PromptError):
-                    raise posed
-                own = {n: [by_id[ids[_content(r)]] for r in p.requests] for n, p in posed.items()}
-                for found in own.values():
-                    succeeded(found)
-                decisions.append(asker.decide(_state_of(item, asker), posed, own))
-            except PromptError as error:
-                decisions.append(Decision(error=str(error)))
+        by_id = {result.id: result for result in results}
+        found = {key: by_id[request.id] for key, request in _distinct_requests(asked).items()}
+        pairs = list(zip(self._askers_of(item), asked, strict=True))
+        decisions = [_decide(asker, _state_of(item, asker), forms, found) for asker, forms in pairs]
         if isinstance(item, _Narrowed):
-            cuts = (
-                asker.question.name in item.states
-                or (isinstance(each, dict) and any(posed.truncated for posed in each.values()))
-                for asker, each in zip(self._askers_of(item), asked, strict=True)
-            )
-            pairs = zip(decisions, cuts, strict=True)
-            return {_ANSWERS: [(truncated, *vars(each).values()) for each, truncated in pairs]}
+            decided = zip(pairs, decisions, strict=True)
+            return {_ANSWERS: [_stored(item, *pair, decision) for pair, decision in decided]}
         fields = self._fields(decisions)
         if self._truncates:
-            fields["truncated"] = isinstance(item, Excerpted) or any(p.truncated for p in forms)
+            excerpted = isinstance(item, Excerpted)
+            fields["truncated"] = excerpted or any(posed.truncated for posed in _posed(asked))
         return fields
 
     def _askers_of(self, item: Item) -> Sequence[Asker]:
@@ -147,20 +156,21 @@ class QuestionsTask(Task):
         return narrowed
 
     def split(self, fields: str, count: int) -> Sequence[tuple[str, bool]]:
-        """The failure of a whole row is each question's answer, as the object that it is."""
+        """If the whole row failed, its fields are each question's answer: an object, not a list."""
         found = json.loads(fields)
         if list(found) != [_ANSWERS]:
             return [(fields, True)] * count
-        return [(json.dumps(answer), answer[2] is not None) for answer in found[_ANSWERS]]
+        stored = map(_StoredAnswer._make, found[_ANSWERS])
+        return [(json.dumps(answer), answer.error is not None) for answer in stored]
 
     def joined(self, answers: Sequence[str], item: Item, row: int, date: datetime.date) -> str:
         for answer in answers:
-            if answer[0] == "{":
+            if answer.startswith("{"):  # the whole row failed
                 return answer
-        found = json.loads(f"[{','.join(answers)}]")
-        fields = self._fields([Decision(*answer[1:]) for answer in found])
+        stored = [*map(_StoredAnswer._make, json.loads(f"[{','.join(answers)}]"))]
+        fields = self._fields([Decision(a.value, a.error, a.cut, a.has_probs) for a in stored])
         if self._truncates:
-            fields["truncated"] = any(answer[0] for answer in found)
+            fields["truncated"] = any(answer.truncated for answer in stored)
         return json.dumps(fields)
 
     def failure(self, message: str) -> Fields:
@@ -184,7 +194,7 @@ class QuestionsTask(Task):
 
 
 class LabelTask(QuestionsTask):
-    """One choice, with the fields that --labels has always given."""
+    """One choice, with the same fields as a prompt whose --labels are scored."""
 
     def __init__(self, state: RowTemplate, asker: ScoredAsker, options: Options) -> None:
         super().__init__(state, [asker], options)
@@ -232,8 +242,38 @@ def _state_of(item: Item, asker: Asker) -> Item:
     return item.states.get(asker.question.name, item) if isinstance(item, Excerpted) else item
 
 
+def _posed(asked: Sequence[_Forms]) -> Iterator[Posed]:
+    return (posed for forms in asked if isinstance(forms, dict) for posed in forms.values())
+
+
+def _distinct_requests(asked: Sequence[_Forms]) -> dict[tuple[object, ...], Request]:
+    return {_content(request): request for posed in _posed(asked) for request in posed.requests}
+
+
 def _content(request: Request) -> tuple[object, ...]:
     return request.prompt, request.labels, request.label_bias, request.pooling, request.sampling
+
+
+def _decide(
+    asker: Asker, state: Item, forms: _Forms, results: Mapping[tuple[object, ...], Result]
+) -> Decision:
+    """`results` is keyed by each request's content."""
+    if isinstance(forms, PromptError):
+        return Decision(error=str(forms))
+    own = {name: [results[_content(r)] for r in posed.requests] for name, posed in forms.items()}
+    try:
+        for found in own.values():
+            succeeded(found)
+        return asker.decide(state, forms, own)
+    except PromptError as error:
+        return Decision(error=str(error))
+
+
+def _stored(item: _Narrowed, asker: Asker, forms: _Forms, decision: Decision) -> _StoredAnswer:
+    truncated = asker.question.name in item.states or any(p.truncated for p in _posed([forms]))
+    return _StoredAnswer(
+        truncated, decision.value, decision.error, decision.cut, decision.has_probs
+    )
 
 
 def _plain_answer(question: Question, probs: Sequence[float]) -> Any:
