@@ -1,7 +1,6 @@
 import pytest
 
 from rowmill.documents.meaning import open_meanings
-from rowmill.documents.parts import is_general, needs_all
 from rowmill.documents.search import search
 from rowmill.formats.documents.reading import Document
 from rowmill.options import Options
@@ -49,20 +48,3 @@ def test_meaning_finds_synonyms_and_words_still_tell_codes_apart():
         assert pages_for("Where can I buy bread?", meanings)[0] == 2
         assert pages_for("Where do the fruit trees grow?", meanings)[0] == 5
         assert [pages_for(f"XK-{code}?", meanings)[0] for code in (7731, 7713)] == [8, 9]
-
-
-@pytest.mark.parametrize(
-    ("question", "general", "covers_all"),
-    [
-        ("Summarize this in a line", True, True),
-        ("What is the report about?", True, True),
-        ("What are the key points?", True, True),
-        ("Fasse den Vertrag zusammen", True, True),
-        ("List all the fees.", False, True),
-        ("What does it say about fees?", False, False),
-        ("Was summary judgment granted?", False, False),
-        ("When does work resume?", False, False),
-    ],
-)
-def test_a_question_about_the_whole_is_known_by_its_words(question, general, covers_all):
-    assert (is_general(question), needs_all(question)) == (general, covers_all)

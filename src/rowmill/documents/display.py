@@ -1,6 +1,7 @@
 """What a person sees while the questions run: progress, and each answer as it comes."""
 
 import json
+import re
 import textwrap
 from collections.abc import Sequence
 from typing import Any, Self
@@ -9,6 +10,8 @@ from rowmill.console import show
 from rowmill.executors.answering import Outcomes
 from rowmill.executors.executor import Executor
 from rowmill.jobs.progress import ProgressBar
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # but for tabs and line breaks
 
 
 class Display:
@@ -77,7 +80,5 @@ def _place(passage: dict[str, Any], names_documents: bool) -> str:
 
 
 def _write(text: str) -> None:
-    """Without what a terminal would obey."""
-    text = text.replace("\r\n", "\n")
-    obeyed = (c for c in set(text) if (c < " " and c not in "\n\t") or "\x7f" <= c <= "\x9f")
-    show(text.translate({ord(c): ascii(c)[1:-1] for c in obeyed}))
+    """Control characters become escapes, so that a terminal does not obey them."""
+    show(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n")))

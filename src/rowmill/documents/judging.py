@@ -15,7 +15,7 @@ from statistics import fmean, pvariance
 from rowmill.documents import wording
 from rowmill.documents.passages import ScoredSentence
 from rowmill.engine.request import Request, Result
-from rowmill.errors import PromptError, RefusedError
+from rowmill.errors import RefusedError
 from rowmill.executors.answering import answer_list, wait_for_model
 from rowmill.executors.executor import Executor
 from rowmill.jobs.journal import Journal
@@ -26,22 +26,22 @@ from rowmill.tasks.questions.measuring import Measure, MeasuringTask, probes
 from rowmill.tasks.questions.spec import Question
 from rowmill.tasks.questions.wording import BARE, LISTED, LISTED_AFTER, Wording
 from rowmill.tasks.shots import Item, Shot, shot_bytes
-from rowmill.tasks.task import Fields, ModelView, Task, Work
+from rowmill.tasks.task import Fields, ModelView, Task, Work, succeeded
 
 log = logging.getLogger(__name__)
 
 SIMILARITY_WEIGHT = 3.0  # in log-odds
 TRUSTED = 0.8  # the share of the solved cases that a model must get right
 
-_MOST_SLOPE = 3.0  # so few cases can show no more
+_MOST_SLOPE = 3.0  # the solved cases are too few to justify a steeper one
 _LEAST_SLOPE = 0.05
-_MOST_ABOVE = 0.6  # past that, more similarity shows the same subject, and no more an answer
+_MOST_ABOVE = 0.6  # more similarity than that shows a shared subject, not a likelier answer
 _LEAST_MASS = 1e-6
 
 
 @dataclass(frozen=True)
 class Scale:
-    """From a model's scores to honest log-odds."""
+    """From a model's scores to calibrated log-odds. It got `right` of the solved `cases` right."""
 
     centre: float = 0.0
     slope: float = 1.0
@@ -94,20 +94,21 @@ class Relevance(Task):
 
     def measure(self, measure: Measure) -> Scale:
         found = measure(self, [*self._bearing, *self._silent])
-        _check(found)
+        for fields in found:
+            if error := fields["error"]:
+                raise RefusedError(f"The model cannot judge what a sentence says. {error}")
         scores = [fields["score"] for fields in found]
         return Scale.between(scores[: len(self._bearing)], scores[len(self._bearing) :])
 
 
 def _score(result: Result) -> float:
     """The log-odds that the model writes anything but UNKNOWN."""
-    if result.error is not None:
-        raise PromptError(result.error)
+    succeeded([result])
     mass = min(max(result.label_mass or 0.0, _LEAST_MASS), 1 - _LEAST_MASS)
     return math.log((1 - mass) / mass)
 
 
-class Verdicts(ScoredAsker):
+class ClaimAsker(ScoredAsker):
     """An item is the evidence, and the claim."""
 
     cases = (*wording.SUPPORTED, *wording.CONTRADICTED)
@@ -142,15 +143,9 @@ def _lead(fields: Fields) -> float:
     return float(true - false)
 
 
-def _check(found: Sequence[Fields]) -> None:
-    for fields in found:
-        if fields["error"] is not None:
-            raise RefusedError(f"The model cannot judge what a sentence says. {fields['error']}")
-
-
 def fit_judges(
     relevance: Relevance,
-    verdicts: Verdicts | None,
+    verdicts: ClaimAsker | None,
     examples: Sequence[Shot],
     executor: Executor,
     journal: Journal,

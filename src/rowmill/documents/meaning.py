@@ -88,7 +88,7 @@ class Meanings:
         return float(cosines[~own].mean()), float(cosines[own].mean())
 
     def _embed(self, texts: Sequence[str], unit: str, prompts: Sequence[str]) -> Vectors:
-        """Each has length one. A text in which the model reads nothing is like no other."""
+        """Each has length one. A text that the model cannot embed gets zeros."""
         prompt = next((name for name in prompts if name in self._prompts), None)
         task = EmbeddingTask(RowTemplate("{text}"), replace(self._options, prompt_name=prompt))
         found: dict[int, Vectors] = {}

@@ -39,7 +39,7 @@ class Prepared:
     task: DocumentTask
     findings: Mapping[str, Findings]  # by each question or example that was searched for
     shared_tokens: int  # of the documents, if any prompt has them whole
-    sharing: int  # the questions that have
+    sharing: int  # the questions whose prompts have the documents whole
     tokens_in_parts: int  # roughly
 
     def tokens_to_read(self, workers: int) -> int:
@@ -56,7 +56,10 @@ def prepare(
     *,
     plans: bool = False,
 ) -> Prepared:
-    """What a question sees depends on that question alone. A plan is for any machine."""
+    """What a question sees depends on that question alone.
+
+    With `plans`, this machine's memory is not checked, since a plan may be for another.
+    """
     options, check = inquiry.options, inquiry.check
     folder = locate(options.model, weights=False)
     if is_encoder(read_config(folder)):

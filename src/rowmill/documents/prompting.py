@@ -48,7 +48,7 @@ class Reading:
     """The documents as one text, and how many tokens a prompt about them may have."""
 
     text: str
-    several: bool  # documents, so that each needs its name
+    several: bool  # there is more than one document, so each is named
     limit: int  # of any prompt
     budget: int  # of one that has passages or a part
     too_long: str  # what to say if the text does not fit
@@ -143,7 +143,7 @@ def model_context(folder: Path) -> int:
 
 
 def passage_characters(tokenizer: Tokenizer, text: str, budget: int) -> int:
-    """No more than a quarter of the budget holds of the text's opening."""
+    """A passage's length: at most a quarter of `budget` tokens, going by the text's opening."""
     return max(20, min(PASSAGE_CHARACTERS, tokenizer.token_ends(text, budget // 4 + 1)[-1]))
 
 

@@ -2,14 +2,14 @@
 
 import datetime
 import math
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
-from rowmill.documents.judging import SIMILARITY_WEIGHT, Relevance, Verdicts
-from rowmill.documents.parts import PartReader, is_general, needs_all
+from rowmill.documents.judging import SIMILARITY_WEIGHT, ClaimAsker, Relevance
+from rowmill.documents.parts import PartReader, Steps, is_general, needs_all
 from rowmill.documents.passages import Passage, ScoredSentence, Sentence
 from rowmill.documents.prompting import Inquiry, Prompter, Reading
 from rowmill.documents.questions import FIELD
@@ -21,19 +21,16 @@ from rowmill.tasks.answers import Answers
 from rowmill.tasks.shots import Ids
 from rowmill.tasks.task import Fields, ModelView, Task, Work, row_texts, succeeded
 
-TEXT = Answers(truncates=True)
-VERDICT = Answers(("yes", "no"), scored=True, truncates=True)
+_TEXT = Answers(truncates=True)
+_VERDICT = Answers(("yes", "no"), scored=True, truncates=True)
 
 MOST_EVIDENCE = 3  # sentences, for a verdict; and passages that are named where nothing is found
 _FIRST_MARGIN = 0.3  # candidates that score so near the best are judged first
 _TEMPLATE_TOKENS = 16  # around a sentence that is judged
 
-T = TypeVar("T")
-Steps = Generator[Sequence[Request], Sequence[Result], T]  # yields requests, and gets their results
-
 
 def added_fields(check: bool) -> tuple[str, ...]:
-    return (*(VERDICT if check else TEXT).fields, "pages", "passages", "quote", "found")
+    return (*(_VERDICT if check else _TEXT).fields, "pages", "passages", "quote", "found")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +38,12 @@ class Asked:
     question: str
     fits: bool  # in one prompt with the whole documents
     findings: Findings
+
+
+class _Answering(NamedTuple):
+    steps: Steps[Fields]
+    asked: Asked
+    started: bool
 
 
 class DocumentTask(Task):
@@ -55,11 +58,11 @@ class DocumentTask(Task):
         super().__init__(
             fields=added_fields(inquiry.check),
             needs=(FIELD,),
-            labels=VERDICT.labels if inquiry.check else (),
-            verdicts=VERDICT.verdicts if inquiry.check else (),
+            labels=_VERDICT.labels if inquiry.check else (),
+            verdicts=_VERDICT.verdicts if inquiry.check else (),
         )
         self.relevance = Relevance(inquiry.check)
-        self.judge = Verdicts() if inquiry.check else None
+        self.judge = ClaimAsker() if inquiry.check else None
         self.asked = [entry for entry in asked.values() if isinstance(entry, Asked)]
         self._by_text = asked
         self._reading = reading
@@ -88,15 +91,15 @@ class DocumentTask(Task):
 
     def encode(self, item: Asked, row: int) -> Work:
         steps = self._answer(item) if self.judge is None else self._check(item, self.judge)
-        return Work((), (steps, item, True))
+        return Work((), _Answering(steps, item, started=False))
 
-    def finish(self, state: tuple[Steps[Fields], Asked, bool], results: Any) -> Fields | Work:
-        steps, asked, first = state
+    def finish(self, state: _Answering, results: Sequence[Result]) -> Fields | Work:
         try:
-            return Work(next(steps) if first else steps.send(results), (steps, asked, False))
+            requests = state.steps.send(results) if state.started else next(state.steps)
+            return Work(requests, state._replace(started=True))
         except StopIteration as end:
             fields: Fields = dict.fromkeys(self.fields) | end.value
-            return fields | {"truncated": not asked.fits}
+            return fields | {"truncated": not state.asked.fits}
         except PromptError as error:
             return self.failure(str(error))
 
@@ -107,12 +110,8 @@ class DocumentTask(Task):
         return not item.fits
 
     def _answer(self, asked: Asked) -> Steps[Fields]:
-        question, prompter, reading, quote = (
-            asked.question,
-            self._opened.prompter,
-            self._reading,
-            None,
-        )
+        question, prompter, reading = asked.question, self._opened.prompter, self._reading
+        quote = None
         if not is_general(question):
             bearing, _ = yield from self._find(asked)
             if not bearing:
@@ -129,7 +128,7 @@ class DocumentTask(Task):
             prompt, seen = prompter.over_passages(asked.findings.passages, question, quote)
         return (yield from self._write(prompt)) | _grounds(quote, seen)
 
-    def _check(self, asked: Asked, judge: Verdicts) -> Steps[Fields]:
+    def _check(self, asked: Asked, judge: ClaimAsker) -> Steps[Fields]:
         """A claim that the documents do not address is not supported."""
         bearing, odds = yield from self._find(asked)
         if not bearing:
@@ -174,15 +173,12 @@ class DocumentTask(Task):
 
     def _write(self, prompt: Ids) -> Steps[Fields]:
         [result] = succeeded((yield [Request(new_id(), prompt, self._sampling)]))
-        return TEXT.of(result)
+        return _TEXT.of(result)
 
     def foreseen(self, asked: Asked) -> list[Request]:
         """For `plan`: a question's requests, if its best candidate turns out to be its quote."""
-        question, prompter, candidates = (
-            asked.question,
-            self._opened.prompter,
-            asked.findings.candidates,
-        )
+        question, prompter = asked.question, self._opened.prompter
+        candidates = asked.findings.candidates
         requests = [self._judging(m, question) for m in chain(*_rounds(candidates)[:1])]
         quote = candidates[0].sentence if candidates else None
         if asked.fits:
