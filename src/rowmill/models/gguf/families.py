@@ -1,38 +1,15 @@
-"""The config.json that a GGUF file's keys stand for.
+"""For each family, the config.json that a GGUF file's keys stand for.
 
 What the converter leaves out has the value that llama.cpp gives it, which is the published one.
 """
 
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any
 
 from rowmill.errors import RefusedError
 from rowmill.models.architectures.builder import FULL, RECURRENT, SLIDING
-from rowmill.models.architectures.decoder import MAX_LAYERS
-from rowmill.models.config import ConfigReader
+from rowmill.models.gguf.keys import Config, Keys
 from rowmill.models.gguf.model import GgufModel
-from rowmill.models.tensors import damaged
 
-Config = dict[str, Any]
-
-# Ollama's own converter spells some keys otherwise.
-_OLLAMA_KEYS = {
-    "rope.global.freq_base": "rope.freq_base",
-    "rope.local.freq_base": "rope.freq_base_swa",
-    "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
-    "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
-    "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
-    "rope.scaling_beta": "attention.temperature_scale",
-}
-_YARN_KEYS = {
-    "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_beta_fast": "beta_fast",
-    "rope.scaling.yarn_beta_slow": "beta_slow",
-    "rope.scaling.yarn_truncate": "truncate",
-    "rope.scaling.attn_factor": "attention_factor",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
-}
 _GRANITE_KEYS = {
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
@@ -40,126 +17,12 @@ _GRANITE_KEYS = {
 }
 
 
-class _Keys:
-    """A file's keys, less their architecture's prefix, and what most families make of them."""
-
-    def __init__(self, model: GgufModel) -> None:
-        self.model = model
-        own = model.section(f"{model.architecture}.")
-        self.own = own = own.with_defaults(**_renamed(own, _OLLAMA_KEYS))
-        # The layers that draft later tokens come last, and are not run.
-        blocks = own.size("block_count", most=MAX_LAYERS)
-        self.depth = blocks - own.size("nextn_predict_layers", 0, least=0, most=blocks - 1)
-        if not any(name.startswith(f"blk.{self.depth - 1}.") for name in model.tensors):
-            raise damaged(model.label, f"it has fewer layers than the {self.depth} that it claims")
-        if any(name.startswith(f"blk.{blocks}.") for name in model.tensors):
-            raise damaged(model.label, f"it has more layers than the {blocks} that it claims")
-        self.hidden = own.size("embedding_length")
-        self.heads = max(1, *self.by_layer("attention.head_count"))
-        self.kv_heads = self.by_layer("attention.head_count_kv", self.heads)
-        self.head_size = own.size("attention.key_length", self.hidden // self.heads)
-        self.experts = own.size("expert_count", 0, least=0)
-
-    def by_layer(self, name: str, default: int | None = None) -> list[int]:
-        """A key that holds one number, or a list with one for each layer."""
-        stated = self.own.values.get(name)
-        if not isinstance(stated, list):
-            return [self.own.size(name, default, least=0)] * self.depth
-        if len(stated) < self.depth or not all(isinstance(n, int) and n >= 0 for n in stated):
-            raise damaged(self.model.label, f"its {name} is not a number for each layer")
-        return [int(number) for number in stated[: self.depth]]
-
-    def number(self, name: str, default: float | None = None) -> float | None:
-        """Zero stands for a number that is not set."""
-        return self.own.number(name) if self.own.values.get(name) else default
-
-    def windows(self, period: int) -> Config:
-        """Unless the file says otherwise, every `period`th layer has none."""
-        window = self.own.values.get("attention.sliding_window")
-        name = "attention.sliding_window_pattern"
-        if isinstance(self.own.values.get(name), list):
-            slides = self.by_layer(name)
-        else:
-            period = self.own.size(name, period)
-            slides = [(index + 1) % period for index in range(self.depth)]
-        kinds = [SLIDING if window and slid else FULL for slid in slides]
-        return {"sliding_window": window or None, "layer_types": kinds}
-
-    def rope(self, theta: float = 10_000.0, kind: str = "linear") -> Config:
-        own = self.own
-        rope: Config = {"rope_type": "default", "rope_theta": self.number("rope.freq_base", theta)}
-        if (turned := own.size("rope.dimension_count", self.head_size)) != self.head_size:
-            rope["partial_rotary_factor"] = (turned + 0.5) / self.head_size  # it is rounded down
-        own.expect("rope.scaling.type", kind, "none", "linear", "yarn", "longrope")
-        kind = own.values.get("rope.scaling.type", kind)
-        factor = self.number("rope.scaling.factor", self.number("rope.scale_linear"))
-        if "rope_factors_long.weight" in self.model.tensors:
-            short, long = (
-                self.model.factors(f"rope_factors_{n}.weight") for n in ("short", "long")
-            )
-            rope |= _renamed(own, _YARN_KEYS)
-            return rope | {"rope_type": "longrope", "short_factor": short, "long_factor": long}
-        if "rope_freqs.weight" in self.model.tensors:
-            # Llama 3's scaling, as a divisor for each pair: LongRoPE with one list for any length.
-            divisors = self.model.factors("rope_freqs.weight")
-            rope |= {"rope_type": "longrope", "attention_factor": 1.0}
-            return rope | {"short_factor": divisors, "long_factor": divisors}
-        if factor and kind in ("linear", "yarn"):
-            rope |= {"rope_type": kind, "factor": factor}
-        return rope | _renamed(own, _YARN_KEYS) if kind == "yarn" else rope
-
-    def common(self, model_type: str) -> Config:
-        model, own = self.model, self.own
-        own.expect("attention.causal", True)
-        own.expect("attention.value_length", self.head_size)
-        config = {
-            "model_type": model_type,
-            "hidden_size": self.hidden,
-            "num_hidden_layers": self.depth,
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": max(self.kv_heads),
-            "head_dim": self.head_size,
-            "max_position_embeddings": own.size("context_length"),
-            "vocab_size": self.vocabulary(),
-            "rms_norm_eps": self.number("attention.layer_norm_rms_epsilon", 1e-6),
-            "tie_word_embeddings": "output.weight" not in model.tensors,
-            "attention_bias": model.has(".attn_output.bias") or model.has(".attn_out.bias"),
-            "mlp_bias": model.has(".ffn_down.bias"),
-        }
-        if model.has(".ffn_down.weight"):
-            config["intermediate_size"] = self.inner("ffn_down")
-        if self.experts:
-            own.expect("expert_gating_func", 1)  # a softmax
-            config["num_local_experts"] = self.model.rows(".ffn_gate_inp.weight")
-            config["num_experts_per_tok"] = own.size("expert_used_count")
-            config["moe_intermediate_size"] = self.inner("ffn_down_exps")
-            config.setdefault("intermediate_size", config["moe_intermediate_size"])
-        return config
-
-    def plain(self, model_type: str) -> Config:
-        return self.common(model_type) | {"rope_parameters": self.rope()}
-
-    def vocabulary(self) -> int:
-        return self.model.rows("token_embd.weight")
-
-    def inner(self, down: str) -> int:
-        return self.model.rows(f".{down}.weight", -1)
-
-
-def _renamed(keys: ConfigReader, names: Mapping[str, str]) -> Config:
-    return {new: keys.values[old] for old, new in names.items() if keys.has(old)}
-
-
-def _plain(model_type: str, keys: _Keys) -> Config:
-    return keys.plain(model_type)
-
-
-def _llama(keys: _Keys) -> Config:
+def _llama(keys: Keys) -> Config:
     """Mistral and Mixtral are written as Llama, without their window."""
     return keys.plain("mixtral" if keys.experts else "llama")
 
 
-def _mistral3(keys: _Keys) -> Config:
+def _mistral3(keys: Keys) -> Config:
     config = keys.plain("ministral3")
     if all_dim := keys.number("rope.scaling.yarn_log_multiplier"):
         config["rope_parameters"] |= {"mscale": 1.0, "mscale_all_dim": all_dim}
@@ -167,13 +30,13 @@ def _mistral3(keys: _Keys) -> Config:
     return config
 
 
-def _smollm3(keys: _Keys) -> Config:
+def _smollm3(keys: Keys) -> Config:
     listed = keys.own.has("attention.rope_pattern")
     turned = keys.by_layer("attention.rope_pattern") if listed else None
     return keys.plain("smollm3") | {"no_rope_layers": turned}
 
 
-def _olmo(keys: _Keys) -> Config:
+def _olmo(keys: Keys) -> Config:
     """Olmo 2 is Olmo 3 without windows."""
     config = keys.plain("olmo3") | keys.windows(4)
     if theta := keys.number("rope.freq_base_swa"):
@@ -182,33 +45,33 @@ def _olmo(keys: _Keys) -> Config:
     return config
 
 
-def _phi3(keys: _Keys) -> Config:
+def _phi3(keys: Keys) -> Config:
     config = keys.plain("phi3") | {"sliding_window": keys.windows(1)["sliding_window"]}
     trained = keys.own.size("rope.scaling.original_context_length", 4096)
     return config | {"original_max_position_embeddings": trained}
 
 
-def _qwen3_moe(keys: _Keys) -> Config:
+def _qwen3_moe(keys: Keys) -> Config:
     return keys.plain("qwen3_moe") | {"norm_topk_prob": True}
 
 
-def _gpt_oss(keys: _Keys) -> Config:
+def _gpt_oss(keys: Keys) -> Config:
     rope = {"truncate": False} | keys.rope(150_000.0, "yarn")
     return keys.common("gpt_oss") | keys.windows(2) | {"rope_parameters": rope}
 
 
-def _gemma(keys: _Keys, model_type: str, period: int, depth_of_27b: int) -> Config:
+def _gemma(keys: Keys, model_type: str, period: int, depth_of_27b: int) -> Config:
     """Only the largest model scales its scores by something other than the size of a head."""
     scalar = keys.hidden // keys.heads if keys.depth == depth_of_27b else keys.head_size
     caps = {n: keys.number(n) for n in ("attn_logit_softcapping", "final_logit_softcapping")}
     return keys.common(model_type) | keys.windows(period) | caps | {"query_pre_attn_scalar": scalar}
 
 
-def _gemma2(keys: _Keys) -> Config:
+def _gemma2(keys: Keys) -> Config:
     return _gemma(keys, "gemma2", 2, 46) | {"rope_parameters": keys.rope()}
 
 
-def _gemma3(keys: _Keys) -> Config:
+def _gemma3(keys: Keys) -> Config:
     config, rope = _gemma(keys, "gemma3_text", 6, 62), keys.rope(1e6)
     by_ollama = any(name.startswith("mm.") for name in keys.model.tensors)
     if by_ollama and rope["rope_type"] == "default":  # it leaves out the larger models' scaling
@@ -217,7 +80,7 @@ def _gemma3(keys: _Keys) -> Config:
     return config | {"rope_parameters": {FULL: rope, SLIDING: near}}
 
 
-def _gemma4(keys: _Keys) -> Config:
+def _gemma4(keys: Keys) -> Config:
     model, own = keys.model, keys.own
     config = keys.common("gemma4_text") | keys.windows(6)
     kv_heads = dict(zip(config["layer_types"], keys.kv_heads, strict=True))
@@ -225,7 +88,7 @@ def _gemma4(keys: _Keys) -> Config:
     far = {
         "rope_type": "proportional",
         "rope_theta": keys.number("rope.freq_base", 1e6),
-        "partial_rotary_factor": (divisors.count(1) + 0.25) / len(divisors),
+        "partial_rotary_factor": (divisors.count(1) + 0.25) / len(divisors),  # it is rounded down
     }
     first_full = config["layer_types"].index(FULL) if FULL in kv_heads else 0
     widths = keys.by_layer("feed_forward_length")
@@ -250,11 +113,11 @@ def _gemma4(keys: _Keys) -> Config:
     }
 
 
-def _granite(keys: _Keys) -> Config:
+def _granite(keys: Keys) -> Config:
     """A hybrid with no Mamba layer is written as plain Granite."""
     model, own = keys.model, keys.own
     turned, shared = own.flag("rope.scaling.finetuned", True), model.has(".ffn_down_shexp.weight")
-    config = keys.plain("granitemoe" if keys.experts else "granite") | _renamed(own, _GRANITE_KEYS)
+    config = keys.plain("granitemoe" if keys.experts else "granite") | keys.renamed(_GRANITE_KEYS)
     config["attention_multiplier"] = keys.number("attention.scale", keys.head_size**-0.5)
     if all(keys.kv_heads) and turned and not shared:
         return config
@@ -278,7 +141,7 @@ def _granite(keys: _Keys) -> Config:
     }
 
 
-def _lfm2(keys: _Keys) -> Config:
+def _lfm2(keys: Keys) -> Config:
     keys.own.expect("attention.sliding_window", 0)
     config = keys.plain("lfm2")
     return config | {
@@ -290,7 +153,7 @@ def _lfm2(keys: _Keys) -> Config:
     }
 
 
-def _qwen3_5(keys: _Keys) -> Config:
+def _qwen3_5(keys: Keys) -> Config:
     model, own = keys.model, keys.own
     own.expect("ssm.v_head_reordered", True)
     heads = own.size("ssm.time_step_rank")
@@ -309,7 +172,7 @@ def _qwen3_5(keys: _Keys) -> Config:
     }
 
 
-def _gpt2(keys: _Keys) -> Config:
+def _gpt2(keys: Keys) -> Config:
     return {
         "model_type": "gpt2",
         "n_embd": keys.hidden,
@@ -323,7 +186,7 @@ def _gpt2(keys: _Keys) -> Config:
     }
 
 
-def _bert(keys: _Keys) -> Config:
+def _bert(keys: Keys) -> Config:
     """XLM-RoBERTa is written as BERT, without the positions that it skips."""
     types = keys.model.tensors.get("token_types.weight")
     return {
@@ -339,11 +202,11 @@ def _bert(keys: _Keys) -> Config:
     }
 
 
-FAMILIES: Mapping[str, Callable[[_Keys], Config]] = {
+FAMILIES: Mapping[str, Callable[[Keys], Config]] = {
     "llama": _llama,
     "mistral3": _mistral3,
-    "qwen2": partial(_plain, "qwen2"),
-    "qwen3": partial(_plain, "qwen3"),
+    "qwen2": lambda keys: keys.plain("qwen2"),
+    "qwen3": lambda keys: keys.plain("qwen3"),
     "qwen3moe": _qwen3_moe,
     **dict.fromkeys(("qwen35", "qwen35moe"), _qwen3_5),
     "gemma2": _gemma2,
@@ -372,4 +235,4 @@ def config_of(model: GgufModel) -> Config:
             f"{model.label} has rotated weights (prism.hadamard), which rowmill cannot undo. Use "
             "a common quantisation, such as Q4_K_M."
         )
-    return FAMILIES[model.architecture](_Keys(model))
+    return FAMILIES[model.architecture](Keys(model))

@@ -100,6 +100,7 @@ class _Finder:
                 )
 
     def _names(self, original: str) -> list[str]:
+        """The file's tensors that hold one of the original's."""
         ways, known = gguf_names(original), self._index.tensors
         for names in (*ways, [fused_name(ways[0][0]) or ""]):
             if all(name in known for name in names):

@@ -27,7 +27,6 @@ class GgufModel:
         self._paths, self._open = origin.paths, opener or _open_local
         self.tensors: dict[str, TensorEntry] = {}
         self.metadata: dict[str, Any] = {}
-        self.notes: list[str] = []  # what had to be assumed, for the user
         self._join()
         self.architecture = str(self.metadata.get("general.architecture"))
 
@@ -40,14 +39,20 @@ class GgufModel:
         """Whether a layer of the language model has such a tensor."""
         return any(name.startswith("blk.") and name.endswith(ending) for name in self.tensors)
 
-    def rows(self, ending: str, axis: int = -2) -> int:
-        """A size of a matrix, in the first layer that has it. Some files misstate it in a key."""
+    def rows(self, ending: str) -> int:
+        return self._matrix_shape(ending)[-2]
+
+    def columns(self, ending: str) -> int:
+        return self._matrix_shape(ending)[-1]
+
+    def _matrix_shape(self, ending: str) -> tuple[int, ...]:
+        """In the first layer that has the matrix. Some files misstate its sizes in their keys."""
         names = (f"blk.{index}{ending}" for index in range(MAX_LAYERS))
         name = next((name for name in (ending, *names) if name in self.tensors), None)
         shape = self.tensors[name].shape if name else ()
         if len(shape) < 2:
             raise damaged(self.label, f"it has no matrix {ending.lstrip('.')}")
-        return shape[axis]
+        return shape
 
     def factors(self, name: str) -> list[float]:
         """One of the small tensors that stand for RoPE's options."""

@@ -32,12 +32,12 @@ def translate(origin: Origin, opener: Opener | None) -> dict[str, str]:
             message = f"{message.partition('. Use ')[0]}. Use the model's original safetensors."
         raise RefusedError(message) from error
     vocabulary = Vocabulary(model, config["vocab_size"])
-    settings = vocabulary.settings()
-    if origin.system not in (settings["chat_template"] or ""):
-        model.notes.append("Its system message in Ollama is not used. To use it, give --system.")
+    notes = list(vocabulary.notes)
+    if origin.system not in (vocabulary.chat_template or ""):
+        notes.append("Its system message in Ollama is not used. To use it, give --system.")
     files = embedding | {
         "tokenizer.json": vocabulary.tokenizer.to_str(),
-        "tokenizer_config.json": json.dumps(settings),
+        "tokenizer_config.json": json.dumps(vocabulary.settings()),
         "config.json": json.dumps(config | {"eos_token_id": vocabulary.end_tokens()}, indent=2),
     }
     index = GgufIndex(
@@ -47,7 +47,7 @@ def translate(origin: Origin, opener: Opener | None) -> dict[str, str]:
         architecture=model.architecture,
         quantisation=model.quantisation,
         tensors=model.tensors,
-        notes=tuple(model.notes),
+        notes=tuple(notes),
         derived=tuple(files),
     )
     _check_types(label, list(match_gguf(network, index).values()))

@@ -19,6 +19,7 @@ from rowmill.models.tensors import damaged
 _SPACE = "\u2581"
 _LONGEST_PIECE = 512  # characters
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
+# Transformers' name for a token, and GGUF's, in which "seperator" is spelled so.
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}
 # A file states one end token, where generation_config.json had a list. These are the others.
 _ENDS = (
@@ -47,8 +48,10 @@ class Vocabulary:
             for index, (token, kind) in enumerate(zip(self._tokens, self._types, strict=True))
             if token and (kind in _SPECIAL or kind == TokenType.USER_DEFINED)
         }
-        self._starts = False  # with the start token
+        self.notes: list[str] = []  # what had to be assumed, for the user
+        self._starts = False  # whether a text gets the start token, as `_framed` decides
         self.tokenizer = self._tokenizer()
+        self.chat_template = self._chat_template()
 
     def _tokenizer(self) -> Tokenizer:
         keys = self._keys
@@ -76,17 +79,19 @@ class Vocabulary:
         return tokenizer
 
     def settings(self) -> dict[str, Any]:
-        """tokenizer_config.json"""
+        """The contents of tokenizer_config.json."""
         ids = {name: self._id(key) for name, key in _NAMED.items()}
         settings: dict[str, Any] = {
             f"{name}_token": self._tokens[token] for name, token in ids.items() if token is not None
         }
+        return settings | {"chat_template": self.chat_template}
+
+    def _chat_template(self) -> str | None:
         template = self._model.metadata.get("tokenizer.chat_template")
         if not template and (usual := chat_format(self._model.origin.chat_hint)):
             template = "{{ bos_token }}" * self._starts + usual.template
-            note = f"It holds no chat template, so it gets a plain {usual.name} one."
-            self._model.notes.append(note)
-        return settings | {"chat_template": template if isinstance(template, str) else None}
+            self.notes.append(f"It holds no chat template, so it gets a plain {usual.name} one.")
+        return template if isinstance(template, str) else None
 
     def end_tokens(self) -> list[int]:
         stated = [*map(self._id, ("eos", "eot", "eom")), *self._list("eos_token_ids", int)]
@@ -120,7 +125,7 @@ class Vocabulary:
         model, name = self._model, str(self._keys.values.get("pre") or "default")
         usual = "llama-bpe" if "<|eot_id|>" in self._added else USUAL.get(model.architecture)
         if name == "default" and usual:
-            model.notes.append(f"It names no pre-tokenizer, so it gets its family's, {usual}.")
+            self.notes.append(f"It names no pre-tokenizer, so it gets its family's, {usual}.")
             return usual
         if name not in SPLITTINGS:
             raise RefusedError(
