@@ -42,10 +42,10 @@ OPERATIONS = (
 
 @dataclass(frozen=True)
 class Sharing:
-    """Of the work that threads have shared since loading, as in csrc/pool.h."""
+    """Counts, since loading, the calls whose tasks were shared among threads. See csrc/pool.h."""
 
-    barriers: int
-    thin: int
+    barriers: int  # each such call ends in one
+    thin: int  # the calls that had fewer tasks than threads
     seconds: float
 
 
@@ -63,7 +63,7 @@ class CpuBackend:
         self._model: Any = None
         self._weights: dict[Weight | None, Packed | None] = {}  # the model points into these
         self._terms: dict[Linear, list[PackedTerm | None]] = {}
-        self.caches: list[str] = []  # the format of each
+        self.caches: list[str] = []  # the format of each layer's KV cache
         self.precision = precision
         self.description = self._described(fastest_format(precision))
 
@@ -77,10 +77,8 @@ class CpuBackend:
                 f"takes up to {MAX_HEAD_SIZE}. Use --backend torch."
             )
         self.close()
-        self._shape, head = network.shape, network.head
-        contents = Contents(
-            network, self.precision, tied=bool(head and source.shares(head)), source=source
-        )
+        self._shape = network.shape
+        contents = Contents.of(network, self.precision, source)
         self.description = self._described(contents.formats.layers)
         if contents.panels:
             self.description = f"cpu ({self._isa}, {described(self.precision, contents.panels)})"
@@ -104,7 +102,7 @@ class CpuBackend:
             self._isa, self._threads, network.shape, self.caches, len(adapters)
         )
         load_program(self._model, network, self._weights, self._terms)
-        self._head_row = lru_cache(4 * MAX_EXACT)(partial(_head_row, head, source))
+        self._head_row = lru_cache(4 * MAX_EXACT)(partial(_head_row, network.head, source))
 
     @property
     def page_bytes(self) -> int:

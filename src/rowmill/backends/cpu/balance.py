@@ -40,7 +40,8 @@ def condition(geometry: Geometry, rows: Rows, gain: Floats | None, *, head: bool
         if gain is not None:
             balance[: len(gain)] /= _against_typical(np.abs(gain)) ** (1 if head else 0.5)
         balance = np.sqrt(balance)
-    if geometry.format.rotated:  # or what a run's inputs have in common would land in one place
+    # Without random signs, the rotation would gather a run's mean into a single input.
+    if geometry.format.rotated:
         balance *= signs(len(balance))
     return Conditioning(centre.astype(np.float32), balance.astype(np.float32))
 

@@ -45,6 +45,11 @@ class Contents:
         self._slots = dict(self._matrices(network))
         self.size = sum(sum(self._sizes(weight).values()) for weight in self._weights)
 
+    @classmethod
+    def of(cls, network: Network, precision: str, source: WeightSource) -> "Contents":
+        tied = bool(network.head and source.shares(network.head))
+        return cls(network, precision, tied=tied, source=source)
+
     def _matrices(self, network: Network) -> Iterator[tuple[Weight, MatrixSlot]]:
         program, formats = Program(network), self.formats
         plain = {op.positions for op in program.operations if isinstance(op, Embed)}

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowmill.backends.cpu.balance import Conditioning, condition
-from rowmill.backends.cpu.narrowing import pack_panels
 from rowmill.backends.cpu.packing import COLUMNS, W8A16, Geometry, Matrix, round_up
 from rowmill.backends.cpu.panels import GROUP, Panels
-from rowmill.backends.cpu.sensitivity import keeps_bytes, suffers
+from rowmill.backends.cpu.sensitivity import Rounding, keeps_bytes, suffers
+from rowmill.backends.stored import stored_rows
 from rowmill.backends.weights import Attention, Floats, Linear, Norm, Table, WeightSource
 
+_MAGNIFICATION = 256  # of int4's weights, so that their float16 factors are not subnormal
 _VERDICT_BYTES = 64
 _SUFFERS, _BYTE_CACHE = 0, 1  # their places in a matrix's verdicts
 
@@ -56,7 +57,7 @@ class MatrixSlot:
             verdicts[_BYTE_CACHE] = keeps_bytes(source, weight, self.norm, self.attention)
         if self.panels:
             yield verdicts
-            yield from pack_panels(self.panels, weight, source, self.norm, head=self.is_head)
+            yield from self._in_panels(self.panels, source)
         elif "balance" not in sizes:
             yield from geometry.pack(partial(source.rows, weight))
         else:
@@ -64,8 +65,8 @@ class MatrixSlot:
             if isinstance(weight, Linear) and self.norm and len(verdicts):
                 wider = replace(geometry, format=W8A16)
                 other = self._conditioning(wider, source)
-                choices = (geometry, found.balance), (wider, other.balance)
-                if suffers(source, weight, self.norm, *choices):
+                narrow, wide = Rounding(geometry, found.balance), Rounding(wider, other.balance)
+                if suffers(source, weight, self.norm, narrow, wide):
                     geometry, found, verdicts[_SUFFERS] = wider, other, True
             yield verdicts
             yield from self._conditioned(geometry, found, source)
@@ -73,6 +74,21 @@ class MatrixSlot:
     def _conditioning(self, geometry: Geometry, source: WeightSource) -> Conditioning:
         gain = source.gain(self.norm) if self.norm else None
         return condition(geometry, partial(source.rows, self.weight), gain, head=self.is_head)
+
+    def _in_panels(self, panels: Panels, source: WeightSource) -> Iterator[NDArray[Any]]:
+        """The balance, a head's centre, and the blocks. Kept blocks' balance is their scale."""
+        geometry = Geometry(panels.outputs, panels.inputs, W8A16)
+        stored = (stored_rows(source, self.weight) or ()) if panels.keeps else ()
+        if stored:
+            zeros = np.zeros(geometry.padded_inputs, np.float32)
+            found = Conditioning(zeros, zeros + np.float32(stored[0].scale))
+        else:
+            found = self._conditioning(geometry, source)
+            found = replace(found, balance=found.balance / np.float32(_MAGNIFICATION))
+        yield found.balance
+        if self.is_head:
+            yield found.centre
+        yield from panels.pack(partial(source.rows, self.weight), stored, found)
 
     def _conditioned(
         self, geometry: Geometry, found: Conditioning, source: WeightSource
@@ -108,12 +124,12 @@ class MatrixSlot:
             geometry.inputs,
             group,
             format,
-            linear.activation if linear else "none",
-            arrays.get("bias"),
-            arrays.get("balance"),
-            arrays.get("centre"),
-            linear.limit if linear else 0.0,
-            raw.get("remainders"),
-            bool(verdicts[_BYTE_CACHE]),
-            self.panels.table if self.panels else None,
+            activation=linear.activation if linear else "none",
+            bias=arrays.get("bias"),
+            balance=arrays.get("balance"),
+            centre=arrays.get("centre"),
+            limit=linear.limit if linear else 0.0,
+            remainders=raw.get("remainders"),
+            byte_cache=bool(verdicts[_BYTE_CACHE]),
+            panels=self.panels.table if self.panels else None,
         )

@@ -4,25 +4,18 @@ At `stored` and at `int4`, a matrix that a GGUF file has in such blocks keeps th
 packed as int8 at `stored`, and quantised at `int4`.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Mapping
 
-import numpy as np
-from numpy.typing import NDArray
-
-from rowmill.backends.cpu.balance import Conditioning, condition
-from rowmill.backends.cpu.packing import W8A16, Geometry
 from rowmill.backends.cpu.panels import LAYOUTS, WIDEST, Panels, RowBand
 from rowmill.backends.cpu.program import Attend, Dispatch, Embed, Multiply, Program, Tensor
 from rowmill.backends.protocol import Network
 from rowmill.backends.stored import StoredRows, stored_rows
-from rowmill.backends.weights import Linear, Norm, Table, Weight, WeightSource
+from rowmill.backends.weights import Linear, Table, Weight
 
 BLOCK_PRECISIONS = ("int4", "stored")
 _FOUR, _FIVE, _SIX = "Q4_K", "Q5_K", "Q6_K"
-_SMALL_PART = 16  # times fewer outputs than inputs, as a recurrent layer's rates have
-_MAGNIFICATION = 256  # of int4's weights, so that their float16 factors are not subnormal
+# A part with this many times fewer outputs than inputs gets six bits: a recurrent layer's rates.
+_SMALL_PART = 16
 
 
 def is_narrow(kind: str) -> bool:
@@ -89,19 +82,3 @@ def _int4_bands(network: Network) -> dict[Linear | Table, list[RowBand]]:
 def _by_part(weight: Linear, layout: str) -> Iterable[RowBand]:
     for part in weight.parts:
         yield RowBand(part.outputs, _SIX if part.outputs * _SMALL_PART <= weight.inputs else layout)
-
-
-def pack_panels(
-    panels: Panels, weight: Linear | Table, source: WeightSource, norm: Norm | None, *, head: bool
-) -> Iterator[NDArray[Any]]:
-    """The balance, a head's centre, and the blocks. Kept ones' balance is just their scale."""
-    geometry, rows = Geometry(panels.outputs, panels.inputs, W8A16), partial(source.rows, weight)
-    stored = (stored_rows(source, weight) or ()) if panels.keeps else ()
-    if stored:
-        zeros = np.zeros(geometry.padded_inputs, np.float32)
-        found = Conditioning(zeros, zeros + np.float32(stored[0].scale))
-    else:
-        found = condition(geometry, rows, source.gain(norm) if norm else None, head=head)
-        found = Conditioning(found.centre, found.balance / np.float32(_MAGNIFICATION))
-    yield from (found.balance, found.centre) if head else (found.balance,)
-    yield from panels.pack(rows, stored, found)

@@ -34,9 +34,7 @@ def packed_path(network: Network, source: WeightSource, precision: str) -> Path:
 
 def open_packed(network: Network, source: WeightSource, precision: str) -> dict[Weight, Packed]:
     path = packed_path(network, source, precision)
-    contents = Contents(
-        network, precision, tied=bool(network.head and source.shares(network.head)), source=source
-    )
+    contents = Contents.of(network, precision, source)
     if views := _mapped(path, contents):
         mark_used(path)
         return views

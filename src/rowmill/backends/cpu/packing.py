@@ -58,7 +58,7 @@ class Matrix:
     balance: Floats | None = None
     centre: Floats | None = None
     limit: float = 0.0
-    remainders: Bytes | None = None
+    remainders: Bytes | None = None  # two more bits of each weight, for a w8a8 head
     byte_cache: bool = False  # the attention that reads its result can keep 8 bits
     panels: NDArray[np.int64] | None = None  # in the blocks format, where `blocks` is one row
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, groupby
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +46,7 @@ LAYOUTS = {
     "MXFP4": BlockLayout(4, 128),
 }
 WIDEST = "Q8_0"
+_form = attrgetter("layout", "kept")  # of a band or a panel: those of one form are packed alike
 _INDEX = {name: index for index, name in enumerate(LAYOUTS)}
 
 
@@ -92,7 +94,7 @@ class Panels:
             out = np.zeros(offsets[last] - offsets[first], np.uint8)
             for half in range(halves):
                 indices = range(first + half, last, halves)
-                for _, alike in groupby(indices, lambda index: arranged.panels[index].source):
+                for _, alike in groupby(indices, lambda index: _form(arranged.panels[index])):
                     run = list(alike)
                     places = [offsets[index] - offsets[first] for index in run]
                     panels = [arranged.panels[index] for index in run]
@@ -108,17 +110,15 @@ class Panels:
         out: Bytes,
         places: list[int],
     ) -> None:
-        start, stop, (layout, kept) = panels[0].start, panels[-1].stop, panels[0].source
-        extension, index = kernels.extension(), _INDEX[layout]
+        """Pack neighbouring panels of one form, each at its place in `out`."""
+        start, stop = panels[0].start, panels[-1].stop
+        extension, index = kernels.extension(), _INDEX[panels[0].layout]
         if start == stop:
             return
-        if not kept:
+        if not panels[0].kept:
             values = np.ascontiguousarray(rows(start, stop))
-            isa, centre, balance = (
-                kernels.instruction_set(),
-                conditioning.centre,
-                conditioning.balance,
-            )
+            centre, balance = conditioning.centre, conditioning.balance
+            isa = kernels.instruction_set()
             extension.quantise(isa, index, values, centre, balance, out, places)
         elif not extension.transcode(index, _read(stored, start, stop), self.inputs, out, places):
             rows(start, stop)  # a checkpoint refuses what is not finite, and names the tensor
@@ -128,7 +128,8 @@ class Panels:
 class _Panel:
     start: int  # its rows. One that only completes the last block has none.
     stop: int
-    source: tuple[str, bool]  # a RowBand's `layout` and `kept`
+    layout: str
+    kept: bool  # as in a RowBand
 
 
 @dataclass(frozen=True)
@@ -147,13 +148,14 @@ def _arranged(matrix: Panels) -> _Arranged:
     for index in range(2 * -(-matrix.outputs // COLUMNS)):
         place, half = divmod(index, halves)
         start, stop = (half * height + min(at * _PANEL, height) for at in (place, place + 1))
-        sources = {
-            (band.layout, band.kept)
+        forms = {
+            _form(band)
             for band, end in zip(matrix.bands, stops, strict=True)
             if start < end and end - band.rows < stop
-        } or {panels[-1].source}
-        panels.append(_Panel(start, stop, sources.pop() if len(sources) == 1 else (WIDEST, False)))
-    names = [panel.source[0] for panel in panels]
+        } or {_form(panels[-1])}
+        layout, kept = forms.pop() if len(forms) == 1 else (WIDEST, False)
+        panels.append(_Panel(start, stop, layout, kept))
+    names = [panel.layout for panel in panels]
     offsets = [0, *accumulate(LAYOUTS[name].panel_bytes(matrix.inputs) for name in names)]
     table = np.array([offsets[:-1], [_INDEX[name] for name in names]], np.int64).T.copy()
     return _Arranged(panels, table, offsets[-1])

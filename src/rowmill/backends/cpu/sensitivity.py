@@ -5,6 +5,7 @@ Both rules take a norm's input to have the same spread in every place.
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -15,26 +16,37 @@ from rowmill.backends.weights import Attention, Floats, Linear, Norm, WeightSour
 _SAMPLED_ROWS, _SAMPLED_INPUTS = 64, 16
 # A matrix suffers if w8a8 errs by this share of its outputs, and by this many times w8a16's error.
 _TOLERATED_ERROR, _TOLERATED_RATIO = 0.02, 2
-# Of |query| |key| scale / sqrt(head size). Rounding both to 8 bits moves a score by 1% of that.
+# A score's spread is |query| |key| scale / sqrt(head size). Rounding both to 8 bits moves a
+# score by 1% of that.
 _LARGEST_SCORE_SPREAD = 8
 _ROWS_AT_ONCE = 256
 
 
+@dataclass(frozen=True)
+class Rounding:
+    """One way to pack a matrix."""
+
+    geometry: Geometry
+    balance: Floats  # as in a Conditioning
+
+
 def suffers(
-    source: WeightSource, weight: Linear, norm: Norm, *choices: tuple[Geometry, Floats]
+    source: WeightSource, weight: Linear, norm: Norm, w8a8: Rounding, w8a16: Rounding
 ) -> bool:
-    """Tries a few rows on made-up inputs. `choices` are w8a8 and w8a16, each with its balance."""
+    """Whether 8-bit activations err too much. It tries a few rows on made-up inputs."""
     gain, bias = _affine(source, norm)
     noise = np.frombuffer(hashlib.shake_128().digest(_SAMPLED_INPUTS * weight.inputs), np.int8)
+    # 74 is the standard deviation of a uniform int8.
     inputs = (noise / 74).astype(np.float32).reshape(_SAMPLED_INPUTS, -1) * gain + bias
     picked = range(0, weight.outputs, max(1, weight.outputs // _SAMPLED_ROWS))
     rows = np.concatenate([source.rows(weight, row, row + 1) for row in picked])
-    narrow, wide = (_error(inputs, rows, *choice) for choice in choices)
+    narrow, wide = _error(inputs, rows, w8a8), _error(inputs, rows, w8a16)
     return narrow > max(_TOLERATED_ERROR, _TOLERATED_RATIO * wide)
 
 
-def _error(inputs: Floats, rows: Floats, geometry: Geometry, balance: Floats) -> float:
+def _error(inputs: Floats, rows: Floats, rounding: Rounding) -> float:
     """Of the rounded product, as a share of the spread that the inputs cause in it."""
+    geometry, balance = rounding.geometry, rounding.balance
     padding = (0, 0), (0, geometry.padded_inputs - geometry.inputs)
     left, right = np.pad(inputs, padding) * balance, np.pad(rows, padding) / balance
     exact = left.astype(np.float64) @ right.T
@@ -57,10 +69,10 @@ def keeps_bytes(
 
     Qwen2's first layers cannot: their biases make queries and keys hundreds long.
     """
-    return score_spread(source, weight, norm, attention) <= _LARGEST_SCORE_SPREAD
+    return _score_spread(source, weight, norm, attention) <= _LARGEST_SCORE_SPREAD
 
 
-def score_spread(
+def _score_spread(
     source: WeightSource, weight: Linear, norm: Norm | None, attention: Attention
 ) -> float:
     size, stride = attention.head_size, attention.head_size * (1 + attention.gated)
