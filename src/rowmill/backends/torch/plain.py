@@ -1,26 +1,21 @@
 """The kernels as plain PyTorch operations: they run on any device. Only `grouped` waits for it."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, pairwise
+from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from rowmill.backends.protocol import Shape
-from rowmill.backends.step import Ints
-from rowmill.backends.torch.layout import AttentionKind, QueryRuns, power_of_two
+from rowmill.backends.torch.layout import AttentionKind, QueryRuns
 from rowmill.backends.torch.parameters import DeviceMatrix, DeviceNorm, LoraWeights, StackedMatrices
-from rowmill.backends.torch.sharing import Indices, Segments, find_shared, spread
+from rowmill.backends.torch.query_blocks import plan_blocks
 from rowmill.backends.torch.staging import Arrays, Tensors
 from rowmill.backends.trace import Trace
 from rowmill.backends.weights import CLAMPED_SWIGLU_ALPHA, Activation, Attention
 
 SCRATCH_VALUES = 2**25  # in any one temporary of attention, or of a widened int8 matrix
-_RUN_TOKENS = 256  # a longer run is cut up, so that few masked scores are computed
 _DRAW_ROWS = 32  # sorted at a time
 
 
@@ -50,7 +45,7 @@ class PlainKernels:
         self.page_size = page_size
 
     def lacks(self, trace: Trace) -> list[str]:
-        """What faster kernels leave to these, of all that a network does."""
+        """For a subclass with faster kernels: the parts of a network that it leaves to these."""
         return []
 
     def norm(self, x: Tensor, gain: DeviceNorm) -> Tensor:
@@ -136,38 +131,8 @@ class PlainKernels:
         return 8
 
     def plan(self, queries: QueryRuns, kind: AttentionKind, *, padded: bool) -> Arrays:
-        """Pieces of like size make a block: its tokens [pieces, length], its pages [pieces, width].
-
-        `skipped` [pieces] counts the keys before those pages. `last` [pieces] is the last key that
-        any token sees, in an encoder or a shared prefix. With a `shared` prefix, a token is in
-        several blocks, once in each.
-        """
-        levels, depth = find_shared(queries, kind.window, self.page_size)
-        arrays: Arrays = {"shared": np.zeros(1, np.int32)} if levels else {}
-        blocks = count()
-        own = self._pieces(queries, depth, kind, padded=padded)
-        for pieces in (*(self._shared_pieces(queries, level, kind) for level in levels), own):
-            alike: defaultdict[tuple[int, int], list[_QueryBlock]] = defaultdict(list)
-            for piece in pieces:
-                alike[power_of_two(len(piece.tokens)), power_of_two(piece.width)].append(piece)
-            for size in sorted(alike):
-                some, shared = alike[size], pieces is not own
-                length, width = max(len(p.tokens) for p in some), max(p.width for p in some)
-                if padded and shared:
-                    length, width = size
-                each = max(length * kind.heads, kind.kv_heads * kind.head_size)
-                stride = max(1, SCRATCH_VALUES // (each * width * self.page_size))
-                for start, block in zip(range(0, len(some), stride), blocks, strict=False):
-                    part = some[start : start + stride]
-                    if padded and shared:
-                        part += part[-1:] * (min(stride, power_of_two(len(part))) - len(part))
-                    made = self._block(part, queries.tables, length, width)
-                    if not (kind.window or levels):
-                        del made["skipped"]
-                    if kind.causal and not shared:
-                        del made["last"]
-                    arrays |= {f"{name} {block}": array for name, array in made.items()}
-        return arrays
+        least = self.min_table_width(kind)
+        return plan_blocks(queries, kind, self.page_size, least, SCRATCH_VALUES, padded=padded)
 
     def attend(
         self,
@@ -178,7 +143,10 @@ class PlainKernels:
         positions: Tensor,
         plan: Tensors,
     ) -> Tensor:
-        """[tokens, heads * head_size], of which only the plan's tokens are written."""
+        """[tokens, heads * head_size], of which only the plan's tokens are written.
+
+        `plan` is from `plan_blocks`.
+        """
         kv_heads, size = attention.kv_heads, attention.head_size
         if merges := "shared" in plan:  # a sink is a first part, whose values are zero
             out = q.new_zeros(len(q), attention.heads, size, dtype=torch.float32)
@@ -242,58 +210,6 @@ class PlainKernels:
             tokens.masked_fill_(~logprobs.isfinite(), 0).int(), logprobs, log_totals
         )
 
-    def _pieces(
-        self, queries: QueryRuns, depth: Indices, kind: AttentionKind, *, padded: bool
-    ) -> list["_QueryBlock"]:
-        """Each run against the keys that it does not share, which follow `depth` pages."""
-        size, pieces = self.page_size, []
-        pages = -(-(queries.position + queries.count) // size) - depth
-        widest = max(self.min_table_width(kind), power_of_two(int(pages.max())))
-        if kind.window:  # enough for one token, which is all that a padded step's run has
-            widest = min(widest, kind.window // size + 2)
-        columns = (array.tolist() for array in (queries.first, queries.count, queries.position))
-        for run, (first, total, position, shared) in enumerate(
-            zip(*columns, depth.tolist(), strict=True)
-        ):
-            most = SCRATCH_VALUES // (kind.heads * (position + total))
-            stride = max(1, min(_RUN_TOKENS, most))
-            for start in range(0, total, stride):
-                end = min(start + stride, total)
-                oldest = position + start - kind.window + 1 if kind.window else 0
-                skipped = max(shared, oldest // size)
-                stop = position + (end if kind.causal else total)
-                width = widest if padded else -(-stop // size) - skipped
-                pieces.append(
-                    _QueryBlock(run, range(first + start, first + end), skipped, width, stop)
-                )
-        return pieces
-
-    def _shared_pieces(
-        self, queries: QueryRuns, level: Segments, kind: AttentionKind
-    ) -> Iterator["_QueryBlock"]:
-        counts = queries.count[level.members]
-        run, offset = spread(counts)
-        tokens = (queries.first[level.members][run] + offset).tolist()
-        ends = counts.cumsum()[level.sizes.cumsum() - 1].tolist()
-        columns = (array.tolist() for array in (level.rows, level.starts, level.stops))
-        for (first, end), row, start, stop in zip(pairwise([0, *ends]), *columns, strict=True):
-            stride = max(1, SCRATCH_VALUES // (kind.heads * (stop - start)))
-            skipped, width = start // self.page_size, (stop - start) // self.page_size
-            for at in range(first, end, stride):
-                yield _QueryBlock(row, tokens[at : min(at + stride, end)], skipped, width, stop)
-
-    def _block(self, pieces: list["_QueryBlock"], tables: Ints, length: int, width: int) -> Arrays:
-        runs, skipped, stops = np.array([(p.run, p.skipped, p.stop) for p in pieces]).T
-        columns = np.minimum(skipped[:, None] + np.arange(width), tables.shape[1] - 1)
-        # A short piece repeats its last token, which is then written twice with one value.
-        tokens = [[*p.tokens, *[p.tokens[-1]] * (length - len(p.tokens))] for p in pieces]
-        return {
-            "tokens": np.array(tokens),
-            "pages": tables[runs[:, None], columns],
-            "skipped": skipped * self.page_size,
-            "last": stops - 1,
-        }
-
     def _norm_and_rope(self, x: Tensor, gain: DeviceNorm | None, cos_sin: Tensor | None) -> Tensor:
         if gain is not None:
             runs = x if gain.norm.size == x.shape[2] else x.flatten(1)
@@ -304,15 +220,6 @@ class PlainKernels:
         low, high, rest = x.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=-1)
         turned = [low * cos - high * sin, high * cos + low * sin]
         return torch.cat([*turned, rest.float()] if rest.numel() else turned, dim=-1).to(x.dtype)
-
-
-@dataclass(frozen=True, slots=True)
-class _QueryBlock:
-    run: int  # whose page table it reads
-    tokens: Sequence[int]
-    skipped: int  # pages behind the window, or of a shared prefix
-    width: int  # pages after those
-    stop: int  # the end of its keys
 
 
 def show_overflow(x: Tensor) -> Tensor:
