@@ -21,6 +21,7 @@ from pathlib import Path
 
 import psutil
 from checkouts import ROOT, environment
+from interleaving import interleave
 from processes import running
 
 from rowmill.jobs.sample import write_sample
@@ -65,19 +66,16 @@ def run_server(data: Path, tree: Path) -> Run:
     return Run(float(printed.split()[-1]))
 
 
-def compare(name: str, run: Callable[[Path], Run], trees: list[Path], rounds: int) -> None:
-    runs: dict[Path, list[Run]] = {tree: [] for tree in trees}
-    for number in range(rounds):
-        for tree in trees[:: -1 if number % 2 else 1]:
-            runs[tree].append(run(tree))
-    then, now = (statistics.median(run.seconds for run in runs[tree]) for tree in trees)
-    digests = {run.digest for tree in trees for run in runs[tree] if run.digest}
+def compare(name: str, run: Callable[[Path], Run], release: Path, rounds: int) -> None:
+    runs = interleave({"release": partial(run, release), "this tree": partial(run, ROOT)}, rounds)
+    then, now = (statistics.median(run.seconds for run in own) for own in runs.values())
+    digests = {run.digest for own in runs.values() for run in own if run.digest}
     same = f", {'the same' if len(digests) == 1 else 'other'} bytes" if digests else ""
     print(f"{name}: {then / now:.2f} of the release's speed{same}")
-    for tree in trees:
-        seconds = " ".join(f"{run.seconds:.2f}" for run in runs[tree])
-        peak = max((run.megabytes for run in runs[tree] if run.megabytes), default=None)
-        print(f"  {tree.name}: {seconds} s" + (f", {peak:.0f} MB" if peak else ""), flush=True)
+    for tree, own in runs.items():
+        seconds = " ".join(f"{run.seconds:.2f}" for run in own)
+        peak = max((run.megabytes for run in own if run.megabytes), default=None)
+        print(f"  {tree}: {seconds} s" + (f", {peak:.0f} MB" if peak else ""), flush=True)
 
 
 def main() -> None:
@@ -88,10 +86,10 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
-    trees = [args.release.resolve(), ROOT]
+    release = args.release.resolve()
     reviews = [str(args.data / "reviews-1000.jsonl"), "--model", MODEL]
     one_row = partial(run_job, [*reviews, "--limit", "1"])
-    for tree in trees:
+    for tree in (release, ROOT):
         compileall.compile_dir(tree / "src", quiet=1)
         one_row(tree)  # these pack the weights
         one_row(tree, as_released=True)
@@ -106,7 +104,7 @@ def main() -> None:
             "server": partial(run_server, args.data),
         }
         for name in args.workloads:
-            compare(name, workloads[name], trees, args.rounds * (5 if name == "start" else 1))
+            compare(name, workloads[name], release, args.rounds * (5 if name == "start" else 1))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
+from interleaving import interleave
 from tokenizers import Tokenizer
 
 from rowmill.executors.cores import usable_cores
@@ -177,22 +178,23 @@ def main() -> int:
         return Run(run.vectors, run.seconds, run.cpu_seconds - start_up)
 
     engines = {OURS: ours} | {name: partial(timed, e, texts) for name, (_, e) in chosen.items()}
-    runs: dict[str, list[Run]] = {name: [] for name in engines}
-    for round_ in range(args.rounds):
-        for name in list(engines)[:: -1 if round_ % 2 else 1]:
-            runs[name].append(engines[name]())
+    runs = interleave(engines, args.rounds)
 
     print(f"{len(texts):,} rows of {source.name}, threads: {args.threads}, clock: {clock}\n")
     print("| Engine | Rows a second (each round) | rowmill's lead | Least cosine | Mean cosine |")
     print("|---|---|---|---|---|")
+    rates = {
+        name: np.array([len(texts) / getattr(run, clock) for run in own])
+        for name, own in runs.items()
+    }
     misses = []
     for name, own in runs.items():
-        rates = np.array([len(texts) / getattr(run, clock) for run in own])
-        lead = median(rates**-1 * [len(texts) / getattr(run, clock) for run in runs[OURS]])
+        lead = median(rates[OURS] / rates[name])
         agreement = cosines(own[0].vectors, runs[TORCH][0].vectors)
         label = f"{name}, {chosen[name][0]}" if name in chosen else name
+        each_round = ", ".join(f"{rate:,.0f}" for rate in rates[name])
         print(
-            f"| {label} | {median(rates):,.0f} ({', '.join(f'{rate:,.0f}' for rate in rates)}) "
+            f"| {label} | {median(rates[name]):,.0f} ({each_round}) "
             f"| {lead:.2f} | {agreement.min():.5f} | {agreement.mean():.5f} |"
         )
         if lead < LEAST_RATIO.get(name, 0):

@@ -2,8 +2,8 @@
 
     python benchmarks/gpu_host.py --data DATA_FOLDER [--release CHECKOUT]
 
-No figure here is a GPU's. Each says how fast the host could feed one. docs/benchmarks.md has the
-method.
+No figure here is a GPU's. Each says how fast the host could feed one. gpu_suite/simulated.py is
+the device.
 """
 
 import argparse
@@ -16,12 +16,14 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from checkouts import ROOT, environment
 from comparison.workloads import read_workloads
 from gpu_suite.simulated_job import Card
+from interleaving import interleave
 
 from rowmill.models.architectures import build_network
 from rowmill.models.hub import locate
@@ -105,7 +107,7 @@ def write_rows(path: Path, name: str, rows: int, data: Path, tokenizer: Tokenize
 
 
 def prepare(folder: Path, name: str, scale: float, data: Path) -> Path:
-    """Writes a job's model, input and order, and returns the last."""
+    """Writes a job's model, its input, and the JSON file for simulated_job.py, which it returns."""
     workload = WORKLOADS[name]
     model, source = folder / workload.model, folder / f"{name}.jsonl"
     if not model.exists():
@@ -166,10 +168,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name in args.workloads:
             order = prepare(Path(folder), name, args.scale, args.data)
-            runs: dict[str, list[Figures]] = {tree: [] for tree in trees}
-            for number in range(args.rounds):
-                for tree in list(trees)[:: -1 if number % 2 else 1]:
-                    runs[tree].append(run(order, trees[tree]))
+            contenders = {tree: partial(run, order, path) for tree, path in trees.items()}
+            runs = interleave(contenders, args.rounds)
             print(f"\n{f'{name}, {WORKLOADS[name].model}':<34}", *(f"{t:>12}" for t in trees))
             for figure in runs["this tree"][0]:
                 medians = (statistics.median(r[figure] for r in own) for own in runs.values())

@@ -15,12 +15,14 @@ import random
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from interleaving import interleave
 from live_server import exchange, live_server, parse, post, reviews
 
 import rowmill
@@ -118,23 +120,24 @@ def on_pipeline(job: Job) -> Run:
     return Run(tokens, time.perf_counter() - started, [], path)
 
 
+def run_alone(name: str, contender: Callable[[Job], Run], job: Job) -> Run:
+    """In a process of its own, so that no idle thread pool spins beside the next contender."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        run = process.submit(contender, job).result()
+    wanted = len(job.prompts) * job.new_tokens
+    if run.tokens != wanted:
+        raise SystemExit(f"{name} made {run.tokens:g} tokens, not {wanted}.")
+    print(f"{name}: {run.seconds:.2f} s ({run.path})", file=sys.stderr)
+    return run
+
+
 def measure(job: Job, subset: int, rounds: int) -> dict[str, list[Run]]:
-    few = Job(job.model, job.prompts[:subset], job.new_tokens, job.threads)
-    contenders = {ENGINE: partial(on_engine, job)}
-    contenders |= {route: partial(on_server, job, route) for route in ROUTES}
-    contenders[PIPELINE] = partial(on_pipeline, few)
-    runs: dict[str, list[Run]] = {name: [] for name in contenders}
-    for turn in range(rounds):
-        for name in list(contenders)[:: -1 if turn % 2 else 1]:
-            # In a process of its own, so that no idle thread pool spins beside the next one.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                run = process.submit(contenders[name]).result()
-            wanted = len((few if name == PIPELINE else job).prompts) * job.new_tokens
-            if run.tokens != wanted:
-                raise SystemExit(f"{name} made {run.tokens:g} tokens, not {wanted}.")
-            print(f"round {turn + 1}, {name}: {run.seconds:.2f} s ({run.path})", file=sys.stderr)
-            runs[name].append(run)
-    return runs
+    contenders = {ENGINE: partial(run_alone, ENGINE, on_engine, job)}
+    for route in ROUTES:
+        contenders[route] = partial(run_alone, route, partial(on_server, route=route), job)
+    few = replace(job, prompts=job.prompts[:subset])
+    contenders[PIPELINE] = partial(run_alone, PIPELINE, on_pipeline, few)
+    return interleave(contenders, rounds)
 
 
 def report(runs: dict[str, list[Run]]) -> bool:
