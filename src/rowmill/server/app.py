@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,10 +22,10 @@ from rowmill.openai import ENDPOINTS, ApiError, Endpoint
 from rowmill.openai.bodies import Body
 from rowmill.openai.embeddings import EMBEDDINGS, EmbeddingBody
 from rowmill.server.access import refusal
+from rowmill.server.admission import Admission, ClientKey, RequestGroup, client_left
 from rowmill.server.classify import ClassifyBody
 from rowmill.server.metrics import CONTENT_TYPE, Metrics
 from rowmill.server.options import MAX_BODY_BYTES, ServerOptions
-from rowmill.server.orders import Orders, client_left
 from rowmill.server.reading import SHORT_BYTES, Reader, too_large
 from rowmill.server.responses import error_response, json_response, stream, watching
 from rowmill.server.service import Service
@@ -72,7 +73,7 @@ class HttpFront:
         options: ServerOptions,
         service: Service,
         reader: Reader,
-        orders: Orders,
+        admission: Admission,
         metrics: Metrics,
     ) -> None:
         self.options = options
@@ -80,7 +81,7 @@ class HttpFront:
         self._name = options.names[0]
         self._service = service
         self._reader = reader
-        self._orders = orders
+        self._admission = admission
         self._decider = Decider()
         self._created = int(time.time())
 
@@ -130,12 +131,37 @@ class HttpFront:
         ]
 
     @cached_property
-    def _description(self) -> tuple[dict[str, Any], str]:
-        """The OpenAPI document and its page, made on first use so that start-up does not pay."""
+    def _openapi(self) -> dict[str, Any]:
+        """Made on first use, as its page is, so that start-up does not pay."""
         from rowmill.server import openapi
 
-        document = openapi.document((path, about, body) for path, _, body, about in self._api())
-        return document, openapi.page(document)
+        return openapi.document((path, about, body) for path, _, body, about in self._api())
+
+    @cached_property
+    def _openapi_page(self) -> str:
+        from rowmill.server import openapi
+
+        return openapi.page(self._openapi)
+
+    @contextmanager
+    def _admitted(
+        self, request: Request, requests: Sequence[engine.Request], arrived: float, user: str = ""
+    ) -> Iterator[RequestGroup]:
+        """The engine's requests are cancelled when their client leaves, or the block ends."""
+        with (
+            self._admission.admit(requests, arrived, _client(request, user)) as group,
+            watching(group, request.receive),
+        ):
+            yield group
+
+    async def _compute(
+        self, request: Request, requests: Sequence[engine.Request], arrived: float, user: str = ""
+    ) -> list[engine.Result]:
+        if not requests:
+            return []
+        with self._admitted(request, requests, arrived, user) as group:
+            await group.wait_until_done()
+        return group.results()
 
     async def _generate(self, endpoint: Endpoint, request: Request, send: Send) -> Response | int:
         reader, data = self._reader, await self._body(request)
@@ -145,15 +171,10 @@ class HttpFront:
         reply = endpoint.reply(
             call, requests, reader.tokenizer, model=self.options.shown(call.model)
         )
-        client = _client(request, call.user)
-        with (
-            self._orders.place(requests, arrived, client) as order,
-            watching(order, request.receive),
-        ):
-            if call.stream:
-                return await stream(order, reply, send)
-            await order.end()
-        results = order.results()
+        if call.stream:
+            with self._admitted(request, requests, arrived, call.user) as group:
+                return await stream(group, reply, send)
+        results = await self._compute(request, requests, arrived, call.user)
         if reply.slow:
             return await asyncio.to_thread(lambda: json_response(reply.whole(results)))
         return json_response(reply.whole(results))
@@ -163,39 +184,19 @@ class HttpFront:
         arrived = time.perf_counter()
         parse = partial(self._reader.embedding, request.path_params.get("deployment"))
         call = await self._reader.read(parse, data)
-        with (
-            self._orders.place(call.requests, arrived, _client(request, call.body.user)) as order,
-            watching(order, request.receive),
-        ):
-            await order.end()
-        results = order.results()
+        results = await self._compute(request, call.requests, arrived, call.body.user)
         return await asyncio.to_thread(lambda: json_response(call.whole(results)))
 
     async def _classify(self, request: Request, _: Send) -> Response:
         data = await self._body(request)
         arrived = time.perf_counter()
         body, task, requests = await self._reader.read(self._reader.classification, data)
-        with (
-            self._orders.place(requests, arrived, _client(request)) as order,
-            watching(order, request.receive),
-        ):
-            await order.end()
-        return json_response(body.reply(task, order.results(), self.options.shown(body.model)))
+        results = await self._compute(request, requests, arrived)
+        return json_response(body.reply(task, results, self.options.shown(body.model)))
 
     async def _decide(self, request: Request, _: Send) -> Response:
         data = await self._body(request)
-        arrived = time.perf_counter()
-
-        async def compute(requests: Sequence[engine.Request]) -> list[engine.Result]:
-            if not requests:
-                return []
-            with (
-                self._orders.place(requests, arrived, _client(request)) as order,
-                watching(order, request.receive),
-            ):
-                await order.end()
-            return order.results()
-
+        compute = partial(self._compute, request, arrived=time.perf_counter())
         body, task = await self._reader.read(self._reader.decision, data)
         adapter = self._reader.adapter(body.own_model)
         reply = await self._decider.answer(body, task, self._reader.model, adapter, compute)
@@ -213,7 +214,7 @@ class HttpFront:
         if (size := int(request.headers.get("content-length", 0))) > MAX_BODY_BYTES:
             raise too_large()
         # A short body is cheap to read, and may name a user who has room.
-        self._orders.check_room(client=None if 0 < size <= SHORT_BYTES else _client(request))
+        self._admission.check_room(client=None if 0 < size <= SHORT_BYTES else _client(request))
         data = bytearray()
         try:
             async for part in request.stream():
@@ -259,16 +260,14 @@ class HttpFront:
         return Response(self.metrics.text(), media_type=CONTENT_TYPE)
 
     async def _document(self, request: Request, _: Send) -> Response:
-        document, _page = self._description
-        return json_response(document)
+        return json_response(self._openapi)
 
     async def _page(self, request: Request, _: Send) -> Response:
-        _document, page = self._description
-        return HTMLResponse(page)
+        return HTMLResponse(self._openapi_page)
 
 
-def _client(request: Request, user: str = "") -> tuple[str, str]:
-    return request.client.host if request.client else "", user
+def _client(request: Request, user: str = "") -> ClientKey:
+    return ClientKey(request.client.host if request.client else "", user)
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

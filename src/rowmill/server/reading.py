@@ -35,9 +35,8 @@ T = TypeVar("T")
 # every stream up, so it goes to a thread, behind a bounded number of bytes.
 SHORT_BYTES = 4096
 BACKLOG_BYTES = 8 * MAX_BODY_BYTES
-_HAS_A_GRAMMAR = re.compile(
-    rb'format"|"tools"|"questions"|"guided_|"structured_outputs"'
-)  # slow to check
+# A body with one of these fields goes to a thread however short it is: a schema is slow to check.
+_HAS_A_GRAMMAR = re.compile(rb'format"|"tools"|"questions"|"guided_|"structured_outputs"')
 
 
 def too_large() -> ApiError:
@@ -79,7 +78,18 @@ class Reader:
     ) -> tuple[Call, list[Request]]:
         """`model` serves if the body names none."""
         call = endpoint.parse(_decoded(data), None)
-        return self._generation(call if call.model or not model else replace(call, model=model))
+        if model and not call.model:
+            call = replace(call, model=model)
+        adapter = self.adapter(call.model)
+        if call.sampling.n > MAX_N:
+            param = "n" if call.keep > MAX_N else "best_of"
+            message = f"{param} is {call.sampling.n}, and the limit is {MAX_N}."
+            raise ApiError(message, param=param, code="invalid_value")
+        self._check_tokens((entry.token for entry in call.sampling.logit_bias), "logit_bias")
+        _check_count(call.prompts, call.param)
+        requests = call.requests(self._encoder, self.model.context, adapter)
+        self._check_tokens((max(request.prompt) for request in requests), call.param)
+        return call, requests
 
     def tokenization(self, data: bytes) -> dict[str, Any]:
         body = TokenizeBody.read(_decoded(data))
@@ -139,18 +149,6 @@ class Reader:
             code="model_not_found",
         )
 
-    def _generation(self, call: Call) -> tuple[Call, list[Request]]:
-        adapter = self.adapter(call.model)
-        if call.sampling.n > MAX_N:
-            param = "n" if call.keep > MAX_N else "best_of"
-            message = f"{param} is {call.sampling.n}, and the limit is {MAX_N}."
-            raise ApiError(message, param=param, code="invalid_value")
-        self._check_tokens((entry.token for entry in call.sampling.logit_bias), "logit_bias")
-        _check_count(call.prompts, call.param)
-        requests = call.requests(self._encoder, self.model.context, adapter)
-        self._check_tokens((max(request.prompt) for request in requests), call.param)
-        return call, requests
-
     def _check_tokens(self, tokens: Iterable[int], param: str) -> None:
         """The engine checks too, but a stream's status may have been sent by then."""
         if (token := max(tokens, default=0)) >= self._vocabulary:
@@ -160,7 +158,7 @@ class Reader:
     @cached_property
     def model(self) -> ModelView:
         """Made on first use, since the context is known only once a worker has loaded."""
-        # A worker that gives no hidden states says so itself.
+        # Any count of layers lets embeddings through. A worker with no hidden states refuses them.
         return ModelView(self.tokenizer, self._service.context, layers=1)
 
     @property

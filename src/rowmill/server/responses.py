@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Send
 
 from rowmill.openai import ApiError, Reply
-from rowmill.server.orders import Order, client_left
+from rowmill.server.admission import RequestGroup, client_left
 
 # A stream's status waits this long for its first token, so an early failure sets the status.
 STATUS_SECONDS = 1.0
@@ -39,13 +39,13 @@ def error_response(error: ApiError) -> Response:
 
 
 @contextmanager
-def watching(order: Order, receive: Receive) -> Iterator[None]:
-    """Fail the order as soon as its client leaves, even if there is nothing to write yet."""
+def watching(group: RequestGroup, receive: Receive) -> Iterator[None]:
+    """Fail the group as soon as its client leaves, even if there is nothing to write yet."""
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        order.fail(client_left())
+        group.fail(client_left())
 
     task = asyncio.create_task(watch())
     try:
@@ -54,20 +54,20 @@ def watching(order: Order, receive: Receive) -> Iterator[None]:
         task.cancel()
 
 
-async def stream(order: Order, reply: Reply, send: Send) -> int:
+async def stream(group: RequestGroup, reply: Reply, send: Send) -> int:
     """Returns the status to count. Raises ApiError only if nothing has been sent."""
     with suppress(TimeoutError):
         async with asyncio.timeout(STATUS_SECONDS):
-            await order.news()
-    if order.error is not None:
-        raise order.error
+            await group.wait_for_deltas()
+    if group.error is not None:
+        raise group.error
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     while True:
-        await order.news()
-        deltas = order.take_deltas(MOST_DELTAS)
+        await group.wait_for_deltas()
+        deltas = group.take_deltas(MOST_DELTAS)
         chunks = [chunk for position, delta in deltas for chunk in reply.chunks(position, delta)]
         behind = len(deltas) == MOST_DELTAS
-        if order.done and (order.error is not None or not behind):
+        if group.done and (group.error is not None or not behind):
             break
         if chunks:
             await send(
@@ -77,7 +77,7 @@ async def stream(order: Order, reply: Reply, send: Send) -> int:
             await asyncio.sleep(0)
     status = 200
     try:
-        results = order.results()
+        results = group.results()
         chunks += (
             await asyncio.to_thread(reply.ending, results) if reply.slow else reply.ending(results)
         )

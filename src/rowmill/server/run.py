@@ -15,12 +15,12 @@ import uvicorn
 from rowmill.errors import RefusedError, RowmillError
 from rowmill.loopback import is_loopback
 from rowmill.models.hub import plain_name
+from rowmill.server.admission import Admission
 from rowmill.server.app import HttpFront
 from rowmill.server.connections import Connections
 from rowmill.server.http_protocol import GuardedHttp
 from rowmill.server.metrics import Metrics
 from rowmill.server.options import ServerOptions
-from rowmill.server.orders import Orders
 from rowmill.server.reading import Reader
 from rowmill.server.service import Service
 from rowmill.server.sockets import address_of, allow_connections, bind
@@ -29,7 +29,7 @@ from rowmill.server.tcp import TcpFront
 log = logging.getLogger(__name__)
 
 BACKLOG = 4096
-LAST_WORDS_SECONDS = 2.0  # for the errors of the requests that a drain cut short
+LAST_WRITE_SECONDS = 2.0  # to send their errors to the clients that a drain cut short
 _SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, n)]
 
 
@@ -113,15 +113,15 @@ class _Fronts:
         self._options = options
         self._reader = reader
         self._metrics = metrics = Metrics(service)
-        self._orders = Orders(service, metrics, options.max_queue)
+        self._admission = Admission(service, metrics, options.max_queue)
         self._connections = Connections(options.max_connections, options.client_timeout)
-        self._tcp = TcpFront(options, reader, self._orders, metrics)
+        self._tcp = TcpFront(options, reader, self._admission, metrics)
         self._tcp_server: asyncio.Server | None = None
         metrics.connections.labels("http").set_function(self._connections.__len__)
         metrics.connections.labels("tcp").set_function(self._tcp.connections.__len__)
         protocol: Any = partial(GuardedHttp, self._connections, metrics)
         config = uvicorn.Config(
-            HttpFront(options, service, reader, self._orders, metrics).app(),
+            HttpFront(options, service, reader, self._admission, metrics).app(),
             http=protocol,
             ws="none",
             lifespan="off",
@@ -161,8 +161,8 @@ class _Fronts:
         if self._tcp_server is not None:
             self._tcp_server.close()
         await _first(self._quiet(), urged.wait(), asyncio.sleep(self._options.drain_timeout))
-        self._orders.shut("The server is shutting down.")
-        await _first(self._quiet(), asyncio.sleep(LAST_WORDS_SECONDS))
+        self._admission.shut("The server is shutting down.")
+        await _first(self._quiet(), asyncio.sleep(LAST_WRITE_SECONDS))
         self._connections.drop_all()
         self._tcp.connections.drop_all()
         self._http.force_exit = True

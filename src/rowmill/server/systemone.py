@@ -20,7 +20,7 @@ from rowmill.tasks.questions.spec import as_text, parse_questions
 from rowmill.tasks.questions.task import SystemOneTask
 from rowmill.tasks.task import Fields, ModelView, Task, Work
 
-KEPT_LEANINGS = 1024
+KEPT_BIASES = 1024
 MAX_TOKENS = 2**21  # in all the prompts of one call
 _INVALID = 422  # System One's status for a body that it cannot use
 
@@ -36,7 +36,7 @@ class SystemOneBody(Body):
 
     @property
     def own_model(self) -> str | None:
-        """The format's clients name its own model by default, which here means ours."""
+        """System One's clients ask for one of its jev- models by default. That gets ours."""
         return None if (self.model or "").startswith("jev-") else self.model
 
     @classmethod
@@ -50,10 +50,10 @@ class SystemOneBody(Body):
 
 
 class Decider:
-    """Keeps the model's leaning on the latest questions, so that it is measured once for each."""
+    """Keeps the label biases of the latest questions, so that each is measured only once."""
 
     def __init__(self) -> None:
-        self._biases: dict[str, list[float]] = {}
+        self._biases: dict[str, list[float]] = {}  # least recently used first
 
     async def answer(
         self,
@@ -84,7 +84,7 @@ class Decider:
                     except RefusedError as error:
                         raise ApiError(str(error), param="questions") from None
                 biases[form] = self._biases[key] = bias
-                if len(self._biases) > KEPT_LEANINGS:
+                if len(self._biases) > KEPT_BIASES:
                     del self._biases[next(iter(self._biases))]
             asker.fit = replace(asker.usual_fit, biases=biases)
         [answers], results = await run(task, [item])

@@ -8,10 +8,10 @@ import time
 from dataclasses import replace
 
 from rowmill.openai import ApiError
+from rowmill.server.admission import Admission, ClientKey, RequestGroup, client_left
 from rowmill.server.connections import Connection, Connections, is_encrypted, reset, send_last
 from rowmill.server.metrics import Metrics
 from rowmill.server.options import MAX_BODY_BYTES, ServerOptions
-from rowmill.server.orders import Order, Orders, client_left
 from rowmill.server.reading import Reader, too_large
 
 log = logging.getLogger(__name__)
@@ -21,11 +21,11 @@ class TcpFront:
     """Makes the protocol for each connection."""
 
     def __init__(
-        self, options: ServerOptions, reader: Reader, orders: Orders, metrics: Metrics
+        self, options: ServerOptions, reader: Reader, admission: Admission, metrics: Metrics
     ) -> None:
         self.options = options
         self.reader = reader
-        self.orders = orders
+        self.admission = admission
         self.metrics = metrics
         self.connections = Connections(options.max_connections, options.client_timeout)
         self.exchanges: set[_Exchange] = set()
@@ -48,7 +48,7 @@ class _Exchange(asyncio.Protocol):
         self._guard: Connection | None = None
         self._silence: asyncio.TimerHandle | None = None
         self._task: asyncio.Task[None] | None = None
-        self._order: Order | None = None
+        self._group: RequestGroup | None = None
         self._half_closed = False
         self._begun = False  # a part of the reply has been sent
         self._answered = False
@@ -73,8 +73,8 @@ class _Exchange(asyncio.Protocol):
         self._front.exchanges.discard(self)
         if self._guard is not None:
             self._guard.forget()
-        if self._order is not None:
-            self._order.fail(client_left())
+        if self._group is not None:
+            self._group.fail(client_left())
 
     def data_received(self, data: bytes) -> None:
         if self._received is None:
@@ -119,29 +119,29 @@ class _Exchange(asyncio.Protocol):
     async def _answer(self, data: bytes) -> None:
         front, arrived = self._front, time.perf_counter()
         try:
-            front.orders.check_room()
+            front.admission.check_room()
             text, request = await front.reader.read(front.reader.plain_text, data)
             if self._transport.is_closing():
                 raise client_left()
             host, *_ = self._transport.get_extra_info("peername") or [""]
             request = replace(request, row=next(front.rows))
-            with front.orders.place([request], arrived, (host, "")) as order:
-                self._order = order
-                await self._relay(text, order)
+            with front.admission.admit([request], arrived, ClientKey(host)) as group:
+                self._group = group
+                await self._relay(text, group)
         except ApiError as error:
             self._refuse(error)
         except Exception:
             log.exception("A request over TCP failed.")
             self._refuse(ApiError("The server failed. Its log says why.", status=500))
 
-    async def _relay(self, unsent: str, order: Order) -> None:
+    async def _relay(self, unsent: str, group: RequestGroup) -> None:
         """Writes text as it comes, since only a failed write shows that a client has left."""
         while True:
-            await order.news()
-            if order.error is not None:
-                raise order.error
-            unsent += "".join(delta.text for _, delta in order.take_deltas())
-            if order.done:
+            await group.wait_for_deltas()
+            if group.error is not None:
+                raise group.error
+            unsent += "".join(delta.text for _, delta in group.take_deltas())
+            if group.done:
                 self._finish(unsent, 200)
                 return
             self._transport.write(unsent.encode())
@@ -162,7 +162,7 @@ class _Exchange(asyncio.Protocol):
 
     def _finish(self, text: str, status: int) -> None:
         self._answered = True
-        self._order = None
+        self._group = None
         self._front.metrics.requests.labels("tcp", status).inc()
         send_last(self._transport, text.encode(errors="replace"))
         if self._half_closed or is_encrypted(self._transport):

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 from rowmill.engine.request import Delta, Request, Result
 from rowmill.executors.executor import Failure
@@ -18,12 +19,17 @@ from rowmill.server.service import Service
 CLIENT_LEFT = 499  # nginx's status for it; it is only counted, since nobody is there to read it
 
 # A write costs far more than a token, on cores that the engine wants. So a stream's tokens gather
-# for a time that grows with the crowd: a few clients get each at once, and fifty get ten writes a
+# for a time that grows with the load: a few clients get each at once, and fifty get ten writes a
 # second. The first token and the last never wait.
-GATHER_SECONDS_AN_ORDER = 0.002
+GATHER_SECONDS_A_GROUP = 0.002
 MOST_GATHER_SECONDS = 0.1
 
-ClientKey = tuple[str, ...]  # an address, and a user there
+
+class ClientKey(NamedTuple):
+    """The requests of one client have one share of the workers between them."""
+
+    host: str
+    user: str = ""  # a body's `user`
 
 
 def client_left() -> ApiError:
@@ -34,36 +40,36 @@ def unavailable(reason: str) -> ApiError:
     return ApiError(f"{reason} Try again shortly.", status=503, code="service_unavailable")
 
 
-class Order:
-    """What one client asked for: a request for each prompt. If one fails, the order has failed."""
+class RequestGroup:
+    """The engine's requests for one call, one for each prompt. If one fails, they all have."""
 
     def __init__(
-        self, ids: Sequence[int], metrics: Metrics, arrived: float, crowd: Callable[[], int]
+        self, ids: Sequence[int], metrics: Metrics, arrived: float, open_groups: Callable[[], int]
     ) -> None:
         self.error: ApiError | None = None
         self._positions = {request_id: position for position, request_id in enumerate(ids)}
         self._metrics = metrics
-        self._arrived = arrived
-        self._crowd = crowd
+        self._arrived = arrived  # `time.perf_counter()` at the call's last byte
+        self._open_groups = open_groups
         self._gather_until = 0.0
-        self._heard = False
+        self._had_first_token = False
         self._deltas: list[tuple[int, Delta]] = []
         self._results: dict[int, Result] = {}
-        self._news = asyncio.Event()
+        self._wake = asyncio.Event()
         self._ended = asyncio.Event()
 
     @property
     def done(self) -> bool:
         return self._ended.is_set()
 
-    def hear(self, event: Delta | Result | Failure) -> None:
+    def on_event(self, event: Delta | Result | Failure) -> None:
         if isinstance(event, Delta):
             self._note_first_token(0.0)
             self._deltas.append((self._positions[event.id], event))
             if (now := time.perf_counter()) >= self._gather_until:
-                self._news.set()
-                gather = min(MOST_GATHER_SECONDS, GATHER_SECONDS_AN_ORDER * (self._crowd() - 1))
-                self._gather_until = now + gather
+                self._wake.set()
+                others = self._open_groups() - 1
+                self._gather_until = now + min(MOST_GATHER_SECONDS, GATHER_SECONDS_A_GROUP * others)
         elif isinstance(event, Failure):
             self.fail(
                 unavailable(f"The worker for this request was lost: {event.reason.rstrip('.')}.")
@@ -82,11 +88,11 @@ class Order:
             self.error = error
             self._end()
 
-    async def news(self) -> None:
-        """Wait until there are deltas to take, or the order is done."""
-        await self._news.wait()
+    async def wait_for_deltas(self) -> None:
+        """Wait until there are deltas to take, or the group is done."""
+        await self._wake.wait()
 
-    async def end(self) -> None:
+    async def wait_until_done(self) -> None:
         await self._ended.wait()
 
     def take_deltas(self, most: int | None = None) -> list[tuple[int, Delta]]:
@@ -94,7 +100,7 @@ class Order:
         deltas = self._deltas[:most]
         del self._deltas[:most]
         if not (self._deltas or self.done):
-            self._news.clear()
+            self._wake.clear()
         return deltas
 
     def results(self) -> list[Result]:
@@ -105,16 +111,16 @@ class Order:
 
     def _end(self) -> None:
         self._ended.set()
-        self._news.set()
+        self._wake.set()
 
     def _note_first_token(self, seconds_ago: float) -> None:
-        if not self._heard:
-            self._heard = True
+        if not self._had_first_token:
+            self._had_first_token = True
             waited = time.perf_counter() - seconds_ago - self._arrived
             self._metrics.first_token_seconds.observe(max(0.0, waited))
 
 
-class Orders:
+class Admission:
     """Lets in up to `limit` sequences at a time, running or waiting.
 
     An eighth as many again are kept for clients that have few, so that none shuts out the rest.
@@ -124,7 +130,7 @@ class Orders:
         self._service = service
         self._metrics = metrics
         self._limit = limit
-        self._open: set[Order] = set()
+        self._open: set[RequestGroup] = set()
         self._sequences = 0
         self._held: Counter[ClientKey | None] = Counter()  # sequences
         self._refusal: str | None = None
@@ -134,8 +140,8 @@ class Orders:
         """A client that is not yet known counts as having none."""
         if sequences > (most := min(self._limit, MAX_SEQUENCES)):
             raise ApiError(
-                f"The request needs {sequences:,} sequences (its prompts times n), and the limit "
-                f"is {most:,}. Split it up.",
+                f"The request needs {sequences:,} sequences (its prompts times n, or times their "
+                f"labels of several tokens), and the limit is {most:,}. Split it up.",
                 param="n",
                 code="invalid_value",
             )
@@ -152,41 +158,39 @@ class Orders:
             )
 
     @contextmanager
-    def place(
-        self, requests: Sequence[Request], arrived: float, client: ClientKey = ()
-    ) -> Iterator[Order]:
-        """Leaving the block cancels whatever is still in flight.
-
-        Orders with an equal `client` have one share of the workers between them.
-        """
+    def admit(
+        self, requests: Sequence[Request], arrived: float, client: ClientKey
+    ) -> Iterator[RequestGroup]:
+        """Submits them, or raises ApiError. Leaving the block cancels any still in flight."""
         number = zlib.crc32(ascii(client).encode())
         requests = [replace(request, client=number) for request in requests]
         sequences = sum(map(_sequences, requests))
         self.check_room(sequences, client)
         ids = [request.id for request in requests]
-        order = Order(ids, self._metrics, arrived, self._open.__len__)
-        self._open.add(order)
+        group = RequestGroup(ids, self._metrics, arrived, self._open.__len__)
+        self._open.add(group)
         self._sequences += sequences
         self._held[client] += sequences
         try:
-            self._service.submit(requests, order.hear)
-            yield order
+            self._service.submit(requests, group.on_event)
+            yield group
         finally:
             self._sequences -= sequences
             self._held[client] -= sequences
             if not self._held[client]:
                 del self._held[client]
-            self._open.remove(order)
+            self._open.remove(group)
             self._service.cancel(ids)
 
     def shut(self, reason: str) -> None:
-        """Fail every order, now and from now on."""
+        """Fail every group, now and from now on."""
         self._refusal = reason
-        for order in self._open:
-            order.fail(unavailable(reason))
+        for group in self._open:
+            group.fail(unavailable(reason))
 
 
 def _sequences(request: Request) -> int:
+    """Labels of one token are all scored in the prompt's own pass."""
     if not request.labels:
         return request.sampling.n
     return max(1, sum(len(label) > 1 for label in request.labels))
