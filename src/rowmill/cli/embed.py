@@ -3,9 +3,9 @@
 import argparse
 from dataclasses import replace
 
+from rowmill.cli.files import add_input, add_output, input_paths
 from rowmill.cli.flags import add_flags, keywords
 from rowmill.cli.main import DONE, ERROR_ROWS
-from rowmill.cli.run import add_input, input_paths
 from rowmill.jobs.run import run_job
 from rowmill.models.kinds import DEFAULT_EMBEDDING_MODEL
 from rowmill.options import Options, group
@@ -18,8 +18,7 @@ _OWN = ("text_field", "prompt", "max_input_tokens", "model")  # whose help diffe
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input(parser)
-    add = parser.add_argument_group("output").add_argument
-    add("-o", "--output", metavar="OUTPUT", help="its extension gives the format (default: stdout)")
+    add_output(parser)
     add = parser.add_argument_group("embedding").add_argument
     add("--text-field", metavar="F", help="the text's field (default: the only one)")
     add("--prompt", metavar="T", help="the text to embed; {field} takes the row's value")

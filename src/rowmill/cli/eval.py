@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 
 from rowmill.cli.eval_output import draw, to_text
+from rowmill.cli.files import add_input, input_paths
 from rowmill.cli.flags import add_flags, keywords
 from rowmill.cli.main import DONE, ERROR_ROWS
-from rowmill.cli.run import add_input, input_paths
 from rowmill.console import show
 from rowmill.jobs.evaluation import evaluate
 from rowmill.options import JOB, Options, group

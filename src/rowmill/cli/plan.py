@@ -4,10 +4,10 @@ import argparse
 import json
 from dataclasses import replace
 
+from rowmill.cli.files import add_input, input_path
 from rowmill.cli.flags import add_flags, keywords
 from rowmill.cli.main import DONE
 from rowmill.cli.plan_input import of_documents, of_rows
-from rowmill.cli.run import add_input, input_path
 from rowmill.console import show
 from rowmill.declarations import flag
 from rowmill.documents.prompting import Inquiry
