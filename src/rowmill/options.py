@@ -202,6 +202,7 @@ class Options:
             )
 
     def given(self, *names: str) -> dict[str, Any]:
+        """Those of these options that the user gave, with their values."""
         return {name: getattr(self, name) for name in names if name in self.named}
 
     def sampling(self, new_tokens: int = NEW_TOKENS) -> Sampling:

@@ -33,11 +33,12 @@ MAX_REMEMBERED_IDS = 1_000_000  # to find repeats among, at some 70 bytes each
 SHOWN_REPEATS = 5
 _URLS = {"messages": CHAT, "prompt": COMPLETION, "input": RESPONSE}  # for a line that names none
 
-Line = tuple[str, str]  # its url, and its body as JSON
+# Its url, and its body as JSON. A plain tuple, since ids and --reuse keys are made from its repr.
+Line = tuple[str, str]
 
 
 class BatchTask(Task):
-    """Of the clock, a response knows only the job's date, so that a rerun is equal."""
+    """A response's `created` is the start of the job's date, so that a rerun writes the same."""
 
     def __init__(self, options: Options, name: str) -> None:
         super().__init__(fields=("response", "error"))
@@ -55,7 +56,7 @@ class BatchTask(Task):
             raise RefusedError(f"The lines of {name} go to --url as they are. Leave out --seed.")
 
     def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> Line:
-        """The prompt comes first, so that sorting brings shared prefixes together."""
+        """The prompt is put first in the body, so that sorting brings shared prefixes together."""
         if fields.get("custom_id") in (None, ""):
             raise PromptError('It has no "custom_id".')
         if str(fields.get("method", "POST")).upper() != "POST":
@@ -80,34 +81,35 @@ class BatchTask(Task):
         return item
 
     def open(self, model: ModelView, date: datetime.date) -> None:
-        self._view, self._encoder = model, model.encoder(date, None) if model.writes else None
-        self._context = model.context
+        self._view = model
+        self._encoder = model.encoder(date, None) if model.writes else None
         self._created = calendar.timegm(date.timetuple())
 
     def encode(self, item: Line, row: int) -> Work:
-        key = _key(item, row)
+        (url, text), key = item, _key(item, row)
         if self._forwards:
-            forwarded = Forwarded(new_id(), (), path=item[0].removeprefix("/v1"), body=item[1])
+            forwarded = Forwarded(new_id(), (), path=url.removeprefix("/v1"), body=text)
             return Work([forwarded], (key, None))
         try:
-            if item[0] == EMBEDDINGS:
-                body = EmbeddingBody.read(json.loads(item[1]))
+            if url == EMBEDDINGS:
+                body = EmbeddingBody.read(json.loads(text))
                 embedding = EmbeddingCall(body, MAX_PROMPTS, self._view, self._model, None)
                 return Work(embedding.requests, (key, embedding))
             if self._encoder is None:
                 raise ApiError(str(embeds_only(self._model)), param="model")
             call = _call(item, seed=int(text_digest(str(self._seed), str(row))[:15], 16))
             asked = _for_the_mock(call) if self._mock else call
-            requests = asked.requests(self._encoder, self._context)
+            requests = asked.requests(self._encoder, self._view.context)
         except ApiError as error:
             return Work([], (key, error))
-        tokenizer, kind = self._encoder.tokenizer, ENDPOINTS[item[0]].reply
+        tokenizer, kind = self._encoder.tokenizer, ENDPOINTS[url].reply
         reply = kind(call, requests, tokenizer, model=self._model, key=key, created=self._created)
         return Work(requests, (key, reply))
 
     def finish(
         self, state: tuple[str, Reply | EmbeddingCall | ApiError | None], results: Sequence[Result]
     ) -> Fields:
+        """`state` has the line's key, and what answers it: None for a line that was forwarded."""
         (key, reply), status, error = state, 200, None
         if reply is None:
             return _relayed(results[0], key)
@@ -119,8 +121,7 @@ class BatchTask(Task):
         except ApiError as failure:
             status, body = failure.status, failure.body()
             error = {"code": failure.code or "invalid_request", "message": str(failure)}
-        response = {"status_code": status, "request_id": f"req_{key}", "body": body}
-        return {"response": response, "error": error}
+        return {"response": _response(key, status, body), "error": error}
 
     def failure(self, message: str) -> Fields:
         return {"response": None, "error": {"code": "invalid_request", "message": message}}
@@ -130,10 +131,9 @@ class BatchTask(Task):
 
     def content(self, item: Line, row: int) -> str:
         """A line that samples with no seed of its own gets one from the job's and its row."""
-        body = json.loads(item[1])
-        fixed = (
-            item[0] == EMBEDDINGS or body.get("temperature") == 0 or body.get("seed") is not None
-        )
+        url, text = item
+        body = json.loads(text)
+        fixed = url == EMBEDDINGS or body.get("temperature") == 0 or body.get("seed") is not None
         return ascii((item, None if fixed else (self._seed, row)))
 
     def joined(self, answers: Sequence[str], item: Line, row: int, date: datetime.date) -> str:
@@ -160,7 +160,7 @@ class LineWriter:
         custom_id = row.fields.get("custom_id")
         line = {"id": f"batch_req_{index}", "custom_id": custom_id, **fields}
         if line["response"] is not None:
-            # OpenAI keeps `error` for a line with no response. The journal's has counted it.
+            # At OpenAI only a line with no response has `error`. Ours made the row count as failed.
             line["error"] = None
         if row.problem is not None:
             line["input"] = row.fields
@@ -186,8 +186,12 @@ def _relayed(result: Result, key: str) -> Fields:
     if result.error is not None:
         return {"response": None, "error": {"code": "no_response", "message": result.error}}
     status, body, fault = json.loads(result.samples[0].text)
-    response = {"status_code": status, "request_id": f"req_{key}", "body": body}
-    return {"response": response, "error": {"code": "failed", "message": fault} if fault else None}
+    error = {"code": "failed", "message": fault} if fault else None
+    return {"response": _response(key, status, body), "error": error}
+
+
+def _response(key: str, status: int, body: object) -> Fields:
+    return {"status_code": status, "request_id": f"req_{key}", "body": body}
 
 
 def _key(item: Line, row: int) -> str:
@@ -209,7 +213,7 @@ def _for_the_mock(call: Call) -> Call:
     """The mock follows only a JSON Schema. So it is given one whose placeholder is a call."""
     if call.scores_prompt:
         raise ApiError("--mock cannot score a prompt. Use a model.", param="echo")
-    if call.constraint and call.constraint.schema.startswith("["):
+    if call.constraint and call.constraint.schema.startswith("["):  # a choice or a regex
         param = call.constraint.param
         raise ApiError(f"--mock cannot follow {param}. Use a model.", param=param)
     if call.toolbox is not None and call.toolbox.required:

@@ -27,14 +27,14 @@ def constraint_of(body: GenerationBody) -> OutputRule | None:
     if len(given) > 1:
         raise ApiError(f"Give only one of {' and '.join(given)}.", param=list(given)[1])
     ((param, make),) = given.items()
-    refuse_forced_length(body, param)
+    _refuse_forced_length(body, param)
     try:
         return make(param)
     except RefusedError as error:
         raise ApiError(f"Invalid {param}: {error}", param=param, code="invalid_value") from None
 
 
-def refuse_forced_length(body: GenerationBody, param: str) -> None:
+def _refuse_forced_length(body: GenerationBody, param: str) -> None:
     for name in ("min_tokens", "ignore_eos"):
         if getattr(body, name):
             message = f"{name} is not supported with {param}, whose output ends when it is whole."
@@ -50,18 +50,14 @@ def _constraints(body: GenerationBody) -> Iterator[tuple[str, Callable[[str], Ou
             )
         if wanted.type != "text":
             schema = wanted.json_schema.content if wanted.json_schema else _ANY_OBJECT
-            yield "response_format", partial(json_constraint, schema)
+            yield "response_format", partial(_json, schema)
     nested = body.structured_outputs
     spellings: list[tuple[str, object, Callable[[Any, str], OutputRule]]] = [
-        ("structured_outputs.json", nested.content, json_constraint),
-        (
-            "structured_outputs.json_object",
-            _ANY_OBJECT if nested.json_object else None,
-            json_constraint,
-        ),
+        ("structured_outputs.json", nested.content, _json),
+        ("structured_outputs.json_object", _ANY_OBJECT if nested.json_object else None, _json),
         ("structured_outputs.choice", nested.choice, _choice),
         ("structured_outputs.regex", nested.regex, _regex),
-        ("guided_json", body.guided_json, json_constraint),
+        ("guided_json", body.guided_json, _json),
         ("guided_choice", body.guided_choice, _choice),
         ("guided_regex", body.guided_regex, _regex),
     ]
@@ -70,7 +66,7 @@ def _constraints(body: GenerationBody) -> Iterator[tuple[str, Callable[[str], Ou
             yield param, partial(make, value)
 
 
-def json_constraint(schema: object, param: str) -> OutputRule:
+def _json(schema: object, param: str) -> OutputRule:
     from rowmill.text.schema import fully_enforced, schema_text
 
     text = schema_text(schema)
@@ -96,8 +92,8 @@ def toolbox_of(body: ChatBody) -> Toolbox | None:
         return None
     if not body.tools:
         raise ApiError("tool_choice asks for a call, and there are no tools.", param="tool_choice")
-    refuse_forced_length(body, "tools")
-    tools = tools_of(body.tools)
+    _refuse_forced_length(body, "tools")
+    tools = _tools_by_name(body.tools)
     names, required = list(tools), choice == "required"
     if isinstance(choice, NamedTool):
         names, required = [choice.function.name], True
@@ -116,7 +112,7 @@ def toolbox_of(body: ChatBody) -> Toolbox | None:
     )
 
 
-def tools_of(given: list[FunctionTool]) -> dict[str, Tool]:
+def _tools_by_name(given: list[FunctionTool]) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
     for index, entry in enumerate(given):
         name, param = entry.function.name, f"tools[{index}]"

@@ -26,7 +26,7 @@ from rowmill.text.schema.document import SchemaTree
 log = logging.getLogger(__name__)
 
 ALTERNATIVES = (20, 5, 0)  # the most that OpenAI, vLLM and Ollama list; some services' most; none
-ANSWER_TOKENS = 24  # beside a label's own
+ANSWER_TOKENS = 24  # allowed beyond the longest label's answer
 USUAL_CONTEXT = 8192  # where the server does not say. It only sets the room for examples.
 SHOWN_MODELS = 12
 
@@ -56,10 +56,9 @@ class ServerDialect:
         self._dispatcher = dispatcher
         self._options = options
         self._where = f"{printable(options.model)} at {dispatcher.base}"
-        must_answer = labelled or options.schema or options.question
-        self.thinking = {"on": True, "off": False, None: False if must_answer else None}[
-            options.thinking
-        ]
+        self.thinking: bool | None = None  # None leaves it to the server
+        if options.thinking is not None or labelled or options.schema or options.question:
+            self.thinking = options.thinking == "on"
         self._dropped: set[str] = set()  # parameters that the server refused, and that can go
         self._loose: set[str] = set()  # schemas that it refused to keep strictly
         self._limit_name = "max_tokens"
@@ -130,14 +129,16 @@ class ServerDialect:
             if scores or sampling.n > 1:
                 body["logprobs"] = scores or 1
         else:
-            body |= {"messages": messages} | self._switch(False if labels else self.thinking)
+            body |= {"messages": messages} | self._thinking_fields(
+                False if labels else self.thinking
+            )
             if scores or sampling.n > 1:
                 body |= {"logprobs": True, "top_logprobs": scores or 1}
         dropped = self._dropped - ({"logprobs", "top_logprobs"} if labels else set())
         body = {name: value for name, value in body.items() if name not in dropped}
         return self._call("/chat/completions" if messages else "/completions", body, Generated)
 
-    def _switch(self, thinking: bool | None) -> dict[str, Any]:
+    def _thinking_fields(self, thinking: bool | None) -> dict[str, Any]:
         if thinking is None:
             return {}
         if self._extras:
@@ -153,6 +154,7 @@ class ServerDialect:
         return next(cards, None)
 
     def _find_label_way(self) -> str:
+        """Settles how labels are asked for and read, and says how in words."""
         encoder = CharacterEncoder()
         prompt = encoder.encode(_PROBE, raw=self._options.raw).ids
         request = Request(0, prompt, labels=encoder.label_ids(_PROBE_LABELS))
@@ -169,9 +171,9 @@ class ServerDialect:
             scored = label_probabilities(written.tokens, _PROBE_LABELS) is not None
         else:
             scored = any(token.top_logprobs for token in written.tokens)
-        self._alternatives *= scored
         answer = "a constrained answer" if self._constrains else "an unconstrained answer"
         if not scored:
+            self._alternatives = 0
             return f"{answer}, with null probabilities"
         return f"the log-probabilities of {answer}"
 
@@ -209,6 +211,7 @@ class ServerDialect:
         return reply
 
     def _negotiate(self, make: Callable[[], HttpCall], concede: Callable[[HttpCall], bool]) -> Any:
+        """The reply to a probe, which is made again for as long as `concede` changes it."""
         while (call := self._dispatcher.probe(make())).reply is None:
             if call.exchange.status not in (400, 403, 422, 500, 501) or not concede(call):
                 raise self._refusal(call)

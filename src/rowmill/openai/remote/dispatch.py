@@ -42,6 +42,7 @@ class HttpCall:
     reply: Any = None  # of that shape, once it has succeeded
     failures: int = 0
     strikes: int = 0
+    # By `time.monotonic()`: its latest sending, its latest failure, and its next try.
     sent: float = 0.0
     failed: float = 0.0
     due: float = 0.0
@@ -58,13 +59,13 @@ class Dispatcher:
         self._pacer = Pacer(most)
         self._waiting: deque[HttpCall] = deque()
         self._running: set[HttpCall] = set()
-        self._unjudged: list[HttpCall] = []
-        self._delayed: list[HttpCall] = []
+        self._unjudged: list[HttpCall] = []  # failed, and nothing sent since has succeeded yet
+        self._delayed: list[HttpCall] = []  # to be sent again when they are due
         self._done: list[HttpCall] = []
         self._probe: HttpCall | None = None  # a call of our own, while it is under way
         self._canary: HttpCall | None = None  # a probe that has succeeded, to test for an outage
         self._testing = False  # the probe is the canary
-        self._reached = False
+        self._reached = False  # a connection has been made, at least once
         self._failing_since: float | None = None
         self._warned = False
         self._stop: RowmillError | None = None

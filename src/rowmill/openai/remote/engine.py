@@ -1,4 +1,4 @@
-"""An endpoint, with an engine's manners: requests become HTTP calls, and replies become results."""
+"""An endpoint in place of an engine: requests become HTTP calls, and replies become results."""
 
 import json
 import logging
@@ -150,6 +150,7 @@ class RemoteEngine:
     def _sample(self, written: Written) -> Sample:
         thoughts, text = written.parts(self._dialect.thinking is not None)
         scores = [token.logprob for token in written.tokens if token.logprob is not None]
+        # An empty output has no tokens to score. Otherwise no scores means that none were given.
         unknown: Any = 0.0 if written.logprobs and not text else None
         logprob = fmean(scores) if scores else unknown
         cut = written.finish_reason == "length"

@@ -1,6 +1,6 @@
 """What a task sees of a model at an endpoint. Its tokens are characters, so it needs no files.
 
-Text is mended first, and so holds no surrogates. That leaves those free to mark the turns.
+`mend` takes the surrogates out of every text, so three of them are free to mark a chat's turns.
 """
 
 import datetime
