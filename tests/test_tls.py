@@ -153,7 +153,7 @@ def test_a_link_beyond_loopback_warns_at_both_ends_without_tls(tiny_model, monke
 
 
 @pytest.mark.parametrize(("loopback", "tls"), [(True, False), (False, True), (False, False)])
-def test_so_does_a_server(files, monkeypatch, caplog, loopback, tls):
+def test_a_server_beyond_loopback_warns_without_tls(files, monkeypatch, caplog, loopback, tls):
     monkeypatch.setattr(run, "is_loopback", lambda host: loopback)
     options = ServerOptions("m", **{"tls_cert": files.misnamed} if tls else {})
     with socket.create_server((HOST, 0)) as http:

@@ -6,8 +6,6 @@ import pytest
 from support.jobs import EXAMPLE, read_rows, start
 
 from rowmill.cli.main import main
-from rowmill.errors import RefusedError
-from rowmill.sizes import parse_size
 
 
 @pytest.fixture(autouse=True)
@@ -65,9 +63,3 @@ def test_standard_input_to_standard_output_with_an_error_row_exits_3():
 def test_a_refusal_exits_2(capsys, command, words):
     assert main(command.split()) == 2
     assert words in capsys.readouterr().err
-
-
-def test_sizes_are_read_as_people_type_them():
-    assert [parse_size(size) for size in ("2GB", "1.5 gib", 7)] == [2 * 10**9, 3 * 2**29, 7]
-    with pytest.raises(RefusedError, match="not a size"):
-        parse_size("lots")

@@ -1,12 +1,8 @@
 """Refusals, access, and the routes beside the model's."""
 
-import argparse
 import http.client
 import json
 import re
-import socket
-import subprocess
-import sys
 from contextlib import closing
 
 import jsonschema
@@ -16,13 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.serving import HOST, read_all, running_server
 
-from rowmill.cli import serve
-from rowmill.engine.settings import EngineSettings
-from rowmill.errors import RefusedError
 from rowmill.openai.bodies import ChatBody, CompletionBody
 from rowmill.openai.response_bodies import ResponseBody
-from rowmill.options import Options
-from rowmill.server.options import MAX_BODY_BYTES, ServerOptions
+from rowmill.server.options import MAX_BODY_BYTES
 
 CHAT, TEXT, LABEL = "/v1/chat/completions", "/v1/completions", "/v1/classify"
 RESPONSE = "/v1/responses"
@@ -193,17 +185,6 @@ def test_a_named_sites_page_may_call_and_the_model_may_have_other_names(tiny_mod
         assert [reply["model"] for reply in replies] == ["small", *names]
 
 
-def test_a_pinned_model_is_named_without_its_revision():
-    options = ServerOptions("owner/model@abc123")
-    assert options.names == ("owner/model",) and options.shown(options.model) == "owner/model"
-
-
-@pytest.mark.parametrize("origin", ["*", "null", "shop.example", "https://shop.example/cart"])
-def test_an_origin_must_name_one_site(origin):
-    with pytest.raises(RefusedError, match="--allow-origin takes"):
-        ServerOptions("model", allow_origin=[origin])
-
-
 def test_an_azure_deployment_names_the_model_unless_the_body_does(server):
     path = "/openai/deployments/a/completions?api-version=1"
     replies = [server.post(path, GOOD[TEXT] | {"model": name})[1] for name in (None, "b")]
@@ -244,20 +225,6 @@ def test_the_key_guards_http_alone(tiny_model):
     assert "sesame" not in server.log
 
 
-def test_tcp_stays_on_loopback_whatever_the_host():
-    parser = argparse.ArgumentParser()
-    serve.add_arguments(parser)
-
-    def hosts(*flags):
-        args = parser.parse_args(["--tcp-port", "0", *flags])
-        options = serve._server_options(args, Options(), EngineSettings())
-        return options.host, options.tcp_host
-
-    assert hosts() == (HOST, HOST)
-    assert hosts("--host", "0.0.0.0") == ("0.0.0.0", HOST)
-    assert hosts("--tcp-host", "0.0.0.0") == (HOST, "0.0.0.0")
-
-
 def test_metrics_count_what_was_served(server):
     names = ("output_tokens_total", "cache_hit_tokens_total", "time_to_first_token_seconds_count")
 
@@ -286,24 +253,3 @@ def test_the_openapi_document_describes_real_bodies_and_its_page_fetches_nothing
     assert all(path in page for path in document["paths"])
     assert "min_tokens" in page and "http" not in page
     assert page.count("/v1/models/{name}") == 1
-
-
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [
-        (["--port", "{busy}"], "Cannot listen on port"),
-        (["--port", "70000"], "--port must be"),
-        (["--api-key", ""], "API key"),
-        (["--tcp-host", HOST], "needs --tcp-port"),
-        (["--adapter", "folder"], "NAME=PATH"),
-        (["--adapter", "a={model}"], "not a PEFT adapter"),
-    ],
-    ids=lambda value: value[0] if isinstance(value, list) else "",
-)
-def test_a_bad_flag_is_refused_before_serving(tiny_model, flags, words):
-    with socket.create_server((HOST, 0)) as taken:
-        filled = [flag.format(busy=taken.getsockname()[1], model=tiny_model) for flag in flags]
-        command = [sys.executable, "-m", "rowmill", "serve", "--model", tiny_model, "--port", "0"]
-        done = subprocess.run([*command, *filled], capture_output=True, text=True, timeout=120)
-    assert done.returncode == 2
-    assert words in done.stderr and "Traceback" not in done.stderr

@@ -51,7 +51,7 @@ def test_a_client_that_leaves_stops_its_samples_and_frees_their_pages(slow, stre
 
 
 @pytest.mark.parametrize("half_close", [True, False])
-def test_so_does_a_tcp_client_even_if_it_had_read_everything(slow, half_close):
+def test_a_tcp_client_that_leaves_stops_its_sample_even_with_nothing_unread(slow, half_close):
     connection = slow.connect(b"Rain", tcp=True)
     if half_close:
         connection.shutdown(socket.SHUT_WR)
