@@ -16,16 +16,12 @@ from pathlib import Path
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+from data_files import read_rows
 
 import rowmill
 from rowmill.jobs.sample import write_sample
 
 MOST_RATIO = 1.5
-
-
-def read(path: Path) -> list[dict[str, object]]:
-    with path.open(encoding="utf-8") as lines:
-        return list(map(json.loads, lines))
 
 
 def main() -> int:
@@ -37,7 +33,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
         write_sample(source, args.rows)
-        rows = [row | {"review": f"{row['review']} No. {row['id']}"} for row in read(source)]
+        rows = [row | {"review": f"{row['review']} No. {row['id']}"} for row in read_rows(source)]
         source.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
         kinds = {"pandas": pd.DataFrame(rows), "Polars": pl.DataFrame(rows)}
         kinds |= {"Arrow": pa.Table.from_pylist(rows), "dicts": rows}
@@ -46,7 +42,7 @@ def main() -> int:
             started = time.perf_counter()
             rowmill.run(source, output, mock=True)
             seconds["run"].append(time.perf_counter() - started)
-            labels = [row["predicted_label"] for row in read(output)]
+            labels = [row["predicted_label"] for row in read_rows(output)]
             for name, data in kinds.items():
                 started = time.perf_counter()
                 result = rowmill.apply(data, mock=True)

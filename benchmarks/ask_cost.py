@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from data_files import read_rows
 from plan_accuracy import LONG_BYTES, LONG_TOKENS
 from processes import running, sum_of_peaks
 from random_checkpoint import write_checkpoint
@@ -48,7 +49,7 @@ def ask(document: Path, questions: Sequence[str], flags: Sequence[str], folder: 
     with running("ask", *words, *(f"-q{text}" for text in questions)) as job:
         peak_bytes = sum_of_peaks(job, poll_seconds=0.5)
     after = os.times()
-    if not all(json.loads(line)["quote"] for line in output.read_bytes().splitlines()):
+    if not all(row["quote"] for row in read_rows(output)):
         sys.exit("A question got no quote, so the document was not read for it.")
     seconds = after.children_user + after.children_system
     seconds -= before.children_user + before.children_system

@@ -6,7 +6,6 @@ They need: pip install sentence-transformers onnxruntime
 """
 
 import argparse
-import csv
 import json
 import os
 import resource
@@ -18,13 +17,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, product
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
+from data_files import REVIEWS, read_rows
 from interleaving import interleave
 from tokenizers import Tokenizer
 
@@ -156,10 +156,8 @@ def main() -> int:
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "RAYON_NUM_THREADS": str(args.threads)}
     source, field = args.data / "tasks" / "topics-10000.csv", "text"
     if args.reviews:
-        source, field = args.data / "reviews-1000.jsonl", "review"
-    with source.open(encoding="utf-8", newline="") as file:
-        rows = map(json.loads, file) if args.reviews else csv.DictReader(file)
-        texts = [row[field] for row in islice(rows, args.rows)]
+        source, field = args.data / REVIEWS, "review"
+    texts = [row[field] for row in read_rows(source, args.rows)]
 
     tokenizer = Tokenizer.from_file(str(locate(MODEL) / "tokenizer.json"))
     tokenizer.no_padding()

@@ -7,11 +7,13 @@ embedding and the head. The models take turns on the same rows.
 """
 
 import argparse
-import json
 import sys
 import time
 from pathlib import Path
 from statistics import median
+
+from comparison.workloads import read_workloads
+from data_files import read_rows
 
 import rowmill
 from rowmill.backends.trace import Trace
@@ -21,7 +23,7 @@ from rowmill.models.config import read_config
 from rowmill.models.hub import locate
 
 TARGET = 0.7
-TASK = json.loads(Path(__file__).with_name("workloads.json").read_text())["classify"]
+CLASSIFY = read_workloads()["classify"]
 
 
 def active_parameters(model: str) -> int:
@@ -36,21 +38,20 @@ def rows_a_second(llm: rowmill.LLM, prompts: list[str], threads: int) -> float:
     """Idle threads spin, so CPU time is the steadier clock only if there is one."""
     clock = time.process_time if threads == 1 else time.perf_counter
     start = clock()
-    llm.classify(prompts, TASK["labels"], system=TASK["system"])
+    llm.classify(prompts, CLASSIFY.labels, system=CLASSIFY.system)
     return len(prompts) / (clock() - start)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--data", type=Path, required=True, help=f"the folder of {TASK['input']}")
+    parser.add_argument("--data", type=Path, required=True, help=f"the folder of {CLASSIFY.input}")
     parser.add_argument("--experts", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--dense", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--rows", type=int, default=24, help="in each round")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=1)
     args = parser.parse_args()
-    with (args.data / TASK["input"]).open(encoding="utf-8") as lines:
-        prompts = [TASK["prompt"].format_map(json.loads(line)) for line in lines]
+    prompts = [CLASSIFY.prompt.format_map(row) for row in read_rows(args.data / CLASSIFY.input)]
 
     with (
         rowmill.LLM(args.experts, devices=["cpu"], threads=args.threads) as experts,

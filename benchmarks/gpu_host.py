@@ -22,6 +22,7 @@ from typing import Any
 
 from checkouts import ROOT, environment
 from comparison.workloads import read_workloads
+from data_files import read_rows
 from gpu_suite.simulated_job import Card
 from interleaving import interleave
 
@@ -96,8 +97,7 @@ def write_rows(path: Path, name: str, rows: int, data: Path, tokenizer: Tokenize
         document = (data / "gpl-3.txt").read_text("utf-8")
         texts = [tokenizer.decode(tokenizer.encode(document)[:2048])]
     else:
-        lines = (data / CLASSIFY.input).read_text("utf-8").splitlines()
-        reviews = [json.loads(line)["review"].split() for line in lines]
+        reviews = [row["review"].split() for row in read_rows(data / CLASSIFY.input)]
         generator, distinct = random.Random(0), dict[str, None]()
         while len(distinct) < rows:
             words = generator.choice(reviews)

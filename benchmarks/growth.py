@@ -14,9 +14,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from data_files import write_csv
 from mock_rows import MOST_GROWTH
 from processes import Timing, time_job
-from soak.jobs import sentence, write_model, write_table
+from tiny_model import sentence, write_model
 
 LEAST = 4
 ROUNDS = 3  # the first also warms the caches
@@ -42,30 +43,30 @@ def job(
 
 
 def rows(folder: Path, count: int) -> Timing:
-    return job(folder, write_table(folder / "in.csv", texts(count)), count)
+    return job(folder, write_csv(folder / "in.csv", texts(count)), count)
 
 
 def columns(folder: Path, count: int, to: str) -> Timing:
     wide = [row | {f"c{n}": n for n in range(count)} for row in texts(100)]
-    return job(folder, write_table(folder / "in.csv", wide), 100, to=to)
+    return job(folder, write_csv(folder / "in.csv", wide), 100, to=to)
 
 
 def labels(folder: Path, count: int, asked: Sequence[str]) -> Timing:
     names = [f"{number:x}" for number in range(count)]
-    source = write_table(folder / "in.csv", texts(1000))
+    source = write_csv(folder / "in.csv", texts(1000))
     return job(folder, source, 1000, "--labels", *names, asked=asked)
 
 
 def examples(folder: Path, count: int) -> Timing:
     known = [row | {"label": ("great", "awful")[n % 2]} for n, row in enumerate(texts(count))]
-    path = write_table(folder / "examples.csv", known)
-    return job(folder, write_table(folder / "in.csv", texts(100)), 100, "--examples", str(path))
+    path = write_csv(folder / "examples.csv", known)
+    return job(folder, write_csv(folder / "in.csv", texts(100)), 100, "--examples", str(path))
 
 
 def files(folder: Path, count: int) -> Timing:
     (inputs := folder / "in").mkdir()
     for number, row in enumerate(texts(count)):
-        write_table(inputs / f"{number}.csv", [row])
+        write_csv(inputs / f"{number}.csv", [row])
     return job(folder, inputs, count)
 
 

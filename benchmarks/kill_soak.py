@@ -25,8 +25,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from kill_soak_jobs import FORMATS, Kind, kinds
 from live_server import HOST, live_server
-from soak.jobs import FORMATS, Kind, kinds, write_model
+from tiny_model import write_model
 
 FINISHED = (0, 3)  # the second is for the bad row that each table has
 PATIENCE = 120.0

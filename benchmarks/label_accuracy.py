@@ -7,13 +7,13 @@ and NAME-examples.csv, with the columns `text` and `label`. Every task gets the 
 """
 
 import argparse
-import csv
 import json
 import resource
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+
+from data_files import read_rows
 
 from rowmill.jobs.evaluation import evaluate
 from rowmill.options import Options
@@ -22,8 +22,7 @@ from rowmill.options import Options
 def measure(
     args: argparse.Namespace, name: str, task: dict[str, Any], known: int
 ) -> dict[str, Any]:
-    with (args.folder / f"{name}-examples.csv").open(encoding="utf-8", newline="") as file:
-        examples = list(islice(csv.DictReader(file), known))
+    examples = read_rows(args.folder / f"{name}-examples.csv", known)
     settings = {
         "question": task["instructions"],
         "labels": task["labels"],

@@ -11,7 +11,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -109,8 +108,3 @@ def parse(response: bytes) -> tuple[int, list[Any]]:
     if last != b"data: [DONE]":
         raise ValueError(f"A stream ended with {last!r}.")
     return parsed.status, [json.loads(event.removeprefix(b"data: ")) for event in events]
-
-
-def reviews(folder: Path) -> list[str]:
-    with (folder / "reviews-1000.jsonl").open(encoding="utf-8") as lines:
-        return [json.loads(line)["review"].strip() for line in lines]

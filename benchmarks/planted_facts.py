@@ -24,6 +24,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from data_files import read_rows, reviews
 from reportlab.pdfgen.canvas import Canvas  # type: ignore[import-untyped]
 
 from rowmill.documents.words import terms
@@ -65,13 +66,12 @@ def read_facts(document: str) -> list[Fact]:
 
 def write_pdf(path: Path, data: Path, facts: list[Fact]) -> list[int]:
     """Returns each fact's page. The lines and their ends come to CHARACTERS."""
-    reviews = (data / "reviews-1000.jsonl").read_text("utf-8").splitlines()
     filler = (data / "gpl-3.txt").read_text("utf-8").split()
     if facts[0].document == "tuning":
-        with (data / "tasks" / "food.csv").open(encoding="utf-8", newline="") as file:
-            filler += (word for row in csv.DictReader(file) for word in row["text"].split())
+        texts = [row["text"] for row in read_rows(data / "tasks" / "food.csv")]
     else:
-        filler += (word for line in reviews for word in json.loads(line)["review"].split())
+        texts = reviews(data)
+    filler += (word for text in texts for word in text.split())
     sentences = [fact.planted for fact in facts]
     room = CHARACTERS - sum(len(sentence) + 1 for sentence in sentences)
     lines = textwrap.wrap(" ".join(filler * 2)[:room], 90, break_on_hyphens=False)

@@ -15,6 +15,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from data_files import read_rows
+
 LEAST_GAIN = 2.5
 AGREEMENTS = (0.9, 0.95)
 
@@ -32,8 +34,7 @@ def run_job(output: Path, flags: list[Any]) -> Run:
     started = time.perf_counter()
     subprocess.run([*map(str, words)], check=True)
     seconds = time.perf_counter() - started
-    with output.open(encoding="utf-8") as lines:
-        labels = [json.loads(line)["predicted_label"] for line in lines]
+    labels = [row["predicted_label"] for row in read_rows(output)]
     return Run(seconds, json.loads(report.read_text()), labels)
 
 

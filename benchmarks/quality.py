@@ -7,17 +7,16 @@ examples, and are compared with rowmill's own in float32.
 """
 
 import argparse
-import csv
 import json
 import sys
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from data_files import read_rows
 from divergence import cached, divergence, engine_logits, exact_logits, passage
 
 import rowmill
@@ -66,8 +65,7 @@ def check_labels(args: argparse.Namespace) -> bool:
     print("|---|---|---|---|---|")
     table = {}
     for name, task in json.loads((args.data / "tasks" / "tasks.json").read_text("utf-8")).items():
-        with (args.data / "tasks" / f"{name}.csv").open(encoding="utf-8", newline="") as file:
-            rows = list(islice(csv.DictReader(file), args.rows))
+        rows = read_rows(args.data / "tasks" / f"{name}.csv", args.rows)
         asked = (task["instructions"], task["labels"], [row["text"] for row in rows])
         exact = kept(
             args.keep, (args.model, asked), partial(probabilities, args, "float32", *asked)

@@ -7,11 +7,11 @@ import argparse
 import json
 import sys
 import time
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import jsonschema  # type: ignore[import-untyped]
+import jsonschema
+from data_files import REVIEWS, read_rows
 
 import rowmill
 
@@ -61,8 +61,7 @@ def main() -> int:
     args = parser.parse_args()
     if args.unbounded:
         del SCHEMA["properties"]["aspects"]["maxItems"]
-    with (args.data / "reviews-1000.jsonl").open(encoding="utf-8") as lines:
-        prompts = [PROMPT.format_map(json.loads(line)) for line in islice(lines, args.rows)]
+    prompts = [PROMPT.format_map(row) for row in read_rows(args.data / REVIEWS, args.rows)]
 
     with rowmill.LLM(args.model, threads=args.threads) as llm:
         started = time.perf_counter()

@@ -22,8 +22,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from data_files import reviews
 from interleaving import interleave
-from live_server import exchange, live_server, parse, post, reviews
+from live_server import exchange, live_server, parse, post
 
 import rowmill
 from rowmill.executors.cores import usable_cores

@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Literal
 
 import psutil
-from live_server import HOST, LiveServer, exchange, live_server, parse, post, reviews
+from data_files import reviews
+from live_server import HOST, LiveServer, exchange, live_server, parse, post
 
 CHAT, TEXT, LABEL = "/v1/chat/completions", "/v1/completions", "/v1/classify"
 RESPONSE = "/v1/responses"

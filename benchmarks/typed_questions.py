@@ -9,12 +9,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import jsonschema  # type: ignore[import-untyped]
+import jsonschema
+from data_files import REVIEWS, read_rows
 
 import rowmill
 
 ROW_CHARACTERS = 2500
-REVIEWS = 200
+EXTRACTED_ROWS = 200
 SCORED = {
     "subject": {
         "type": "choice",
@@ -61,8 +62,8 @@ def shared_state(data: Path, folder: Path, settings: dict[str, Any]) -> None:
 
 def extraction(data: Path, folder: Path, settings: dict[str, Any]) -> None:
     task, output = {"state": "{review}", "questions": {"facts": EXTRACT}}, folder / "out.jsonl"
-    rowmill.run(data / "reviews-1000.jsonl", output, task=task, limit=REVIEWS, **settings)
-    rows = [json.loads(line) for line in output.read_text(encoding="utf-8").splitlines()]
+    rowmill.run(data / REVIEWS, output, task=task, limit=EXTRACTED_ROWS, **settings)
+    rows = read_rows(output)
     finished = [row["facts"] for row in rows if row["error"] is None]
     valid = sum(map(jsonschema.Draft202012Validator(ANSWER).is_valid, finished))
     filled = {name: sum(row[name] is not None for row in finished) for name in ANSWER["required"]}

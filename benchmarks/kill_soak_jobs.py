@@ -1,56 +1,17 @@
 """A job of every kind, on small random models, so that a kill soon has work to interrupt."""
 
-import csv
 import json
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokenizers import ByteLevelBPETokenizer
-
-from rowmill.models.synthetic import write_random_checkpoint
+from data_files import write_csv
+from tiny_model import sentence, write_model
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet", "jsonl.gz", "csv.gz")
 REUSE_FILE = "answers.db"
 
-_WORDS = [
-    "the",
-    "kettle",
-    "lid",
-    "handle",
-    "water",
-    "boils",
-    "fast",
-    "slowly",
-    "leaks",
-    "works",
-    "well",
-    "badly",
-    "never",
-    "always",
-    "again",
-    "great",
-    "awful",
-    "fine",
-    "cheap",
-    "heavy",
-    "light",
-    "broke",
-    "after",
-    "week",
-    "month",
-    "year",
-    "positive",
-    "negative",
-    "café",
-    "naïve",
-]
-_CONTROLS = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
-_TEMPLATE = (
-    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-)
 _TASK = {
     "state": "{text}",
     "questions": {
@@ -68,32 +29,6 @@ class Kind:
     says: str = ""  # in its log, if it took the path that is meant
 
 
-def sentence(generator: random.Random) -> str:
-    return " ".join(generator.choices(_WORDS, k=generator.randint(4, 30))).capitalize() + "."
-
-
-def write_model(folder: Path, hidden: int, layers: int) -> Path:
-    generator, tokenizer = random.Random(0), ByteLevelBPETokenizer()
-    texts = [sentence(generator) for _ in range(200)]
-    tokenizer.train_from_iterator(texts, 512, special_tokens=_CONTROLS, show_progress=False)
-    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 512}
-    config |= {"hidden_size": hidden, "intermediate_size": 2 * hidden, "num_hidden_layers": layers}
-    config |= {"num_attention_heads": hidden // 64, "max_position_embeddings": 4096}
-    write_random_checkpoint(folder, config | {"rms_norm_eps": 1e-5, "eos_token_id": 0})
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"chat_template": _TEMPLATE, "eos_token": _CONTROLS[0]}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings), "utf-8")
-    return folder
-
-
-def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> Path:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
-    return path
-
-
 def kinds(folder: Path, model: Path, url: str, scale: float) -> dict[str, Kind]:
     """Writes their inputs to `folder`. `url` serves `model`. Each takes a second or two."""
     generator = random.Random(1)
@@ -106,14 +41,14 @@ def kinds(folder: Path, model: Path, url: str, scale: float) -> dict[str, Kind]:
         some = texts(count)
         some = [generator.choice(some) if n % 10 == 9 else text for n, text in enumerate(some)]
         rows = [{"id": n, "text": "" if n == 2 else text} for n, text in enumerate(some)]
-        return write_table(folder / f"{name}.csv", rows)
+        return write_csv(folder / f"{name}.csv", rows)
 
     (task := folder / "task.json").write_text(json.dumps(_TASK), "utf-8")
     known = [
         {"text": sentence(generator), "mood": ("great", "awful")[n % 2], "broken": n % 3 == 0}
         for n in range(12)
     ]
-    examples = write_table(folder / "examples.csv", known)
+    examples = write_csv(folder / "examples.csv", known)
     (documents := folder / "documents").mkdir()
     for number, text in enumerate(texts(300)):
         (documents / f"{number}.md").write_text(f"{text}\n\n{sentence(generator)}\n", "utf-8")
