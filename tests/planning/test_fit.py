@@ -13,6 +13,8 @@ from rowmill.errors import RefusedError
 from rowmill.models import hub
 from rowmill.planning import capacity, fit
 from rowmill.planning.fit import check_fits
+from rowmill.planning.remedies import refuse_unless_fits
+from rowmill.planning.subject import find_network
 from rowmill.sizes import parse_size
 
 GB = 10**9
@@ -95,7 +97,7 @@ def test_the_memory_of_several_gpus_is_never_added_up(free):
     free(80 * GB)
     with pytest.raises(RefusedError, match=r"141 GB of weights.*cuda:0 has 80\.0 GB free"):
         settings = EngineSettings(LARGE, precision="bfloat16")
-        capacity.refuse_unless_fits(settings, [f"cuda:{index}" for index in range(8)], 0)
+        refuse_unless_fits(settings, [f"cuda:{index}" for index in range(8)], 0)
 
 
 def test_a_cache_limit_beyond_memory_is_refused_for_a_server_and_reported_for_a_job(caplog):
@@ -106,7 +108,7 @@ def test_a_cache_limit_beyond_memory_is_refused_for_a_server_and_reported_for_a_
 
 def test_unmerged_adapters_count(tiny_model, tmp_path, free):
     (site,) = capacity.local_sites(
-        capacity.find_network(str(tiny_model)), EngineSettings(str(tiny_model)), ["cpu"]
+        find_network(str(tiny_model)), EngineSettings(str(tiny_model)), ["cpu"]
     )
     free(site.least(16).peak_bytes + 100_000)
     check_fits(EngineSettings(str(tiny_model)), ["cpu"])

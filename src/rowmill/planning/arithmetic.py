@@ -47,7 +47,9 @@ class Stage:
 
 
 class Stages:
-    """Ops whose tensor is the stage that its rows belong to. The output head is in neither."""
+    """Runs a network's forward pass to count its work. In place of a tensor, each operation gets
+    the stage that the tensor's rows belong to. The output head is in neither stage.
+    """
 
     def __init__(self, network: Network) -> None:
         self.body, self.tail = Stage(), Stage()  # for every token, and for those that need logits

@@ -27,7 +27,7 @@ def check_fits(
     chosen = choose_devices(devices)
     if context is None and _plainly_fits(settings, chosen):
         return
-    from rowmill.planning.capacity import refuse_unless_fits
+    from rowmill.planning.remedies import refuse_unless_fits
 
     refuse_unless_fits(settings, chosen, context or 0)
 

@@ -13,6 +13,7 @@ from rowmill.planning.capacity import Footprint, Site, local_sites, named_site
 from rowmill.planning.cost import CostModel, Phases
 from rowmill.planning.hardware import Hardware
 from rowmill.planning.measuring import measure_rates
+from rowmill.planning.remedies import remedies, shortfall
 from rowmill.planning.subject import active_parameters, parameters
 from rowmill.planning.workload import Workload
 
@@ -53,7 +54,12 @@ class Estimate:
 
     @property
     def advice(self) -> list[str]:
-        return [] if self.fits else self.site.remedies(self.tokens)
+        return [] if self.fits else remedies(self.site, self.tokens)
+
+    @property
+    def reason(self) -> str | None:
+        """Why it does not fit."""
+        return None if self.fits else shortfall(self.site, self.tokens)
 
     def counts(self) -> dict[str, int]:
         total, context = self.workload.total, self.site.replica.network.shape.context
@@ -84,7 +90,7 @@ class Estimate:
             "bound": timing and timing.phases.whole.bound,
             "limits": timing and {**asdict(timing.rates), "measured": timing.measured},
             "precisions": {name: memory.to_json() for name, memory in self.memory.items()},
-            "reason": None if self.fits else self.site.shortfall(self.tokens),
+            "reason": self.reason,
             "advice": self.advice,
             "notes": list(self.notes),
         }
@@ -113,8 +119,7 @@ def make_plan(
     if site.replica.has_int4 and own != STORED:
         names["int4"] = None
     memory = {
-        name: _memory(site if name == site.replica.precision else site.at(name), workload, tokens)
-        for name in names
+        name: _memory(site if name == own else site.at(name), workload, tokens) for name in names
     }
     workers, notes = sum(site.workers for site in sites), site.replica.cautions
     plan = Estimate(site, workers, workload, tokens, memory, None, notes)

@@ -68,4 +68,4 @@ def _time(plan: Estimate) -> str:
 def _verdict(plan: Estimate) -> str:
     if plan.fits:
         return f"It fits in {plan.site.replica.spelled_precision}."
-    return "\n  ".join([f"It does not fit. {plan.site.shortfall(plan.tokens)}", *plan.advice])
+    return "\n  ".join([f"It does not fit. {plan.reason}", *plan.advice])

@@ -17,7 +17,7 @@ def time_here(executor: Executor, vocabulary: int, trial: Trial, n: int) -> Poin
         rest = random.Random(row).choices(range(vocabulary), k=trial.prompt_tokens - 1)
         return (row % vocabulary, *rest)
 
-    executor.cancel()  # which empties the cache
+    executor.cancel()  # which empties the cache, and resets the count of preemptions
     sampling = Sampling(trial.new_tokens, temperature=1.0, top_p=trial.top_p, ignore_eos=True)
     if trial.distinct:
         requests = [Request(row, prompt(row), sampling, row=row) for row in range(n)]

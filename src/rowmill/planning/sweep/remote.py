@@ -26,6 +26,7 @@ _PATHS = ("/completions", "/chat/completions")
 _USAGE = {"stream_options": {"include_usage": True}}
 _OPTIONS: tuple[Mapping[str, Any], ...] = (_USAGE | {"ignore_eos": True}, _USAGE, {})
 _TEMPLATE_TOKENS = 64  # room for what a server puts around a prompt
+_PROBE = Trial(prompt_tokens=4, new_tokens=2)
 _DECLINED = (400, 404, 405, 422, 501)
 
 
@@ -47,7 +48,7 @@ class RemoteTarget:
         self.context: int | None = None  # if the server lists it
         try:
             self.model, self.base_model = self._find_model(model)
-            self._path, self._options = self._find_dialect()
+            self._find_dialect()
             self._takes_n = self._try_n()
         except RowmillError as error:
             raise RefusedError(str(error)) from error
@@ -55,11 +56,11 @@ class RemoteTarget:
 
     def time(self, trial: Trial, n: int) -> Point:
         if trial.distinct:
-            bodies = [self._body(trial, self._prompt(trial)) for _ in range(n)]
+            bodies = [self._body(trial) for _ in range(n)]
         elif self._takes_n and n > 1:
-            bodies = [self._body(trial, self._prompt(trial)) | {"n": n}]
+            bodies = [self._body(trial) | {"n": n}]
         else:
-            bodies = [self._body(trial, self._prompt(trial))] * n
+            bodies = [self._body(trial)] * n
         with ThreadPool(len(bodies)) as pool:  # its threads are daemons, so Ctrl-C ends the sweep
             started = time.perf_counter()
             replies = pool.map(self._complete, bodies, chunksize=1)
@@ -103,7 +104,9 @@ class RemoteTarget:
         rest = self._random.choices(_WORDS, k=trial.prompt_tokens - 1)
         return " " + " ".join([self._first_words.pop(), *rest])
 
-    def _body(self, trial: Trial, prompt: str) -> dict[str, Any]:
+    def _body(self, trial: Trial) -> dict[str, Any]:
+        """Each call makes a new prompt."""
+        prompt = self._prompt(trial)
         body = {"model": self.model, "max_tokens": trial.new_tokens, "temperature": 1.0}
         body |= {"top_p": trial.top_p, "stream": True, **self._options}
         if self._path == "/completions":
@@ -129,12 +132,13 @@ class RemoteTarget:
             self.context = length - _TEMPLATE_TOKENS
         return name, printable(parent.get("root") or parent.get("id") or name)
 
-    def _find_dialect(self) -> tuple[str, Mapping[str, Any]]:
+    def _find_dialect(self) -> None:
+        """Sets `_path` and `_options` to the first endpoint and fields that the server takes."""
         declined: list[StatusError] = []
-        trial = Trial(prompt_tokens=4, new_tokens=2)
-        for self._path, self._options in product(_PATHS, _OPTIONS):
+        for path, options in product(_PATHS, _OPTIONS):
+            self._path, self._options = path, options
             try:
-                self._complete(self._body(trial, self._prompt(trial)))
+                self._complete(self._body(_PROBE))
             except StatusError as error:
                 if error.status not in _DECLINED:
                     raise
@@ -142,13 +146,12 @@ class RemoteTarget:
                 continue
             if "ignore_eos" not in self._options:
                 self.notes.append("The server declines ignore_eos, so samples may end early.")
-            return self._path, self._options
+            return
         raise next((error for error in reversed(declined) if error.status != 404), declined[0])
 
     def _try_n(self) -> bool:
-        trial = Trial(prompt_tokens=4, new_tokens=2)
         try:
-            reply = self._complete(self._body(trial, self._prompt(trial)) | {"n": 2})
+            reply = self._complete(self._body(_PROBE) | {"n": 2})
             if len(reply.first_tokens) == 2:
                 return True
         except StatusError as error:

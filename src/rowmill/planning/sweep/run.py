@@ -16,6 +16,7 @@ from rowmill.planning.capacity import local_sites, named_site
 from rowmill.planning.fit import check_fits
 from rowmill.planning.hardware import GPUS, Hardware
 from rowmill.planning.measuring import measure_rates
+from rowmill.planning.remedies import shortfall
 from rowmill.planning.subject import find_network
 from rowmill.planning.sweep.local import time_here
 from rowmill.planning.sweep.outcome import Sweep
@@ -81,7 +82,9 @@ def sweep_server(
     points = _measure(target.time, trial, counts)
     if roofline and points[0].prompt_tokens:  # the server's own count is the true one
         roofline = replace(roofline, trial=replace(trial, prompt_tokens=points[0].prompt_tokens))
-    if short := [p.n for p in points if (p.output_tokens or 2**62) < p.n * trial.new_tokens]:
+    if short := [
+        p.n for p in points if p.output_tokens and p.output_tokens < p.n * trial.new_tokens
+    ]:
         listed = ", ".join(map(str, short))
         notes.append(f"Samples ended early at n = {listed}, so those times are too short.")
     return Sweep(target.description, trial, points, roofline, notes=notes)
@@ -90,6 +93,7 @@ def sweep_server(
 def _datasheet(
     settings: EngineSettings, trial: Trial, hardware: Hardware, notes: list[str]
 ) -> Roofline | None:
+    """None if the trial cannot run on that hardware. It then adds the reason to `notes`."""
     try:
         network = find_network(settings.model)
     except RefusedError as error:
@@ -102,7 +106,7 @@ def _datasheet(
     if tokens > network.shape.context:
         notes.append(f"There is no verdict for {site.name}: the model's context is too short.")
     elif not site.fits(tokens):
-        notes.append(f"There is no verdict for {site.name}: {site.shortfall(tokens)}")
+        notes.append(f"There is no verdict for {site.name}: {shortfall(site, tokens)}")
     else:
         return Roofline(site, hardware.rates, trial, measured=False)
     return None
