@@ -32,7 +32,7 @@ from tiny_model import write_model
 FINISHED = (0, 3)  # the second is for the bad row that each table has
 PATIENCE = 120.0
 MOST_KILLS = 6  # of one job
-MOST_WORKER_KILLS = 2  # in one run; a row that two more deaths met alone would rightly be blamed
+MOST_WORKER_KILLS = 2  # in one run: after more, a row may be blamed and become an error row
 LARGEST_DISK = 10**9
 
 
@@ -58,6 +58,7 @@ class Run:
         return self._log.read_text("utf-8", "replace")
 
     def workers(self) -> list[psutil.Process]:
+        """Those alive, among all that any call has seen."""
         with suppress(psutil.Error):
             self._children.update(psutil.Process(self.process.pid).children())
         return sorted(filter(is_alive, self._children), key=lambda child: child.pid)
@@ -67,11 +68,11 @@ class Run:
             self.process.wait(seconds)
         return self.process.poll() is None
 
-    def reaches(self, condition: Callable[[], object]) -> bool:
+    def reaches(self, condition: Callable[[], object]) -> None:
+        """Waits until the condition holds, or the command ends."""
         deadline = time.monotonic() + PATIENCE
         while not condition() and self.outlasts(0.01):
             self.check(time.monotonic() < deadline, "it hangs")
-        return self.process.poll() is None
 
     def end(self) -> int:
         self.reaches(lambda: False)
@@ -157,7 +158,8 @@ class Soak:
                     self.counts["runs that resumed finished rows"] += 1
                 if output.exists():
                     run.check(output.read_bytes() == unbroken.output, "the output differs")
-                    kept *= journal.exists()  # a finished job starts afresh
+                    if not journal.exists():  # a finished job starts afresh
+                        kept = 0
                 if status in FINISHED:
                     break
             left = {path.name for path in self._folder.rglob("*")}
@@ -173,10 +175,8 @@ class Soak:
                 with suppress(psutil.NoSuchProcess):
                     workers[int(which * len(workers))].kill()
                     self.counts["workers killed"] += 1
-        pause, harm = (
-            self._random.uniform(0, seconds),
-            choice(("kill", "kill", "kill", "late", "fill")),
-        )
+        pause = self._random.uniform(0, seconds)
+        harm = choice(("kill", "kill", "kill", "late", "fill"))
         if harm == "late":  # once the workers have gone, as the output is completed
             pause /= 20
             run.reaches(lambda: "Running on" in run.said and journal.exists() and not run.workers())
@@ -188,7 +188,7 @@ class Soak:
                     self.counts["runs stopped by a full disk"] += 1
                     run.check(re.search("(?i)disk|space", run.said), "a full disk is not named")
                 return status
-            run.workers()
+            run.workers()  # noted now, so that `end` can check that none outlives the kill
             run.process.kill()
             if run.end() in FINISHED:  # just before the kill
                 return run.process.returncode

@@ -99,7 +99,7 @@ def against_targets(results: Results) -> str:
                 f"`{target.workload}`" if target.workload else "",
                 target.what,
                 value + ("" if target.side_by_side else " (from separate runs)"),
-                f"{target.bound} {target.form.format(target.goal)}" if target.bound else "",
+                "" if target.goal is None else f"{target.bound} {target.form.format(target.goal)}",
                 {True: "yes", False: "**no**", None: ""}[target.met],
             ]
         )

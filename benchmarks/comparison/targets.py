@@ -16,13 +16,13 @@ class Target:
     what: str
     value: float | None  # None if a run that it needs is missing
     form: str  # formats the value and the goal
-    bound: Bound | None = None  # None if the figure is only reported
-    goal: float = 0.0
+    bound: Bound
+    goal: float | None  # None if the figure is only reported
     side_by_side: bool = True
 
     @property
     def met(self) -> bool | None:
-        if self.value is None or self.bound is None:
+        if self.value is None or self.goal is None:
             return None
         if self.bound == "at least":
             return self.value >= self.goal
@@ -34,17 +34,18 @@ def targets(results: Results) -> list[Target]:
         return results.figures(workload).get(engine)
 
     def speed(workload: str, whose: str, peer: Figure | None, goal: float | None) -> Target:
-        if peer and "fastest" in whose:
+        return _ratio(workload, f"Speed over {whose}", peer, figure(workload), "at least", goal)
+
+    def lead(workload: str, goal: float | None = None, agreeing: float = 0.0) -> Target:
+        peer, whose = results.fastest_peer(workload, agreeing), "the fastest peer"
+        if agreeing:
+            whose += f" that keeps {agreeing:.0%} of fp32's labels"
+        if peer:
             whose += f" ({ENGINES[peer.last.engine].title})"
-        bound: Bound | None = "at least" if goal else None
-        return _ratio(workload, f"Speed over {whose}", peer, figure(workload), bound, goal or 0)
+        return speed(workload, whose, peer, goal)
 
-    def lead(workload: str, goal: float | None = None) -> Target:
-        return speed(workload, "the fastest peer", results.fastest_peer(workload), goal)
-
-    def cost(workload: str, whose: str, other: Figure | None, goal: float | None) -> Target:
-        bound: Bound | None = "at most" if goal else None
-        return _ratio(workload, f"Time over {whose}", figure(workload), other, bound, goal or 0)
+    def cost(workload: str, whose: str, other: Figure | None, goal: float) -> Target:
+        return _ratio(workload, f"Time over {whose}", figure(workload), other, "at most", goal)
 
     def memory(workload: str, peer: str, goal: float) -> Target:
         ours, theirs = (
@@ -58,10 +59,10 @@ def targets(results: Results) -> list[Target]:
     megabytes = labels.peak_bytes / 1e6 if labels and labels.peak_bytes else None
     computed = labels.last.computed_prompt_tokens if labels else None
     seconds = start.seconds if start else None
-    faithful = results.fastest_peer("classify", agreeing=0.97)
+    kernel = _kernel(results)
     return [
         lead("classify", 1.8),
-        speed("classify", "the fastest peer that keeps 97% of fp32's labels", faithful, 2),
+        lead("classify", 2, agreeing=0.97),
         speed("classify", "plain Transformers", figure("classify", PLAIN), 12),
         speed("classify", "tuned Transformers", figure("classify", REFERENCE), 1.6),
         Target("classify", "Labels equal to fp32's", agreement, "{:.1%}", "at least", 0.98),
@@ -83,14 +84,7 @@ def targets(results: Results) -> list[Target]:
         lead("stream-q4", 1),
         memory("classify-q4", "llama.cpp", 1.2),
         memory("stream-q4", "llama.cpp", 1.2),
-        Target(
-            "",
-            "Matrix kernel over its instruction's peak",
-            _kernel(results),
-            "{:.0%}",
-            "at least",
-            0.8,
-        ),
+        Target("", "Matrix kernel over its instruction's peak", kernel, "{:.0%}", "at least", 0.8),
     ]
 
 
@@ -99,8 +93,8 @@ def _ratio(
     what: str,
     top: Figure | None,
     bottom: Figure | None,
-    bound: Bound | None,
-    goal: float,
+    bound: Bound,
+    goal: float | None,
 ) -> Target:
     if top is None or bottom is None:
         return Target(workload, what, None, "{:.2f}×", bound, goal)

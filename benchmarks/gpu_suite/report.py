@@ -62,22 +62,20 @@ def _targets(model: str, found: Found) -> list[str]:
         return found[above].median / found[below].median if {above, below} <= set(found) else None
 
     speedup = ratio(("classify", "generate_batch"), ("classify", "rowmill"))
-    lines = [
-        _target("classify, speed over generate_batch's", speedup, least=LEAST_CLASSIFY_SPEEDUP)
-    ]
+    what = "classify, speed over generate_batch's"
+    lines = [_target(what, speedup, "at least", LEAST_CLASSIFY_SPEEDUP)]
     if model in (LARGE, TINY):
         one, many = ((samples_name(n, 256), "rowmill") for n in (1, 64))
+        what = "time of 64 samples over one's"
+        lines.append(_target(what, ratio(many, one), "at most", MOST_SAMPLES_RATIO))
         share = None
         if (m := found.get(one)) and m.decode_bytes_per_second and m.rated_bytes_per_second:
             share = m.decode_bytes_per_second / m.rated_bytes_per_second
-        lines += [
-            _target("time of 64 samples over one's", ratio(many, one), most=MOST_SAMPLES_RATIO),
-            _target("one sample's share of rated bandwidth", share, least=LEAST_BANDWIDTH_SHARE),
-        ]
+        what = "one sample's share of rated bandwidth"
+        lines.append(_target(what, share, "at least", LEAST_BANDWIDTH_SHARE))
     return lines
 
 
-def _target(what: str, value: float | None, *, least: float = 0, most: float = 0) -> str:
+def _target(what: str, value: float | None, bound: str, goal: float) -> str:
     figure = _MISSING if value is None else f"{value:.2f}"
-    bound = f"at most {most:.2f}" if most else f"at least {least:.2f}"
-    return f"{what}: {figure} (target on an H100: {bound})"
+    return f"{what}: {figure} (target on an H100: {bound} {goal:.2f})"

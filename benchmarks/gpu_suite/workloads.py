@@ -37,7 +37,8 @@ class Case:
         generator = random.Random(f"{self.name} {seed}")
         forks = generator.sample(TOKEN_IDS, len(self.lengths))
         prompts: Prompts = []
-        taken: set[tuple[int, ...]] = set()  # every prefix that goes on in two ways, and its ways
+        # Prefixes that end just past a branch. A new prompt avoids them, or it would share more.
+        taken: set[tuple[int, ...]] = set()
         for length, shared, fork in zip(self.lengths, self.shared, forks, strict=True):
             before = prompts[-1] if prompts else []
             taken.add(tuple(before[: shared + 1]))

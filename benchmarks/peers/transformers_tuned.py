@@ -1,4 +1,4 @@
-"""Transformers in fp32, tuned by hand. Its answers are the reference for all other engines."""
+"""Transformers in fp32, tuned for each workload. Its answers are the others' reference."""
 
 import copy
 
