@@ -76,7 +76,7 @@ class SplitEngine:
         self._remote: dict[int, _RemotePrefill] = {}
         self._prefilled: dict[int, Result] = {}  # by request: what its Prompt engine reported
         self._arrival = threading.Event()
-        self._unsplit = 0
+        self._computed_here = 0  # prompts that no Prompt engine took
         self._warned = -math.inf
 
     @property
@@ -186,11 +186,13 @@ class SplitEngine:
 
     def _compute_here(self, request: Request, reason: str) -> None:
         self._engine.add(request)
-        self._unsplit += 1
+        self._computed_here += 1
         if time.monotonic() - self._warned > WARNING_SECONDS:
             self._warned = time.monotonic()
             log.warning(
-                "This Decoder is computing a prompt itself (%d so far). %s", self._unsplit, reason
+                "This Decoder is computing a prompt itself (%d so far). %s",
+                self._computed_here,
+                reason,
             )
 
     def _pages(self, request: Request) -> int:

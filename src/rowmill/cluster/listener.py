@@ -37,8 +37,10 @@ class _LinkReply:
     pages: bytes = b""
 
 
-def claim(address: Address, secret: str | None, tls: ssl.SSLContext | None = None) -> socket.socket:
-    """Bind the port, so that a taken one is refused before a model is loaded for it."""
+def bind_port(
+    address: Address, secret: str | None, tls: ssl.SSLContext | None = None
+) -> socket.socket:
+    """A step of its own, so that a port that is taken is refused before a model is loaded."""
     try:
         if not secret and not resolves_to_loopback(address.host):
             raise RefusedError(

@@ -3,18 +3,26 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rowmill.cluster import options as choices
 from rowmill.cluster.address import Address
 from rowmill.cluster.driver import Driver
 from rowmill.cluster.futures import awaited
-from rowmill.cluster.linking import link_all, summary
-from rowmill.cluster.peer import SILENCE_SECONDS, Peer
+from rowmill.cluster.linking import Links
+from rowmill.cluster.options import (
+    LINK,
+    MODEL,
+    SAMPLING,
+    among,
+    check_options,
+    model_from,
+    sampling_from,
+)
+from rowmill.cluster.peer import SILENCE_SECONDS
 from rowmill.cluster.roles import DecoderRole, PromptRole
 from rowmill.cluster.store import PromptStore
 from rowmill.cluster.values import (
@@ -54,9 +62,8 @@ class _AddedModel:
 class _Running:
     loaded: _AddedModel
     role: PromptRole | DecoderRole
-    peers: dict[int, Peer]  # by cluster id
-    pattern: Peer  # of those, but for the address
-    address: Address | None
+    links: Links
+    address: Address | None  # where it listens
 
 
 class LLMEngine:
@@ -106,58 +113,51 @@ class LLMEngine:
     ) -> "LLMModel":
         """Load a model's id or folder, or one checkpoint's shards."""
         check_items("model_paths", model_paths, str, "a str")
-        choices.check_options(options)
+        check_options(options)
         if postprocess_model_path is not None:
             check_type("postprocess_model_path", postprocess_model_path, str, "a str or None")
         with self._lock, _failing("The model cannot be added."):
             if self._loaded is not None:
                 raise RefusedError("This engine has one already. Make an engine for each model.")
-            values = from_strings(options, {**choices.MODEL, **choices.SAMPLING, **choices.LINK})
-            sampling = choices.sampling_from(
-                postprocess_model_path, choices.among(values, choices.SAMPLING)
-            )
-            settings = self._settings(model_paths, choices.among(values, choices.MODEL))
+            values = from_strings(options, {**MODEL, **SAMPLING, **LINK})
+            sampling = sampling_from(postprocess_model_path, among(values, SAMPLING))
+            settings = self._settings(model_paths, among(values, MODEL))
             driver = Driver(settings)
             self._resources.callback(driver.close)
             identity = identify(driver.engine, settings, self._role.name, self._cluster_id)
-            self._loaded = _AddedModel(
-                driver, identity, sampling, choices.among(values, choices.LINK)
-            )
+            self._loaded = _AddedModel(driver, identity, sampling, among(values, LINK))
             return LLMModel(self, self._loaded)
 
     def init(self, options: dict[str, str] | None = None) -> None:
         """Get ready to predict. With the option "listen", other engines can link to this one."""
         if options is not None:
-            choices.check_options(options)
+            check_options(options)
         with self._lock, _failing("The engine cannot start."), ExitStack() as opened:
             if (loaded := self._loaded) is None:
                 raise RefusedError("It has no model. Call add_model first.")
             if self._running is not None:
                 raise RefusedError("It is running already.")
-            values = loaded.link_options | from_strings(options or {}, choices.LINK)
+            values = loaded.link_options | from_strings(options or {}, LINK)
             secret = shared_secret(values.get("link_secret"))
             silence = values.get("link_timeout", SILENCE_SECONDS)
-            trust = client_context(values.get("link_ca"))
-            pattern = Peer(Address("", 0), loaded.identity, secret, silence, tls=trust)
+            links = Links(loaded.identity, secret, silence, client_context(values.get("link_ca")))
             tls = server_context(values.get("tls_cert"), values.get("tls_key"))
             store = PromptStore([loaded.driver], values.get("expire_seconds", EXPIRE_SECONDS))
             opened.callback(store.close)
             address = None
             if "listen" in values:
-                from rowmill.cluster.listener import LinkServer, claim
+                from rowmill.cluster.listener import LinkServer, bind_port
 
-                listener = LinkServer(
-                    claim(values["listen"], secret, tls), secret, loaded.identity, store, tls
-                )
+                port = bind_port(values["listen"], secret, tls)
+                listener = LinkServer(port, secret, loaded.identity, store, tls)
                 opened.callback(listener.close)
                 address = listener.address
-            peers: dict[int, Peer] = {}
             role = (
                 PromptRole(store, loaded.sampling, self._cluster_id)
                 if self._role is LLMRole.Prompt
-                else DecoderRole(loaded.driver, loaded.sampling, peers)
+                else DecoderRole(loaded.driver, loaded.sampling, links.peers)
             )
-            self._running = _Running(loaded, role, peers, pattern, address)
+            self._running = _Running(loaded, role, links, address)
             self._resources.push(opened.pop_all())
 
     def finalize(self) -> None:
@@ -191,35 +191,22 @@ class LLMEngine:
     ) -> tuple[Status, tuple[Status, ...]]:
         """The status of all, and of each. Those that succeed stay linked, even if others fail."""
         limit = _check_linking(clusters, timeout)
-        running, statuses = self._started("link_clusters"), []
-        outcomes = link_all(clusters, replace(running.pattern, silence=limit))
-        for cluster, outcome in zip(clusters, outcomes, strict=True):
-            if isinstance(outcome, Peer):
-                linked = replace(outcome, silence=running.pattern.silence)
-                running.peers[cluster.remote_cluster_id] = linked
-            statuses.append(Status() if isinstance(outcome, Peer) else outcome)
-        return summary(statuses)
+        return _with_overall(self._started("link_clusters").links.link(clusters, limit))
 
     def unlink_clusters(
         self, clusters: Sequence[LLMClusterInfo], timeout: float = -1
     ) -> tuple[Status, tuple[Status, ...]]:
         """Never waits: the other engine keeps no record of a link. Pulled requests go on."""
         _check_linking(clusters, timeout)
-        peers = self._started("unlink_clusters").peers
-        ids = [cluster.remote_cluster_id for cluster in clusters]
-        return summary(
-            [
-                Status(None if peers.pop(id_, None) else f"Cluster {id_} is not linked.")
-                for id_ in ids
-            ]
-        )
+        links = self._started("unlink_clusters").links
+        return _with_overall([links.unlink(cluster.remote_cluster_id) for cluster in clusters])
 
     def _settings(self, paths: Sequence[str], values: dict[str, Any]) -> EngineSettings:
         asked = values.pop("devices", None)
         if asked and len(asked) > 1:
             raise RefusedError("An LLMEngine runs on one device. Make an engine for each.")
         settings = EngineSettings(
-            choices.model_from(paths),
+            model_from(paths),
             choose_devices(asked)[0],
             # Later prompts may share an earlier one's pages. A Decoder has no use for idle pages.
             use="library" if self._role is LLMRole.Prompt else "job",
@@ -281,6 +268,7 @@ def _token_ids(array: TokenArray) -> tuple[int, ...]:
 
 
 def _check_linking(clusters: object, timeout: float) -> float | None:
+    """Returns the time limit, or None if there is none."""
     check_items("clusters", clusters, LLMClusterInfo, "an LLMClusterInfo")
     check_type("timeout", timeout, (int, float), "a number of seconds")
     if timeout != -1 and not timeout > 0:
@@ -288,8 +276,14 @@ def _check_linking(clusters: object, timeout: float) -> float | None:
     return timeout if 0 < timeout < threading.TIMEOUT_MAX else None
 
 
+def _with_overall(statuses: Sequence[Status]) -> tuple[Status, tuple[Status, ...]]:
+    problems = " ".join(status.problem for status in statuses if status.problem)
+    return Status(problems or None), tuple(statuses)
+
+
 @contextmanager
 def _failing(*preamble: str) -> Iterator[None]:
+    """Raise our errors and the system's as an LLMException, with the preamble before theirs."""
     try:
         yield
     except (RowmillError, OSError) as error:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, suppress
 
 from rowmill.cluster.address import Address
 from rowmill.cluster.driver import Driver
-from rowmill.cluster.listener import LinkServer, claim
+from rowmill.cluster.listener import LinkServer, bind_port
 from rowmill.cluster.store import PromptStore
 from rowmill.cluster.wire import difference, identify, shared_secret
 from rowmill.engine.settings import EngineSettings
@@ -30,7 +30,7 @@ def serve_prompts(
     """Returns after SIGTERM or Ctrl-C. Decoders send unfinished prompts to another engine."""
     secret = shared_secret(secret)
     with ExitStack() as opened:
-        port = opened.enter_context(claim(address, secret, tls))
+        port = opened.enter_context(bind_port(address, secret, tls))
         drivers = [opened.enter_context(closing(Driver(settings))) for settings in replicas]
         identity, *others = (identify(d.engine, d.settings, "Prompt", 0) for d in drivers)
         if any(difference(identity, other) for other in others):

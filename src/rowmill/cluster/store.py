@@ -42,8 +42,8 @@ class PromptStore:
         self, drivers: Sequence[Driver], expire_seconds: float, step_timeout: float = math.inf
     ) -> None:
         self.drivers = drivers
-        self.expired = 0
-        self.sent_bytes = 0
+        self.expired = 0  # prompts
+        self.sent_bytes = 0  # of pages; the LinkServer counts them as they leave
         self._expire_seconds = expire_seconds
         self._step_timeout = step_timeout
         self._held: dict[int, HeldPrompt] = {}
