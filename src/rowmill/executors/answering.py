@@ -56,8 +56,8 @@ def answer_list(
     streams = dict(zip(keys, range(len(keys)) if rows is None else rows, strict=True))
     pairs = zip(keys, items, strict=True)
     assignment = Assignment(task, date or datetime.date.today(), rows=streams)
-    with closing(answer_stream(executor, assignment, pairs)) as turns:
-        found = {key: outcome.fields for outcomes in turns for key, outcome in outcomes}
+    with closing(answer_stream(executor, assignment, pairs)) as stream:
+        found = {key: outcome.fields for outcomes in stream for key, outcome in outcomes}
     return [found[key] for key in keys]
 
 
@@ -91,6 +91,7 @@ def _windows(task: Task, items: Iterable[tuple[int, Any] | None]) -> Iterator[di
 
 
 def _settle(assignment: Assignment, answer: Any) -> Outcome:
+    """A Refusal raises, a Failure becomes an error row, and an Unfinished is finished here."""
     task = assignment.task
     if isinstance(answer, Refusal):
         raise RefusedError(answer.message)

@@ -18,14 +18,14 @@ def usable_cores() -> int:
     """Physical cores within this process's affinity and quota, without efficiency cores."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if sys.platform == "linux":
-        limits.append(_strong(os.sched_getaffinity(0)))
+        limits.append(_fast_cpus(os.sched_getaffinity(0)))
         limits += _quotas()
     elif sys.platform == "darwin":
         limits[0] -= _apple_efficiency_cores()
     return max(1, min(limits))
 
 
-def _strong(cpus: Iterable[int]) -> int:
+def _fast_cpus(cpus: Iterable[int]) -> int:
     """How many of them have over half the capacity of the best."""
     capacities = []
     for cpu in cpus:

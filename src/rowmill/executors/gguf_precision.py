@@ -32,7 +32,7 @@ def has_narrow_blocks(index: GgufIndex) -> bool:
 def announce(
     index: GgufIndex, settings: EngineSettings, network: Network, checkpoint: Checkpoint
 ) -> None:
-    """Also what had to be assumed of the file. `settings` are resolved."""
+    """Log what the file becomes, and what had to be assumed of it. `settings` are resolved."""
     precision, tensors = settings.precision, list(index.tensors.values())
     assert precision is not None
     for note in index.notes:

@@ -73,10 +73,11 @@ def prepare(settings: EngineSettings) -> None:
 
 def load_engine(settings: EngineSettings) -> Stepper:
     selected = _select(settings)
-    if selected.backend != "transformers":
-        return load_native(settings)
     if selected.remark:
         log.warning("%s", selected.remark)
+    settings = replace(settings, backend=selected.backend)
+    if selected.backend != "transformers":
+        return load_native(settings)
     if is_gguf(locate(settings.model, weights=False)):
         raise RefusedError(
             f"{plain_name(settings.model)} is in GGUF format, which the transformers backend does "
@@ -89,7 +90,8 @@ def load_engine(settings: EngineSettings) -> Stepper:
 
 def load_native(settings: EngineSettings, *, movable: bool = False) -> Engine:
     """Our own engine, whose pages can be shared, and if `movable`, sent to another engine."""
-    selected, settings = _select(settings), resolve(settings)
+    selected = _select(settings)
+    settings = resolve(replace(settings, backend=selected.backend))
     folder = locate(settings.model, weights=False)
     if selected.backend == "transformers":
         raise RefusedError(

@@ -50,7 +50,7 @@ class StepLoop:
 
     @property
     def unanswered(self) -> int:
-        """None once the engine is idle, so that an item that it dropped shows as missing."""
+        """0 once the engine is idle, so that an item that it dropped shows as missing."""
         return len(self._waiting) + len(self._running) if self.busy else 0
 
     def assign(self, assignment: Assignment) -> None:
@@ -70,7 +70,7 @@ class StepLoop:
 
     def cancel(self, keys: Collection[int]) -> None:
         """Also releases the pages that a finished Request holds."""
-        ids = keys = set(keys)
+        ids = keys = set(keys)  # a bare Request's key is its id
         if self._assignment is not None:
             ids = {id_ for id_, started in self._started.items() if started.key in keys}
             self._answers += [(key, None) for key in self._waiting.drop(keys)]
@@ -104,12 +104,12 @@ class StepLoop:
     def _feed(self, assignment: Assignment) -> None:
         engine, task, rows = self.engine, assignment.task, assignment.rows
         # The mock and an endpoint have views of their own, and no tokenizer to wait for.
-        batches = self._refusal is None and type(self._model) is ModelView
+        in_batches = self._refusal is None and type(self._model) is ModelView
         deadline = time.monotonic() + FEED_SECONDS
         while self._waiting and (engine.hungry or not engine.busy) and time.monotonic() < deadline:
             if len(self._running) == task.most_at_once:
                 return
-            key, item, tokenised = self._waiting.pop(task if batches else None)
+            key, item, tokenised = self._waiting.pop(task if in_batches else None)
             self._running.add(key)
             if self._refusal is not None:
                 self._answer(key, self._refusal)

@@ -1,4 +1,4 @@
-"""What --mock runs: a keyword heuristic with an engine's manners. It loads nothing."""
+"""What --mock runs: a Stepper that answers by keywords. It loads nothing."""
 
 import json
 import math
@@ -13,6 +13,7 @@ from rowmill.engine.request import EngineStats, Event, Request, Result, Sample
 from rowmill.engine.settings import EngineSettings
 from rowmill.executors.mock_json import example
 from rowmill.tasks.task import ModelView
+from rowmill.values import row_value
 
 DESCRIPTION = "mock (keywords, no model)"
 SEQUENCES = 512
@@ -44,6 +45,14 @@ _POSITIVE = frozenset(words("positive good yes"))
 _NEGATIVE = frozenset(words("negative bad no"))
 
 
+@row_value
+class _Words:
+    """Stands in for an Encoded, whose module would import the chat templates."""
+
+    ids: tuple[int, ...]
+    truncated: bool = False
+
+
 class MockEncoder:
     """Stands in for a PromptEncoder. Only a row's own texts count, or every row would match."""
 
@@ -59,7 +68,7 @@ class MockEncoder:
     def reply_ids(self, text: str, *, raw: bool) -> tuple[int, ...]:
         return ()
 
-    def encode(self, prompt: Any, **options: object) -> "_Words":
+    def encode(self, prompt: Any, **options: object) -> _Words:
         if isinstance(prompt, str):
             return _Words(words(prompt) or (0,))
         if prompt and isinstance(prompt[0], Mapping):
@@ -68,18 +77,12 @@ class MockEncoder:
 
     def encode_row(
         self, _: object, fields: Mapping[str, str], *, max_tokens: int | None, **options: object
-    ) -> "_Words":
+    ) -> _Words:
         ids = words(" ".join(fields.values()))
         return _Words(ids[:max_tokens], max_tokens is not None and len(ids) > max_tokens)
 
     def decode(self, ids: Iterable[int]) -> str:
         return " ".join(map(str, ids))
-
-
-class _Words:
-    def __init__(self, ids: tuple[int, ...], truncated: bool = False) -> None:
-        self.ids = ids
-        self.truncated = truncated
 
 
 class MockView(ModelView):
@@ -135,7 +138,8 @@ class MockEngine:
             total = sum(weights)
             probs = tuple([weight / total for weight in weights])
             wants_scores = request.label_bias or request.exact_labels
-            scores = tuple(map(math.log, probs)) if wants_scores else ()  # it has no leaning
+            # The mock favours no label by itself, so it ignores a bias that would correct for that.
+            scores = tuple(map(math.log, probs)) if wants_scores else ()
             return Result(request.id, length, length, label_probs=probs, label_scores=scores)
         schema = request.sampling.schema
         if schema is None:

@@ -127,7 +127,7 @@ class Pool:
         return Notice(worker, message)
 
     def reset_restarts(self, worker: Worker) -> None:
-        """Its slot has done useful work since it last died, or died through no fault of its own."""
+        """The worker has proved sound, so its slot's earlier deaths no longer count."""
         self._restarts[worker.slot] = 0
 
     def close(self) -> None:

@@ -14,9 +14,9 @@ from rowmill.executors.spawning import worker_process
 
 
 class ProcessLink:
-    """A Link, and its class is a Launch. A thread serves each pipe, so that nothing waits on one.
+    """A Link, and its class is a Launch. Each pipe has a thread, so that no caller waits on one.
 
-    The child runs a module of ours and never the parent's script, so that needs no main guard.
+    The child runs a module of ours, so the parent's script needs no `__main__` guard.
     """
 
     def __init__(self, spec: WorkerSpec, deliver: Deliver) -> None:
@@ -26,7 +26,7 @@ class ProcessLink:
         started = threading.Event()
         # Linux signals a child when the thread that started it ends: so the reader starts it.
         self._reader = threading.Thread(
-            target=self._live, args=(spec, deliver, started), name="rowmill-link", daemon=True
+            target=self._read, args=(deliver, started), name="rowmill-link", daemon=True
         )
         self._reader.start()
         started.wait()
@@ -41,7 +41,8 @@ class ProcessLink:
             self._process.kill()
             self._process.wait()
 
-    def _live(self, spec: WorkerSpec, deliver: Deliver, started: threading.Event) -> None:
+    def _read(self, deliver: Deliver, started: threading.Event) -> None:
+        """Start the process, and deliver its messages until it ends."""
         try:
             process = self._process = worker_process()
         except OSError as error:

@@ -16,7 +16,7 @@ GREETING = b"rowmill worker\n"  # a child's first words; whatever Python printed
 
 @dataclass(frozen=True, slots=True)
 class WorkerSpec:
-    """All that a worker needs. It is pickled, so its functions are a module's own."""
+    """All that a worker needs. It is pickled, so `load` cannot be a lambda or a closure."""
 
     settings: EngineSettings
     load: Loader | None = None  # None is the real engine's loader
@@ -50,9 +50,8 @@ class Shutdown:
     """Close the engine and end, whatever is in flight."""
 
 
-Command = (
-    Load | Assignment | Submit | Cancel | Shutdown
-)  # an Assignment holds for the Submits after it
+# An Assignment holds for the Submits after it.
+Command = Load | Assignment | Submit | Cancel | Shutdown
 
 
 @dataclass(frozen=True, slots=True)

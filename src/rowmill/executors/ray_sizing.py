@@ -34,11 +34,15 @@ class Neighbours:
             self._changed.notify_all()
 
     def beside(self, worker: object, patience: float) -> int:
-        """Waits until this one is placed or gone, and then for `patience` seconds for the rest."""
+        """How many others are on its node.
+
+        Waits until this one is placed or gone, and then up to `patience` seconds for the rest.
+        """
+        nodes = self._nodes
         with self._changed:
-            self._changed.wait_for(lambda: self._nodes.get(worker, "") is not None)
-            self._changed.wait_for(lambda: None not in self._nodes.values(), patience)
-            return max(0, list(self._nodes.values()).count(self._nodes.get(worker, "")) - 1)
+            self._changed.wait_for(lambda: worker not in nodes or nodes[worker] is not None)
+            self._changed.wait_for(lambda: None not in nodes.values(), patience)
+            return list(nodes.values()).count(nodes[worker]) - 1 if worker in nodes else 0
 
 
 def divide(

@@ -6,7 +6,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from rowmill.engine.request import EngineStats
 from rowmill.executors.executor import Assignment, Events, Failure, WorkerStatus
@@ -17,13 +17,12 @@ from rowmill.executors.routing import Router
 log = logging.getLogger(__name__)
 
 GATHER_SECONDS = 1.0  # the first worker waits this long for the others, so that all get items
-AHEAD_SECONDS = 0.5
-AHEAD_ITEMS = 8192
-AHEAD_CHARACTERS = 500_000
 HELD_CHARACTERS = 8_000_000  # of the items that one worker has
-CHUNK_CHARACTERS = 250_000
+# A fast worker gets items for this long at its own rate, up to these many items and characters.
+AHEAD_SECONDS, AHEAD_ITEMS, AHEAD_CHARACTERS = 0.5, 8192, 500_000
+CHUNK_CHARACTERS = 250_000  # a chunk is the items of one Submit
 LEAST_CHUNK = 4
-SUSPECT_GROUP = 32
+SUSPECT_GROUP = 32  # more suspects than this are retried in groups of this size, before singly
 
 Items = dict[int, Any]
 
@@ -48,6 +47,11 @@ BATCH_POLICY = RetryPolicy(deaths=2, isolates=True)
 SERVER_POLICY = RetryPolicy(deaths=2, isolates=False)
 
 
+class _SentChunk(NamedTuple):
+    done_at: int  # it counts as answered once its worker has given this many answers in all
+    characters: int
+
+
 @dataclass
 class _WorkerLoad:
     """What one life of a worker has been given."""
@@ -58,9 +62,8 @@ class _WorkerLoad:
     items: Items = field(default_factory=dict)  # without an answer
     cancelled: set[int] = field(default_factory=set)  # of those; their answers are dropped
     streamed: set[int] = field(default_factory=set)
-    # For each chunk, the count of answers by which it is done, and its characters.
-    chunks: deque[tuple[int, int]] = field(default_factory=deque)
-    characters: int = 0
+    chunks: deque[_SentChunk] = field(default_factory=deque)
+    characters: int = 0  # of those chunks
     unsent: list[Command] = field(default_factory=list)
     isolated: bool = False  # while a worker runs suspects or the canary, it gets no other items
     killed: bool = False
@@ -87,8 +90,13 @@ class _WorkerLoad:
         self.unsent.append(Submit(items))
         self.assignment = assignment
         self.items.update(items)
-        self.chunks.append((self.answered + len(self.items), characters))
+        self.chunks.append(_SentChunk(self.answered + len(self.items), characters))
         self.characters += characters
+
+    def count_answers(self, count: int) -> None:
+        self.answered += count
+        while self.chunks and self.chunks[0].done_at <= self.answered:
+            self.characters -= self.chunks.popleft().characters
 
     def fault(self, progress: Progress, timeout: float) -> str | None:
         """What is wrong with a message. If anything is, none of it is believed."""
@@ -179,7 +187,7 @@ class Supervisor:
         status.load_seconds += ready.load_seconds
         if status.lost:
             log.info("%s is back.", worker)
-        if not self._policy.isolates:  # the canary is not there to tell, so loading is the test
+        if not self._policy.isolates:  # a server runs no canary, so loading proves a worker sound
             self._pool.reset_restarts(worker)
 
     def _accept(self, load: _WorkerLoad, progress: Progress) -> Events:
@@ -199,9 +207,7 @@ class Supervisor:
         load.streamed.update(delta.id for delta in deltas)
         if not answers:
             return Events(deltas)
-        load.answered += len(answers)
-        while load.chunks and load.chunks[0][0] <= load.answered:
-            load.characters -= load.chunks.popleft()[1]
+        load.count_answers(len(answers))
         wanted = [entry for entry in answers if entry[0] not in load.cancelled]
         for key, answer in answers:
             item = self._take(load, key)
@@ -284,7 +290,7 @@ class Supervisor:
             load.isolated = True
             if self._canary is not None and load.worker.slot in self._untested:
                 load.give(*self._canary)
-                load.cancelled.update(load.items)
+                load.cancelled.update(load.items)  # the caller has this answer already
             elif self._suspects:
                 load.give(self._suspects.popleft(), self._assignment)
             else:
@@ -303,6 +309,7 @@ class Supervisor:
             emptiest.give(chunk, self._assignment, size)
 
     def _gathered(self) -> bool:
+        """Whether all the workers are ready, or the first has waited long enough for the others."""
         if self.started is None and self._first_ready is not None:
             now = time.perf_counter()
             if len(self._loads) == len(self.workers) or now - self._first_ready > GATHER_SECONDS:

@@ -32,7 +32,7 @@ from rowmill.executors.protocol import (
     WorkerSpec,
 )
 
-QUIET_SECONDS = 0.1  # the longest that a worker steps without a word
+QUIET_SECONDS = 0.1  # the longest that a worker steps without sending a message
 
 Inbox = SimpleQueue[Sequence[Command]]
 T = TypeVar("T")
@@ -127,6 +127,7 @@ def drain(queue: SimpleQueue[T], timeout: float | None = None) -> list[T]:
 
 
 def _sequences(engine: Stepper, spec: WorkerSpec) -> int:
+    """For `Ready.sequences`. The mock states its own."""
     if own := getattr(engine, "sequences", None):
         return int(own)
     from rowmill.engine.budget import step_budget  # late, since it brings NumPy

@@ -37,18 +37,13 @@ def next_batch(waiting: Sequence[Branch], limits: Limits) -> list[Branch]:
     batch, steps = [first], tokens_to_come(first)
     shortest = longest = prefill_length(first)
     for branch in alike[: limits.rows - 1]:
-        shortest, longest = (
-            min(shortest, prefill_length(branch)),
-            max(longest, prefill_length(branch)),
-        )
+        length = prefill_length(branch)
+        shortest, longest = min(shortest, length), max(longest, length)
         rows, steps = len(batch) + 1, max(steps, tokens_to_come(branch))
-        if (
-            longest - shortest > (_MOST_PADDING * (longest + steps) if limits.pads else 0)
-            or rows * longest > limits.prompt_tokens
-            or (
-                limits.cached_tokens is not None and rows * (longest + steps) > limits.cached_tokens
-            )
-        ):
+        most_padding = _MOST_PADDING * (longest + steps) if limits.pads else 0
+        if longest - shortest > most_padding or rows * longest > limits.prompt_tokens:
+            break
+        if limits.cached_tokens is not None and rows * (longest + steps) > limits.cached_tokens:
             break
         batch.append(branch)
     return batch

@@ -80,7 +80,7 @@ class TransformersStepper:
         if self._serving:
             self._intake.warm_up()
         self._counts: Counter[str] = Counter()
-        self._seconds = {"prefill_seconds": 0.0, "decode_seconds": 0.0}
+        self._prefill_seconds = self._decode_seconds = 0.0
         self._decoding: Decoding | None = None
         self.reset()
 
@@ -123,8 +123,8 @@ class TransformersStepper:
         return EngineStats(
             waiting=len(self._queue.branches) + len(self._requests.compiling),
             running=len(self._running()),
-            prefill_seconds=self._seconds["prefill_seconds"],
-            decode_seconds=self._seconds["decode_seconds"],
+            prefill_seconds=self._prefill_seconds,
+            decode_seconds=self._decode_seconds,
             **self._counts,
         )
 
@@ -154,8 +154,10 @@ class TransformersStepper:
         if self._should_end(decoding):
             self._backoff.fitted(len(self._batch))
             self._end_batch()
-        phase = "prefill_seconds" if first_pass else "decode_seconds"
-        self._seconds[phase] += time.perf_counter() - started
+        if first_pass:
+            self._prefill_seconds += time.perf_counter() - started
+        else:
+            self._decode_seconds += time.perf_counter() - started
 
     def _begin_batch(self) -> Decoding:
         limits = replace(self._limits, rows=self._backoff.limit)
