@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from support.scripted import (
     ScriptedBackend,
-    answer,
     chaotic,
+    expected_samples,
     prefix_hashes,
     results_of,
     scripted_engine,
@@ -15,10 +15,8 @@ from support.scripted import (
 
 from rowmill.backends.protocol import LayerCache, LayerState, Shape
 from rowmill.backends.split import CacheSplit, split_cache
-from rowmill.backends.step import Draw
 from rowmill.engine import budget
 from rowmill.engine.engine import Engine
-from rowmill.engine.generation import uniform
 from rowmill.engine.plan import Budget
 from rowmill.engine.request import Request, Sampling
 from rowmill.engine.settings import EngineSettings
@@ -103,18 +101,6 @@ def make_engine(monkeypatch):
     return make
 
 
-def oracle(request):
-    samples = []
-    for sample in range(request.sampling.n):
-        made = []
-        while len(made) < request.sampling.max_new_tokens:
-            logits = MODEL(0, (*request.prompt, *made)).astype(np.float32)
-            draw = Draw(1.0, uniform=uniform(request.sampling.seed, request.row, sample, len(made)))
-            made.append(answer(logits, draw).token)
-        samples.append(tuple(made))
-    return samples
-
-
 def check_books(engine, kind):
     """Count the users afresh. Free ones and those in use must add up to all."""
     scheduler = engine._scheduler
@@ -159,7 +145,7 @@ def test_any_mix_of_arrivals_aborts_and_preemptions_matches_the_oracle(make_engi
             if requests and rng.random() < 0.03:
                 engine.abort(requests.pop(rng.choice(list(requests))).id)
             for result in engine.step():
-                expected = oracle(requests.pop(result.id))
+                expected = expected_samples(MODEL, requests.pop(result.id))
                 assert [sample.token_ids for sample in result.samples] == expected, result.error
                 right += 1
             check_books(engine, kind)

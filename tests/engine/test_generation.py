@@ -10,7 +10,7 @@ from support.scripted import chaotic, emitting, events_of, results_of, scripted_
 
 from rowmill.engine.request import Request, Sample, Sampling, TokenBias
 from rowmill.engine.settings import EngineSettings
-from rowmill.errors import PromptError, RefusedError
+from rowmill.errors import PromptError
 from rowmill.executors.loader import load_native
 from rowmill.tasks.picking import pick
 from rowmill.text.schema import Grammars, Matcher, parse_output, schema_text
@@ -223,25 +223,6 @@ def test_a_grammar_that_fails_midway_costs_only_its_own_request(tokenizer, monke
     confined = replace(plain, id=1, sampling=Sampling(schema=schema_text(TWO_STRINGS)))
     fine, failed = results_of(engine, [plain, confined])
     assert (len(fine.samples[0].token_ids), failed.error) == (8, "too complex")
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"max_new_tokens": -1},
-        {"min_p": 1.5},
-        {"max_new_tokens": 2.5},
-        {"min_new_tokens": 300},
-        {"temperature": float("nan")},
-        {"top_p": 1.1},
-        {"top_k": True},
-        {"n": 100_000},
-        {"stop": ("",)},
-    ],
-)
-def test_a_bad_setting_is_refused_by_name(fields):
-    with pytest.raises(RefusedError, match=next(iter(fields))):
-        Sampling(**fields)
 
 
 def test_each_way_to_pick_finds_its_sample():

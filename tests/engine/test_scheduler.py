@@ -6,11 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.scripted import answer, chaotic, events_of, results_of, scripted_engine
+from support.scripted import (
+    answer,
+    chaotic,
+    events_of,
+    expected_samples,
+    results_of,
+    scripted_engine,
+)
 
-from rowmill.backends.step import Choice, Draw, Probe
+from rowmill.backends.step import Choice, Probe
 from rowmill.engine import budget
-from rowmill.engine.generation import uniform
 from rowmill.engine.plan import Budget
 from rowmill.engine.request import Request, Result, Sampling
 
@@ -32,16 +38,7 @@ def make_engine(monkeypatch):
 
 
 def oracle(request):
-    """Each sample's tokens, from one whole pass for each token and no cache."""
-    s, samples = request.sampling, []
-    for sample in range(s.n):
-        made = []
-        while len(made) < s.max_new_tokens and (s.ignore_eos or END not in made):
-            logits = MODEL(ADAPTERS[request.adapter], (*request.prompt, *made)).astype(np.float32)
-            draw = Draw(s.temperature, uniform=uniform(s.seed, request.row, sample, len(made)))
-            made.append(answer(logits, draw).token)
-        samples.append(tuple(made))
-    return samples
+    return expected_samples(MODEL, request, ADAPTERS[request.adapter], END)
 
 
 def prompt_oracle(request):

@@ -53,7 +53,7 @@ def test_the_little_cores_of_an_arm_board_are_left_out(tmp_path, monkeypatch, ca
 
 
 @pytest.mark.parametrize(("second", "cores"), [("Efficiency", 4), ("Performance", 10)])
-def test_so_are_a_macs(monkeypatch, second, cores):
+def test_the_efficiency_cores_of_a_mac_are_left_out(monkeypatch, second, cores):
     listed = (
         "hw.perflevel0.physicalcpu: 4\nhw.perflevel0.name: Performance\n"
         "hw.perflevel1.physicalcpu: 6\nhw.perflevel1.physicalcpu_max: 6\n"

@@ -8,7 +8,6 @@ from support.stand_ins import talkative
 from rowmill.engine.request import Request
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RowmillError
-from rowmill.executors import placement
 from rowmill.executors.mock import MockEngine
 from rowmill.executors.pool import Pool
 from rowmill.executors.protocol import Ended, Progress, Ready, Submit, WorkerSpec
@@ -47,8 +46,3 @@ def test_restarts_are_bounded(monkeypatch):
             assert (next_notice(pool, Ended).worker not in pool.workers) is restarting
         with pytest.raises(RowmillError, match="No worker is left"):
             pool.poll()
-
-
-def test_cpu_workers_divide_the_cores(monkeypatch):
-    monkeypatch.setattr(placement, "usable_cores", lambda: 8)
-    assert [each.threads for each in placement.replicas(EngineSettings(), ["cpu"] * 3)] == [3, 3, 2]

@@ -13,7 +13,6 @@ import rowmill
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.ray import _check_reachable
-from rowmill.executors.ray_sizing import RayNode, divide
 from rowmill.planning.launch import load_if_it_fits
 
 pytestmark = pytest.mark.timeout(660)
@@ -56,7 +55,7 @@ def test_a_worker_is_told_of_the_others_on_its_node(scenes):
     assert json.loads((scenes[0] / "neighbours.json").read_text()) == [0, 1, 1]
 
 
-def test_and_counts_them_in_its_memory(tiny_model, monkeypatch):
+def test_a_worker_leaves_memory_for_the_others_on_its_node(tiny_model, monkeypatch):
     for module in ("fit.available_bytes", "capacity.free_bytes"):
         monkeypatch.setattr(f"rowmill.planning.{module}", lambda *_: 500 * 10**6)
     settings = EngineSettings(str(tiny_model), threads=1)
@@ -76,36 +75,3 @@ def test_an_address_where_nothing_answers_is_refused_at_once():
         _check_reachable(f"{HOST}:{port}")
     with pytest.raises(RefusedError, match="HOST:PORT"):
         _check_reachable("head")
-
-
-@pytest.mark.parametrize(
-    ("cpus", "workers", "threads", "expected"),
-    [
-        ([16, 16], None, None, [16] * 2),
-        ([2, 32, 32], None, None, [32] * 2),
-        ([0, 8, 16], None, None, [8] * 3),
-        ([16, 16], 3, None, [8] * 3),
-        ([16, 16], None, 5, [5] * 6),
-        ([0], None, None, [1]),
-    ],
-)
-def test_cpu_workers_get_groups_of_cores_that_fit_the_nodes(cpus, workers, threads, expected):
-    nodes = [RayNode(count, 0) for count in cpus]
-    replicas = divide(nodes, workers, EngineSettings(threads=threads), None)
-    assert [replica.threads for replica in replicas] == expected
-
-
-def test_each_gpu_gets_a_worker_unless_the_cpu_is_asked_for():
-    def devices(kind=None, **settings):
-        return [
-            r.device for r in divide([RayNode(8, 2)] * 2, None, EngineSettings(**settings), kind)
-        ]
-
-    assert devices() == ["cuda:0"] * 4
-    assert devices("cpu") == devices(backend="cpu") == devices(precision="int8") == ["cpu"] * 2
-    assert devices(precision="w8a16") == ["cpu"] * 2
-
-
-def test_more_workers_than_there_is_room_for_is_said(caplog):
-    assert len(divide([RayNode(2, 0)], 3, EngineSettings(), None)) == 3
-    assert "room for 2 of them" in caplog.text

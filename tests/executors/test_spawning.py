@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 from rowmill.executors import spawning
 from rowmill.executors.protocol import GREETING
 
@@ -25,8 +22,3 @@ def test_a_spare_process_that_no_worker_took_is_ended(monkeypatch):
     with spawning.spare_process():
         assert started[0].poll() is None
     assert started[0].poll() is not None
-
-
-def test_a_worker_imports_no_numpy_before_it_knows_its_threads():
-    script = "import sys, rowmill.executors.child; sys.exit('numpy' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

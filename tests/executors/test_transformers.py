@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support.checkpoints import write_adapter, write_tokenizer
-from support.torch_backend import finish
+from support.scripted import results_of
 
 import rowmill
 from rowmill.engine.request import Delta, Pooling, Request, Sampling
@@ -80,7 +80,7 @@ def test_a_batch_gives_each_row_what_the_model_gives_it_alone(foreign, kind, cap
     assert ("transformers backend" in caplog.text) == (kind != "gemma4_text")
     assert ("one length" in caplog.text) == (kind == "rwkv")
     model = transformers.AutoModelForCausalLM.from_pretrained(foreign[kind])
-    results = finish(engine, requests(ignore_eos=True, logprobs=0))
+    results = results_of(engine, requests(ignore_eos=True, logprobs=0))
     for prompt, result in zip(PROMPTS, results, strict=True):
         (sample,) = result.samples
         with torch.no_grad():
@@ -113,13 +113,15 @@ def test_an_architecture_that_we_lack_runs_a_job(foreign, tmp_path):
 def test_the_generation_settings_act_as_in_our_engine(tiny_model, sampling):
     theirs, ours = stepper(tiny_model), stepper(tiny_model, "reference")
     asked = requests([*PROMPTS, ()], **sampling)
-    assert outputs(finish(theirs, asked)) == outputs(finish(ours, asked))
+    assert outputs(results_of(theirs, asked)) == outputs(results_of(ours, asked))
 
 
 def test_labels_that_begin_alike_are_scored_as_in_our_engine(tiny_model):
     labels = ((7,), (7, 8), (9, 4, 5, 6), (9, 4, 3))
     asked = [replace(r, labels=labels, exact_labels=r.id % 2 == 0) for r in requests()]
-    theirs, ours = (finish(stepper(tiny_model, b), asked) for b in ("transformers", "reference"))
+    theirs, ours = (
+        results_of(stepper(tiny_model, b), asked) for b in ("transformers", "reference")
+    )
     for got, expected in zip(theirs, ours, strict=True):
         assert got.label_probs == pytest.approx(expected.label_probs, abs=1e-4)
         assert got.label_scores == pytest.approx(expected.label_scores, abs=1e-3)
@@ -127,7 +129,7 @@ def test_labels_that_begin_alike_are_scored_as_in_our_engine(tiny_model):
 
 def test_hidden_states_are_refused_with_the_way_out(tiny_model):
     theirs = stepper(tiny_model)
-    (result,) = finish(theirs, [Request(0, (3, 4), pooling=Pooling((1,)))])
+    (result,) = results_of(theirs, [Request(0, (3, 4), pooling=Pooling((1,)))])
     assert theirs.layers == 0
     assert "The cpu and torch backends" in result.error
 
@@ -136,8 +138,8 @@ def test_the_checkpoints_own_generation_settings_are_ignored(tiny_model, tmp_pat
     folder = changed_copy(tiny_model, tmp_path / "model")
     settings = {"repetition_penalty": 9.0, "no_repeat_ngram_size": 1, "num_beams": 2}
     (folder / "generation_config.json").write_text(json.dumps(settings))
-    expected = finish(stepper(tiny_model, "reference"), requests(max_new_tokens=30))
-    assert outputs(finish(stepper(folder), requests(max_new_tokens=30))) == outputs(expected)
+    expected = results_of(stepper(tiny_model, "reference"), requests(max_new_tokens=30))
+    assert outputs(results_of(stepper(folder), requests(max_new_tokens=30))) == outputs(expected)
 
 
 def test_merged_and_named_adapters_act_as_in_our_engine(tiny_model, tmp_path):
@@ -145,8 +147,8 @@ def test_merged_and_named_adapters_act_as_in_our_engine(tiny_model, tmp_path):
     settings = {"adapter": merged, "adapters": {"a": a, "b": b}}
     names = [None, "a", "b", "a", None]
     asked = [replace(r, adapter=n) for r, n in zip(requests([PROMPTS[0]] * 5), names, strict=True)]
-    got = outputs(finish(stepper(tiny_model, **settings), asked))
-    assert got == outputs(finish(stepper(tiny_model, "reference", **settings), asked))
+    got = outputs(results_of(stepper(tiny_model, **settings), asked))
+    assert got == outputs(results_of(stepper(tiny_model, "reference", **settings), asked))
     assert len(set(map(str, got))) == 3
 
 
@@ -167,9 +169,9 @@ def test_batches_hold_prompts_of_like_length(tiny_model):
 def test_a_row_goes_on_after_its_neighbour_fills_the_context(foreign):
     asked = requests([(5,) * 90, (6,) * 70], max_new_tokens=40, ignore_eos=True)
     engine = stepper(foreign["opt"])
-    together = finish(engine, asked)
+    together = results_of(engine, asked)
     assert [len(result.samples[0].token_ids) for result in together] == [6, 26]
-    assert outputs(together) == outputs([finish(engine, [request])[0] for request in asked])
+    assert outputs(together) == outputs([results_of(engine, [request])[0] for request in asked])
 
 
 def test_a_server_streams_and_lets_a_newcomer_in_before_a_long_answer_ends(tiny_model):
@@ -183,7 +185,7 @@ def test_a_server_streams_and_lets_a_newcomer_in_before_a_long_answer_ends(tiny_
     results = [event for event in events if not isinstance(event, Delta)]
     assert [result.id for result in results] == [1, 0]
     assert "".join(e.text for e in events if isinstance(e, Delta)) == results[1].samples[0].text
-    assert outputs(results[1:]) == outputs(finish(stepper(tiny_model, "reference"), [long]))
+    assert outputs(results[1:]) == outputs(results_of(stepper(tiny_model, "reference"), [long]))
 
 
 def test_an_abort_ends_the_batch_and_its_thread(tiny_model):
@@ -199,7 +201,7 @@ def test_an_abort_ends_the_batch_and_its_thread(tiny_model):
 def test_running_out_of_memory_halves_the_batch_and_loses_nothing(tiny_model, monkeypatch):
     engine, exchange = stepper(tiny_model), Decoding._exchange
     asked = requests([(5, 6, n) for n in range(7, 12)])
-    expected = outputs(finish(engine, asked))
+    expected = outputs(results_of(engine, asked))
 
     def cramped(self, tokens, logits):
         if len(tokens) > 2 and tokens.shape[1] > 4:
@@ -207,12 +209,12 @@ def test_running_out_of_memory_halves_the_batch_and_loses_nothing(tiny_model, mo
         return exchange(self, tokens, logits)
 
     monkeypatch.setattr(Decoding, "_exchange", cramped)
-    assert outputs(finish(engine, asked)) == expected
+    assert outputs(results_of(engine, asked)) == expected
     assert engine.stats().last_batch <= 2
 
     monkeypatch.undo()
-    finish(engine, [Request(n, (5, 6, n), Sampling(1)) for n in range(7, 47)])
-    finish(engine, [Request(n, (5, 6, n), Sampling(1)) for n in range(7, 11)])
+    results_of(engine, [Request(n, (5, 6, n), Sampling(1)) for n in range(7, 47)])
+    results_of(engine, [Request(n, (5, 6, n), Sampling(1)) for n in range(7, 11)])
     assert engine.stats().last_batch == 4
 
 

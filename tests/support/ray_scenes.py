@@ -10,6 +10,7 @@ import psutil
 from support.isolation import enter
 
 import rowmill
+from rowmill.declarations import flag
 from rowmill.executors.pool import Pool
 from rowmill.executors.protocol import Progress, Ready
 from rowmill.executors.ray_sizing import Neighbours
@@ -35,6 +36,8 @@ def ray_data(folder, job):
 
 def with_a_node_killed(folder, job, address, node):
     """The node dies, with its actor, once both workers have answered and still hold rows."""
+    import ray
+
     raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
     real_poll, pids, answering = Pool.poll, [], set()
     alive = True
@@ -61,8 +64,6 @@ def with_a_node_killed(folder, job, address, node):
             ray.get(worker.link._actor.__ray_ready__.remote())
         patcher.stop()
         real_start(pool)
-
-    import ray
 
     patcher = patch.object(Pool, "_start_loading", start_together)
     patcher.start()
@@ -95,20 +96,11 @@ def main(folder):
     cluster.add_node(**usual)
     second = cluster.add_node(**usual)
 
-    flags = [word for name, value in job.items() for word in (f"--{name}", str(value))]
-    flags = [word.replace("_", "-") if word.startswith("--") else word for word in flags]
-    command = [
-        sys.executable,
-        "-m",
-        "rowmill",
-        "run",
-        "in.jsonl",
-        *flags,
-        "--report",
-        "report.json",
-    ]
+    flags = [word for name, value in job.items() for word in (flag(name), str(value))]
+    flags += ["--report", "report.json", "--ray", cluster.address]
+    command = [sys.executable, "-m", "rowmill", "run", "in.jsonl", *flags]
     with (folder / "whole.jsonl").open("wb") as output:
-        subprocess.run([*command, "--ray", cluster.address], cwd=folder, stdout=output)
+        subprocess.run(command, cwd=folder, stdout=output)
 
     ray.init(cluster.address, log_to_driver=False)
     ray_data(folder, job)

@@ -9,6 +9,7 @@ from rowmill.backends.protocol import Shape
 from rowmill.backends.sampling import choose, probe
 from rowmill.backends.step import AnswerBatch, Draw, Edits, Probe
 from rowmill.engine.engine import Engine
+from rowmill.engine.generation import uniform
 from rowmill.engine.request import Result
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import DeviceMemoryError
@@ -140,6 +141,19 @@ def answer(logits, query):
     if isinstance(query, Probe):
         return probe(logits, query)
     return choose(logits, query)
+
+
+def expected_samples(model, request, adapter=0, end_token=None):
+    """Each sample's tokens, from one whole pass for each token and no cache."""
+    s, samples = request.sampling, []
+    for sample in range(s.n):
+        made = []
+        while len(made) < s.max_new_tokens and (s.ignore_eos or end_token not in made):
+            logits = model(adapter, (*request.prompt, *made)).astype(np.float32)
+            draw = Draw(s.temperature, uniform=uniform(s.seed, request.row, sample, len(made)))
+            made.append(answer(logits, draw).token)
+        samples.append(tuple(made))
+    return samples
 
 
 def chaotic(vocabulary):

@@ -85,7 +85,8 @@ class PromptProcess:
 class Relay:
     """Stands between two engines. `spoil` maps the bytes of each reply to those to pass on.
 
-    Unless it `waits` for a whole reply, which would stall a handshake, it spoils nothing.
+    With `waits`, it gathers each reply whole for `spoil`. That would stall a TLS handshake, so
+    without it, bytes pass on as they come, unspoiled.
     """
 
     def __init__(self, port, waits=True):
