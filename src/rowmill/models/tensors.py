@@ -57,20 +57,14 @@ class StoredTensor:
         """A range of the first axis, as float32."""
         stored = self.read_raw(start, stop)
         if self.dtype == "BF16":  # the upper half of a float32
-            return _finite(self, np.left_shift(stored, 16, dtype=np.uint32).view(np.float32))
-        return _finite(self, stored.astype(np.float32, copy=False))
+            stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+        return finite(stored.astype(np.float32, copy=False), self.path, self.name)
 
     def read_raw(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         stop = self.shape[0] if stop is None else stop
         stored = np.empty((stop - start, *self.shape[1:]), _ELEMENTS[self.dtype])
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + start * math.prod(self.shape[1:]) * stored.itemsize)
-                count = file.readinto(stored.reshape(-1).view(np.uint8).data)
-        except OSError as error:
-            raise RefusedError(f"{self.path} cannot be read: {error.strerror}.") from error
-        if count != stored.nbytes:
-            raise damaged(self.path, f"it ends inside {self.name}")
+        first = self.offset + start * math.prod(self.shape[1:]) * stored.itemsize
+        read_into(stored, self.path, first, self.name)
         return stored
 
 
@@ -98,12 +92,24 @@ class Mxfp4Tensor:
         values = _FP4_PAIRS[blocks].reshape(*exponents.shape, 32)
         with np.errstate(over="ignore"):
             values = np.ldexp(values, exponents[..., None].astype(np.int32) - 127)
-        return _finite(self.scales, values.reshape(*exponents.shape[:-1], -1))
+        return finite(values.reshape(*exponents.shape[:-1], -1), self.scales.path, self.scales.name)
 
 
-def _finite(tensor: StoredTensor, values: Floats) -> Floats:
+def read_into(array: NDArray[Any], path: Path, offset: int, name: str) -> None:
+    """Fill a contiguous array from a file. `name` is the tensor's, for the message."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            count = file.readinto(array.reshape(-1).view(np.uint8).data)
+    except OSError as error:
+        raise RefusedError(f"{path} cannot be read: {error.strerror}.") from error
+    if count != array.nbytes:
+        raise damaged(path, f"it ends inside {name}")
+
+
+def finite(values: Floats, path: Path, name: str) -> Floats:
     if not np.isfinite(values).all():
-        raise damaged(tensor.path, f"{tensor.name} holds NaN or infinity")
+        raise damaged(path, f"{name} holds NaN or infinity")
     return values
 
 

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from rowmill.backends.stored import StoredRows
 from rowmill.backends.weights import Floats
-from rowmill.errors import RefusedError
-from rowmill.models.tensors import damaged
+from rowmill.models.tensors import finite, read_into
 
 Permutation = NDArray[np.intp]
 
@@ -35,21 +34,11 @@ class Run:
         return self._span(first, int(chosen.max()) + 1)[chosen - first]
 
     def read(self, start: int, stop: int) -> Floats:
-        values = dequantise(self.raw(start, stop), self.type)
-        if not np.isfinite(values).all():
-            raise damaged(self.path, f"{self.name} holds NaN or infinity")
-        return values
+        return finite(dequantise(self.raw(start, stop), self.type), self.path, self.name)
 
     def _span(self, start: int, stop: int) -> NDArray[np.uint8]:
         data = np.empty((stop - start, self.row_bytes), np.uint8)
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + start * self.row_bytes)
-                count = file.readinto(data.reshape(-1).data)
-        except OSError as error:
-            raise RefusedError(f"{self.path} cannot be read: {error.strerror}.") from error
-        if count != data.nbytes:
-            raise damaged(self.path, f"it ends inside {self.name}")
+        read_into(data, self.path, self.offset + start * self.row_bytes, self.name)
         return data
 
 
