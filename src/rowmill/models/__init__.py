@@ -1,1 +1,1 @@
-"""Checkpoints, adapters and one short file an architecture."""
+"""Finds and reads checkpoints and adapters, and describes each architecture in one file."""

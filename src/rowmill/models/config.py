@@ -71,6 +71,10 @@ class ConfigReader:
         """For the options that are absent. One that is null stays so, which may turn it off."""
         return ConfigReader({**defaults, **self.values}, self.source)
 
+    def with_values(self, **values: object) -> "ConfigReader":
+        """In place of whatever the config states for them."""
+        return ConfigReader({**self.values, **values}, self.source)
+
     def has(self, name: str) -> bool:
         return self.values.get(name) is not None
 

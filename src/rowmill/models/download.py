@@ -22,7 +22,7 @@ _BUSY = (429, 500, 502, 503, 504)
 _RETRY_SECONDS = (1, 3, 9)  # the waits, unless the Hub asks for longer
 _LONGEST_WAIT_SECONDS = 60
 
-Reply = TypeVar("Reply")
+T = TypeVar("T")
 
 
 class UnreachableError(RefusedError):
@@ -64,7 +64,7 @@ class Repository:
             with file:
                 yield file
 
-    def _request(self, send: Callable[[], Reply], *, retry: bool = True) -> Reply:
+    def _request(self, send: Callable[[], T], *, retry: bool = True) -> T:
         with self._explained():
             for seconds in _RETRY_SECONDS if retry else ():
                 try:
@@ -103,7 +103,7 @@ class Repository:
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             raise self._missing() from error
         except Exception as error:  # the HTTP library, and so its errors, varies with the version
-            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            cause = _cause(error)
             status = getattr(_response(error), "status_code", None)
             if status in _BUSY:
                 raise UnreachableError(
@@ -143,7 +143,11 @@ class Repository:
         )
 
 
+def _cause(error: Exception) -> BaseException | None:
+    """The client reports a request that failed as a file that the cache lacks."""
+    return error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+
+
 def _response(error: Exception) -> Any:
     """The HTTP response behind an error, or None."""
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-    return getattr(cause, "response", None)
+    return getattr(_cause(error), "response", None)

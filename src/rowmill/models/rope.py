@@ -30,7 +30,7 @@ def rope_section(config: ConfigReader) -> ConfigReader:
 
 
 def rope_kind(section: ConfigReader) -> object:
-    return section.values.get(_spelling(section))
+    return section.values.get(_kind_key(section))
 
 
 def read_rope(
@@ -45,7 +45,7 @@ def read_rope(
     for name, value in rope.values.items():
         if isinstance(value, dict):
             raise rope.unsupported(name, "has one RoPE for all layers of this model type")
-    rope.expect(_spelling(rope), *_KINDS)
+    rope.expect(_kind_key(rope), *_KINDS)
     kind, name = rope_kind(rope), "partial_rotary_factor"
     stating = rope if rope.has(name) else config
     if not partial and kind != "proportional":
@@ -99,7 +99,7 @@ def rope_of_layers(
     return read_rope(config, head_size, section)
 
 
-def _spelling(section: ConfigReader) -> str:
+def _kind_key(section: ConfigReader) -> str:
     return "rope_type" if "rope_type" in section.values else "type"
 
 
@@ -116,21 +116,19 @@ def _yarn(
     def pair_that_turns(name: str, default: float) -> float:
         return pairs * math.log(trained / (2 * math.pi * rope.number(name, default)), theta)
 
-    def gain(name: str = "") -> float:
-        return 1 + 0.1 * rope.number(name, 1) * math.log(max(factor, 1))
+    def gain(mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
     first, last = pair_that_turns("beta_fast", 32), pair_that_turns("beta_slow", 1)
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     slowed = np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
-    both = rope.values.get("mscale") and rope.values.get("mscale_all_dim")
-    return Rope(
-        (frequencies * (1 - slowed + slowed / factor)).astype(np.float32),
-        rope.number(
-            "attention_factor", gain("mscale") / gain("mscale_all_dim") if both else gain()
-        ),
-    )
+    usual = gain(1)
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        usual = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+    blended = frequencies * (1 - slowed + slowed / factor)
+    return Rope(blended.astype(np.float32), rope.number("attention_factor", usual))
 
 
 def _longrope(

@@ -159,7 +159,6 @@ def _dense(folder: Path, path: str) -> Dense:
             "you trust the model, load it with sentence-transformers and call save_pretrained."
         )
     tanh = config.values.get("activation_function") != _IDENTITY
-
     return Dense(weights, config.size("out_features"), config.flag("bias", True), tanh)
 
 

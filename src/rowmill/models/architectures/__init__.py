@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rowmill.backends.protocol import Network
+from rowmill.errors import UnsupportedModelError
 from rowmill.models.architectures.bert import bert, xlm_roberta
 from rowmill.models.architectures.gemma import gemma2, gemma3
 from rowmill.models.architectures.gemma4 import gemma4
@@ -20,7 +21,7 @@ from rowmill.models.architectures.qwen import qwen2, qwen3
 from rowmill.models.architectures.qwen3_5 import qwen3_5, qwen3_5_moe
 from rowmill.models.architectures.qwen3_moe import qwen3_moe
 from rowmill.models.architectures.smollm3 import smollm3
-from rowmill.models.config import ConfigReader, UnsupportedModelError
+from rowmill.models.config import ConfigReader
 
 ENCODERS = {"bert": bert, "xlm-roberta": xlm_roberta}
 ARCHITECTURES: Mapping[str, Callable[[ConfigReader], Network]] = {
@@ -97,5 +98,4 @@ def _text_half(config: ConfigReader) -> ConfigReader:
     text = config.section("text_config").with_defaults(model_type=kind)
     if not config.has("tie_word_embeddings"):
         return text
-    tied = config.flag("tie_word_embeddings")
-    return ConfigReader({**text.values, "tie_word_embeddings": tied}, text.source)
+    return text.with_values(tie_word_embeddings=config.flag("tie_word_embeddings"))

@@ -27,7 +27,7 @@ _GATED: dict[str, Activation] = {"silu": "swiglu", "swish": "swiglu", "gelu_pyto
 
 
 class Builder:
-    """A family asks for its blocks in the order of its layers, and changes what it has otherwise.
+    """A family asks for its blocks in the order of its layers, and replaces what differs in them.
 
     No backend scales anything. A tied table cannot take `embedding_scale`, so the residual stream
     is kept divided by it: whatever is added to the stream is divided too, and the norms that read
@@ -59,7 +59,7 @@ class Builder:
         self._plus_one = plus_one
         self.embedding_scale = embedding_scale
         self._joining_scale = residual_scale / embedding_scale
-        self.long_after: int | None = None
+        self.long_after: int | None = None  # set by the first attention that has a LongRoPE
 
     def layer_types(self, default: Callable[[int], str], *allowed: str) -> list[str]:
         config = self.config

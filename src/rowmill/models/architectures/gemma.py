@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from rowmill.backends.weights import (
-    Attention,
-)
+from rowmill.backends.weights import Attention
 from rowmill.models.architectures.builder import SLIDING, Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
 from rowmill.models.config import ConfigReader

@@ -7,15 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from rowmill.backends.protocol import Ops, T
-from rowmill.backends.weights import (
-    Attention,
-    Expert,
-    Linear,
-    Norm,
-    Part,
-    Table,
-    Vector,
-)
+from rowmill.backends.weights import Attention, Expert, Linear, Norm, Part, Table, Vector
 from rowmill.errors import RefusedError
 from rowmill.models.architectures.blocks import Mixture, Mlp
 from rowmill.models.architectures.builder import FULL, SLIDING, Builder
@@ -41,7 +33,7 @@ class LayerInputs:
 
 @dataclass(frozen=True)
 class Gemma4Layer(Layer):
-    """`mlp` ends before the block's last norm, since `scale` goes with whichever norm is last."""
+    """`mlp` stops short of `mlp_post_norm`: `scale` is applied with the layer's last norm."""
 
     mlp_post_norm: Norm
     input_block: Mlp | None  # its inner values are multiplied by the layer's input
@@ -167,20 +159,18 @@ def _heads(build: Builder, index: int, kind: str) -> tuple[int, int]:
     config = build.config
     if "per_layer_config" in config.values:
         by_layer = config.section("per_layer_config")
-        own = by_layer.section(
-            next((k for k in by_layer.values if str(k).lstrip("0") == str(index or "")), "")
-        )
+        # The keys are the layers' indices, which may be padded with zeros.
+        keys = (key for key in by_layer.values if str(key).lstrip("0") == str(index).lstrip("0"))
+        own = by_layer.section(next(keys, ""))
         for name in own.values.keys() - {"head_dim", "num_key_value_heads"}:
             raise own.unsupported(name, "lets only heads differ by layer")
-        return own.size("num_key_value_heads", build.kv_heads), own.size(
-            "head_dim", build.head_size
-        )
+        kv_heads = own.size("num_key_value_heads", build.kv_heads)
+        return kv_heads, own.size("head_dim", build.head_size)
     if kind == SLIDING:
         return build.kv_heads, build.head_size
     fewer = config.size("num_global_key_value_heads", build.kv_heads)
-    return fewer if config.flag("attention_k_eq_v") else build.kv_heads, config.size(
-        "global_head_dim", 512
-    )
+    kv_heads = fewer if config.flag("attention_k_eq_v") else build.kv_heads
+    return kv_heads, config.size("global_head_dim", 512)
 
 
 def _with_experts(build: Builder, base: str, mlp: Mlp) -> Branches:

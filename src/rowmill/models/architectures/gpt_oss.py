@@ -2,12 +2,7 @@
 
 from dataclasses import replace
 
-from rowmill.backends.weights import (
-    CLAMPED_SWIGLU_ALPHA,
-    Expert,
-    Experts,
-    Vector,
-)
+from rowmill.backends.weights import CLAMPED_SWIGLU_ALPHA, Expert, Experts, Vector
 from rowmill.models.architectures.blocks import Mixture
 from rowmill.models.architectures.builder import SLIDING, Builder
 from rowmill.models.architectures.decoder import Decoder, Layer

@@ -4,13 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from rowmill.backends.weights import (
-    Convolution,
-    Linear,
-    Mamba2,
-    Part,
-    Vector,
-)
+from rowmill.backends.weights import Convolution, Linear, Mamba2, Part, Vector
 from rowmill.models.architectures.blocks import Mixer, Mixture
 from rowmill.models.architectures.builder import FULL, RECURRENT, Builder
 from rowmill.models.architectures.decoder import Decoder, Layer

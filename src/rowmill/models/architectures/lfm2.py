@@ -2,13 +2,7 @@
 
 from dataclasses import replace
 
-from rowmill.backends.weights import (
-    Convolution,
-    Linear,
-    Part,
-    ShortConvolution,
-    Vector,
-)
+from rowmill.backends.weights import Convolution, Linear, Part, ShortConvolution, Vector
 from rowmill.models.architectures.blocks import Mixer
 from rowmill.models.architectures.builder import FULL, Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
@@ -25,9 +19,7 @@ def lfm2(config: ConfigReader) -> Decoder:
         tie_word_embeddings=True,
     )
     if config.has("tie_embedding"):
-        config = replace(
-            config, values={**config.values, "tie_word_embeddings": config.flag("tie_embedding")}
-        )
+        config = config.with_values(tie_word_embeddings=config.flag("tie_embedding"))
     config.expect("hidden_act", "silu")
     build = Builder(config, eps="norm_eps")
     rope, hidden, bias = read_rope(config, build.head_size), build.hidden, config.flag("conv_bias")

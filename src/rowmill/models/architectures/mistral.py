@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from rowmill.backends.weights import (
-    Growth,
-)
+from rowmill.backends.weights import Growth
 from rowmill.models.architectures.builder import FULL, SLIDING, Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
 from rowmill.models.config import ConfigReader

@@ -2,10 +2,7 @@
 
 from dataclasses import replace
 
-from rowmill.backends.weights import (
-    Linear,
-    Part,
-)
+from rowmill.backends.weights import Linear, Part
 from rowmill.models.architectures.builder import Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
 from rowmill.models.config import ConfigReader
@@ -18,7 +15,7 @@ def phi3(config: ConfigReader) -> Decoder:
     )
     build, section = Builder(config), rope_section(config)
     if rope_kind(section) in ("su", "yarn"):  # the first releases' names for it
-        section = replace(section, values={**section.values, "rope_type": "longrope"})
+        section = section.with_values(rope_type="longrope")
     rope = read_rope(config, build.head_size, section, partial=True)
 
     def layer(index: int, base: str) -> Layer:

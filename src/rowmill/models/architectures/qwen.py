@@ -1,6 +1,6 @@
 """Qwen2 is Llama with a bias on q, k and v. Qwen3 has a norm on each head of q and k instead."""
 
-from rowmill.models.architectures.builder import Builder
+from rowmill.models.architectures.builder import FULL, Builder
 from rowmill.models.architectures.decoder import Decoder, Layer
 from rowmill.models.config import ConfigReader
 from rowmill.models.rope import read_rope
@@ -35,5 +35,5 @@ def _refuse_sliding_window(config: ConfigReader) -> None:
     if config.flag("use_sliding_window"):
         raise config.unsupported("use_sliding_window", "has no window for this model type")
     kinds = config.values.get("layer_types") or []
-    if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
-        raise config.unsupported("layer_types", "implements only full_attention")
+    if not isinstance(kinds, list) or any(kind != FULL for kind in kinds):
+        raise config.unsupported("layer_types", f"implements only {FULL}")

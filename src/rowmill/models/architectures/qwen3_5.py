@@ -3,14 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from rowmill.backends.weights import (
-    Convolution,
-    DeltaRule,
-    Linear,
-    Norm,
-    Part,
-    Vector,
-)
+from rowmill.backends.weights import Convolution, DeltaRule, Linear, Norm, Part, Vector
 from rowmill.models.architectures.blocks import Mixer, Mixture
 from rowmill.models.architectures.builder import RECURRENT, Builder
 from rowmill.models.architectures.decoder import Decoder, FeedForward, Layer
@@ -66,19 +59,13 @@ def _decoder(build: Builder, mlp: Callable[[str], FeedForward]) -> Decoder:
 
 def _delta_rule(build: Builder, base: str) -> Mixer:
     config, name = build.config, f"{base}.linear_attn"
-    heads, size = (
-        config.size("linear_num_value_heads", 32),
-        config.size("linear_value_head_dim", 128),
-    )
-    key_heads, key_size = (
-        config.size("linear_num_key_heads", 16),
-        config.size("linear_key_head_dim", 128),
-    )
+    heads = config.size("linear_num_value_heads", 32)
+    size = config.size("linear_value_head_dim", 128)
+    key_heads = config.size("linear_num_key_heads", 16)
+    key_size = config.size("linear_key_head_dim", 128)
     config.check_divides("linear_num_key_heads", key_heads, "linear_num_value_heads", heads)
-    channels, taps = (
-        2 * key_heads * key_size + heads * size,
-        config.size("linear_conv_kernel_dim", 4),
-    )
+    channels = 2 * key_heads * key_size + heads * size
+    taps = config.size("linear_conv_kernel_dim", 4)
     sizes = {"qkv": channels, "z": heads * size, "b": heads, "a": heads}
     rule = DeltaRule(
         build.next_state(),
