@@ -2,6 +2,7 @@ import pytest
 import torch
 from support.oracle import (
     CONFIGS,
+    LLAMA3,
     SCALED_DOWN,
     TOLERANCE,
     open_engine,
@@ -12,20 +13,12 @@ from support.oracle import (
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import rowmill
-from rowmill.errors import RefusedError
+from rowmill.errors import RefusedError, UnsupportedModelError
 from rowmill.models.architectures import build_network
-from rowmill.models.config import UnsupportedModelError
 from rowmill.models.hub import locate
 from rowmill.models.shapes import KNOWN_CONFIGS, known_config
 from rowmill.planning.subject import parameters
 
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
 VARIANTS = {
     "llama3 in rope_scaling": CONFIGS["llama"] | {"rope_theta": 500.0, "rope_scaling": LLAMA3},
     "llama3 in rope_parameters": CONFIGS["llama"]

@@ -1,15 +1,8 @@
 """A tiny config of each family, within what a GGUF file can state."""
 
 from support.families import FAMILIES, FULL, SLIDING, YARN
-from support.oracle import CONFIGS
+from support.oracle import CONFIGS, LLAMA3
 
-_LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
 _GEMMA = {"query_pre_attn_scalar": 32}
 _CHANGES = {
     "mistral": {"sliding_window": None},
@@ -23,7 +16,7 @@ _CHANGES = {
 CONVERTIBLE = {
     **CONFIGS,
     "gpt2": CONFIGS["gpt2"] | {"n_ctx": 512},
-    "llama with Llama 3's RoPE": CONFIGS["llama"] | {"rope_theta": 500.0, "rope_scaling": _LLAMA3},
+    "llama with Llama 3's RoPE": CONFIGS["llama"] | {"rope_theta": 500.0, "rope_scaling": LLAMA3},
     "qwen2 with YaRN": CONFIGS["qwen2"] | {"rope_scaling": YARN},
     **{name: config | _CHANGES.get(name, {}) for name, config in FAMILIES.items()},
     "gemma2 at the depth of 27B": FAMILIES["gemma2"]

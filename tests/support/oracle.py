@@ -38,6 +38,14 @@ CONFIGS = {
         "eos_token_id": 2,
     },
 }
+# Llama 3's RoPE, with a trained context that the tests' prompts exceed.
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
 # The published configs with fewer and narrower layers. Head sizes, the grouping of heads, RoPE and
 # the options that are turned off stay as they are.
 SCALED_DOWN = {

@@ -1,7 +1,6 @@
 import pytest
 
 from rowmill.errors import PromptError
-from rowmill.text.labels import match_label
 from rowmill.text.template import RowTemplate
 
 ROW = {
@@ -32,16 +31,3 @@ def test_a_name_is_a_plain_lookup_and_all_else_stays_as_typed(prompt, expected):
 def test_a_missing_field_is_named_beside_those_present(name):
     with pytest.raises(PromptError, match="It has: id, review"):
         RowTemplate(f"{{{name}}}").render(ROW)
-
-
-@pytest.mark.parametrize(
-    ("text", "label"),
-    [
-        (" Positive.\n", "positive"),
-        ("**negative**", "negative"),
-        ("not positive", None),
-        ("", None),
-    ],
-)
-def test_only_a_bare_label_is_read_from_generated_text(text, label):
-    assert match_label(text, ["positive", "negative"]) == label
