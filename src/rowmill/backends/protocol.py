@@ -127,7 +127,7 @@ class Shape:
 
     @property
     def state_bytes(self) -> int:
-        """Of one sequence."""
+        """Of one sequence's recurrent states."""
         return 4 * sum(state.values for state in self.states)
 
 

@@ -54,7 +54,7 @@ class TorchBackend:
         self._triton = triton
         self._graphs = Graphs(self._device)
         self._chosen: Tensor | None = None  # by the latest step, for each of its queries
-        self._slots = 0  # the most sequences in a graph that does more than decode
+        self._graph_sequences = 0  # the most that a graph has room for, if it does more than decode
         self.precision = precision
         self.page_size = page_size
         self.overlaps = self._device.queued
@@ -146,10 +146,12 @@ class TorchBackend:
         kept = (
             step if narrows else replace(step, outputs=np.arange(len(step.tokens), dtype=np.int32))
         )
-        staged = lay_out(kept, self._kernels, self._kinds, padded=padded, slots=self._slots)
+        staged = lay_out(
+            kept, self._kernels, self._kinds, padded=padded, most_sequences=self._graph_sequences
+        )
 
         def carry(inputs: Inputs) -> None:
-            """These tokens came as indices into those that the step before chose."""
+            """Carried tokens were sent as indices into those that the step before chose."""
             if step.carried is not None and self._chosen is not None:
                 tokens = inputs["rows"]["tokens"][: len(step.carried)]
                 tokens.copy_(self._chosen.index_select(0, tokens))
@@ -190,7 +192,7 @@ class TorchBackend:
     def _can_pad(self, step: Step) -> bool:
         if not self._graphed or step.spans or step.depth:
             return False
-        fits = max(len(step.adapters), len(step.outputs)) <= self._slots
+        fits = max(len(step.adapters), len(step.outputs)) <= self._graph_sequences
         return only_decodes(step) or (fits and not self.favours_decoding)
 
     def _forward(self, inputs: Inputs, pooler: Pooler | None = None) -> tuple[Tensor]:
@@ -226,10 +228,10 @@ class TorchBackend:
         step_tokens: int,
         sequences: int,
     ) -> CacheSplit:
-        """`divide` turns bytes into pages."""
+        """On a GPU, warms up and takes the cache's memory. `divide` turns bytes into pages."""
         if not self._device.queued:
             return divide(limit_bytes or default_cache_bytes())
-        self._slots = padded_rows(sequences)
+        self._graph_sequences = padded_rows(sequences)
         scratch = self._warm_up(step_tokens, sequences)
         with self._on_device():
             room = int(CACHE_SHARE * (self._device.free_bytes() - scratch))
@@ -271,7 +273,8 @@ class TorchBackend:
                 self._cache.resize(1, 1)
                 for layer in self._cache.layers:
                     layer.zero_()
-            for step in filter(self._can_pad, steps[:2]):  # their graphs' memory stays taken
+            # A graph keeps its memory, so the largest are captured first: each at its second run.
+            for step in filter(self._can_pad, steps[:2]):
                 bare = replace(step, queries=(Draw(1.0, top_k=2),) * len(step.queries))
                 self.run(bare)()
                 self.run(bare)()

@@ -73,7 +73,10 @@ def only_decodes(step: Step) -> bool:
 
 
 def padded_rows(rows: int) -> int:
-    """Few sizes, so few graphs, and little waste. Past 512, each is whole tiles of 128 rows."""
+    """Rounds up to one of a few sizes, so that graphs are few and little work is wasted.
+
+    Past 512, each size is whole tiles of 128 rows.
+    """
     if rows <= 32:
         return power_of_two(rows)
     whole = power_of_two(rows)
@@ -99,19 +102,19 @@ def lay_out(
     kinds: Sequence[AttentionKind],
     *,
     padded: bool,
-    slots: int = 0,
+    most_sequences: int = 0,
 ) -> StagingBuffer:
     """Groups: `rows`, those that each kind names, and `scans` if there are recurrent layers.
 
     A row of padding is token 0 at position 0, and is cached in the spare page. If the step only
     decodes, it is a sequence of its own. Otherwise it attends to nothing, and the step has room for
-    `slots` sequences and outputs, or for one a token.
+    `most_sequences` sequences and outputs, or for one a token if that is fewer.
     """
     page_size, (sequences, width) = planner.page_size, step.page_tables.shape
     room = padded_rows(len(step.tokens)) if padded else len(step.tokens)
     mixed = padded and not only_decodes(step)
     runs = room if padded and not mixed else sequences
-    height = min(room, slots) if mixed else runs  # of the page tables
+    height = min(room, most_sequences) if mixed else runs  # of the page tables
 
     count = padded_to(step.starts[1:] - step.starts[:-1], runs, 1)
     first = count.cumsum(dtype=np.int32) - count

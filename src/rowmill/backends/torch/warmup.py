@@ -15,7 +15,7 @@ _LONGEST = 32_768  # tokens. Reserving scratch for a longer sequence would leave
 def worst_steps(
     shape: Shape, page_size: int, step_tokens: int, sequences: int, adapters: int
 ) -> list[Step]:
-    """Each has the dearest kind of query."""
+    """A decoder's first two fill the batch. Each query is the kind that takes the most memory."""
     token = np.zeros(1, np.int32)
     allowed = np.full(-(-shape.vocabulary // 32), -1, np.int32)
     edits = Edits(token, 2.0, token, np.ones(1, np.float32), allowed)

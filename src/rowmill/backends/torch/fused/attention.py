@@ -26,7 +26,7 @@ _LOG2_E = tl.constexpr(1 / math.log(2))
 
 @triton.jit
 def _keys_share(log_sum, sink):
-    """Of the softmax, beside a sink. `log_sum` is the keys', to base 2."""
+    """What the keys get of a softmax that also has a sink. `log_sum` is theirs, to base 2."""
     return 1 / (1 + tl.exp2(sink * _LOG2_E - log_sum))
 
 
