@@ -7,7 +7,7 @@ import numpy as np
 from rowmill.backends.cpu.backend import CpuBackend
 from rowmill.backends.protocol import PAGE_SIZE, Shape
 from rowmill.backends.step import Probe, Step
-from rowmill.backends.weights import Attention, Linear, Norm, Part, Table
+from rowmill.backends.weights import Attention, Linear, LowRank, Norm, Part, Table
 from rowmill.models.synthetic import RandomWeights
 
 
@@ -56,6 +56,20 @@ def loaded(network, precision, threads=2, source=None, adapters=({},)):
     backend = CpuBackend(precision, threads, on_disk=False)
     backend.load(network, source or RandomWeights(network), adapters)
     return backend
+
+
+def random_adapter(network, seed, rank, targets):
+    random = np.random.default_rng(seed)
+    return {
+        part.name: LowRank(
+            random.normal(0, weight.inputs**-0.5, (rank, weight.inputs)).astype(np.float32),
+            random.normal(0, rank**-0.5, (part.outputs, rank)).astype(np.float32),
+        )
+        for weight in network.weights
+        if isinstance(weight, Linear)
+        for part in weight.parts
+        if part.name.endswith(targets)
+    }
 
 
 def logits(backend, network, chunks, adapter=0):

@@ -5,15 +5,15 @@ import os
 import numpy as np
 import pytest
 import torch
+from support.kernels import random_adapter
+from support.scripted import results_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rowmill.backends.reference import ReferenceBackend
 from rowmill.backends.step import Probe, Step
 from rowmill.backends.torch.backend import TorchBackend
 from rowmill.backends.torch.devices import Device
-from rowmill.backends.weights import Linear, LowRank
 from rowmill.engine.engine import Engine
-from rowmill.engine.request import Result
 from rowmill.engine.settings import EngineSettings
 from rowmill.models.architectures import build_network
 from rowmill.models.synthetic import RandomWeights
@@ -113,20 +113,6 @@ def queued_device(warms_up=False):
     return PretendGpu(warms_up=warms_up) if DEVICE == "cpu" else DEVICE
 
 
-def random_adapter(network, seed, rank, targets):
-    random = np.random.default_rng(seed)
-    return {
-        part.name: LowRank(
-            random.normal(0, weight.inputs**-0.5, (rank, weight.inputs)).astype(np.float32),
-            random.normal(0, rank**-0.5, (part.outputs, rank)).astype(np.float32),
-        )
-        for weight in network.weights
-        if isinstance(weight, Linear)
-        for part in weight.parts
-        if part.name.endswith(targets)
-    }
-
-
 def loaded(backend, config="llama"):
     """With two adapters of different ranks and targets."""
     network = build_network(CONFIGS[config] if isinstance(config, str) else config)
@@ -180,9 +166,6 @@ def make_engine(backend, config="llama", **settings):
 
 
 def finish(engine, requests):
-    for request in requests:
-        engine.add(request)
-    results = {}
-    while engine.busy:
-        results |= {event.id: event for event in engine.step() if isinstance(event, Result)}
+    """Their results, in the order of the requests."""
+    results = {result.id: result for result in results_of(engine, requests)}
     return [results[request.id] for request in requests]

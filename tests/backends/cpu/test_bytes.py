@@ -48,9 +48,8 @@ def test_keys_travel_with_their_sign_and_no_offset():
     backend = loaded(attending(1, 1, 64), "int8")
     backend.run(step_of(range(16), []))
     keys = np.frombuffer(backend.read_pages([0], 16), np.int8)[: 16 * 64]
-    assert (
-        np.abs(keys.astype(int)).mean() < 60
-    )  # with an offset of 128, most would be near the ends
+    # With an offset of 128, most would be near the ends.
+    assert np.abs(keys.astype(int)).mean() < 60
 
 
 class Ignored(RandomWeights):

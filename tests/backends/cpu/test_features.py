@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 from support.kernels import Bench, ints, loaded, step_of
+from support.scripted import results_of
 
 from rowmill.backends.cpu import footprint
 from rowmill.backends.cpu.packing import W16A16, pack_whole
@@ -155,14 +156,9 @@ def answers(name, backend, some, **settings):
     engine = Engine(
         backend, NETWORKS[name].shape, end_tokens=[], settings=EngineSettings(**settings)
     )
-    for request in some:
-        engine.add(request)
-    found = {}
-    while engine.busy:
-        for result in engine.step():
-            assert result.error is None
-            found[result.id] = (result.samples, result.label_probs, result.states)
-    return found
+    found = results_of(engine, some)
+    assert all(result.error is None for result in found)
+    return {result.id: (result.samples, result.label_probs, result.states) for result in found}
 
 
 @pytest.mark.parametrize(

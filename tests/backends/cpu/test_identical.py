@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 from support.kernels import loaded
+from support.scripted import results_of
 
 from rowmill.backends.weights import LowRank
 from rowmill.engine.engine import Engine
@@ -64,14 +65,9 @@ def engine_with(precision, threads, **settings):
 
 
 def answers(engine, some):
-    for request in some:
-        engine.add(request)
-    found = {}
-    while engine.busy:
-        for result in engine.step():
-            assert result.error is None
-            found[result.id] = (result.samples, result.label_probs)
-    return found
+    results = results_of(engine, some)
+    assert all(result.error is None for result in results)
+    return {result.id: (result.samples, result.label_probs) for result in results}
 
 
 def test_neighbours_order_threads_and_cache_change_nothing(isa, precision):

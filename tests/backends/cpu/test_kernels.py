@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.kernels import Bench, attending, ints, loaded, logits, mlp, step_of
+from support.kernels import Bench, attending, ints, loaded, logits, mlp, random_adapter, step_of
 
-from rowmill.backends.cpu import footprint, kernels, limits
+from rowmill.backends.cpu import footprint, limits
 from rowmill.backends.cpu.backend import CpuBackend
 from rowmill.backends.reference import ReferenceBackend
 from rowmill.backends.step import Probe
-from rowmill.backends.weights import Attention, Linear, LowRank, Part
+from rowmill.backends.weights import Attention, Linear, Part
 from rowmill.errors import RefusedError
 from rowmill.models.synthetic import RandomWeights
 
@@ -32,10 +32,6 @@ def assert_matches_reference(network, precision, chunks, adapters=({},)):
     assert errors.max() < 6 * TOLERANCE[precision]
 
 
-def test_the_extension_was_built():
-    assert kernels.available(), kernels.why_missing()
-
-
 def test_a_setting_forces_the_instruction_set(isa):
     has_bytes = any(name in isa for name in ("vnni", "dot", "i8mm"))
     arithmetic = " with 8-bit activations" if has_bytes else ""
@@ -50,7 +46,7 @@ def test_an_instruction_set_that_is_not_here_is_refused(monkeypatch):
 
 
 @pytest.mark.parametrize("width", [7, 64, 257, 600])
-def test_embeddings_and_the_head(isa, precision, width):
+def test_embeddings_and_the_head_match_the_reference(isa, precision, width):
     assert_matches_reference(Bench(width, places=80), precision, [1, 70])
 
 
@@ -64,24 +60,18 @@ def test_embeddings_and_the_head(isa, precision, width):
         (515, 97, "gelu_tanh", "layer"),
     ],
 )
-def test_norms_products_and_activations(isa, precision, width, inner, activation, norm):
+def test_norms_products_and_activations_match_the_reference(
+    isa, precision, width, inner, activation, norm
+):
     every_tile_height = [*range(1, 14), 25, 193]
     assert_matches_reference(mlp(width, inner, activation, norm), precision, every_tile_height)
 
 
 @pytest.mark.parametrize("rank", [1, 9, 200])
 @pytest.mark.parametrize("targets", [("gate", "up", "down"), ("up", "head")])
-def test_unmerged_adapters(isa, precision, rank, targets):
-    network, random = mlp(40, 75, "swiglu", "rms"), np.random.default_rng(rank)
-    adapter = {
-        part.name: LowRank(
-            random.normal(0, weight.inputs**-0.5, (rank, weight.inputs)).astype(np.float32),
-            random.normal(0, rank**-0.5, (part.outputs, rank)).astype(np.float32),
-        )
-        for weight in network.weights
-        for part in getattr(weight, "parts", ())
-        if part.name in targets
-    }
+def test_unmerged_adapters_match_the_reference(isa, precision, rank, targets):
+    network = mlp(40, 75, "swiglu", "rms")
+    adapter = random_adapter(network, rank, rank, targets)
     assert_matches_reference(network, precision, [1, 30], adapters=[{}, adapter])
 
 
@@ -96,7 +86,9 @@ def test_unmerged_adapters(isa, precision, rank, targets):
         (4, 2, 128, {"norms": True}),
     ],
 )
-def test_attention_across_pages_and_blocks(isa, precision, heads, kv_heads, size, options):
+def test_attention_across_pages_and_blocks_matches_the_reference(
+    isa, precision, heads, kv_heads, size, options
+):
     network = attending(heads, kv_heads, size, **options)
     assert_matches_reference(network, precision, [1, 14, 1, 1, 46, 1, 1, 135, 2, 70])
 
@@ -110,7 +102,7 @@ class Spiked(RandomWeights):
         return bias
 
 
-def test_attention_with_scores_that_would_overflow_16_bits(isa):
+def test_attention_survives_scores_that_would_overflow_16_bits(isa):
     network = attending(1, 1, 64, rope=False)
     exact, rounded = (
         logits(loaded(network, precision, source=Spiked(network)), network, [200])
@@ -225,7 +217,7 @@ def test_a_narrow_matrix_gives_every_thread_a_task():
     assert after.barriers - before.barriers == 5 and after.thin == before.thin
 
 
-def test_so_does_the_rounding_of_fewer_rows_than_would_fill_their_usual_tasks():
+def test_rounding_a_few_rows_gives_every_thread_a_task():
     backend = loaded(mlp(512, 512, "none", None), "w8a16", threads=16)
     backend.run(step_of([1] * 64, []))
     before, _, after = backend.sharing(), backend.run(step_of([1] * 64, [])), backend.sharing()

@@ -56,7 +56,7 @@ def test_the_ends_of_the_uniform_pick_the_first_and_last_tokens_that_pass(isa):
     assert_same_choices(3000, [Draw(1, 20, 1, uniform) for uniform in (0, 1 - 2**-53)])
 
 
-def test_penalties_biases_and_masks(isa):
+def test_penalties_biases_and_masks_pick_the_references_token(isa):
     random, draws = np.random.default_rng(0), []
     for index in range(40):
         mask = random.integers(-(2**31), 2**31, 32) * (random.random(32) < 0.5)

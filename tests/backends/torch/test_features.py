@@ -70,7 +70,7 @@ def test_an_engine_that_plans_ahead_in_fixed_memory_gives_the_reference_answers(
     ]
     backend = TorchBackend(queued_device(), "float32", 1, triton=False)
     engine = make_engine(backend, config(name), batch_size=4)
-    with torch.inference_mode():  # what a page held before must not reach the result
+    with backend._device.active():  # what a page held before must not reach the result
         for layer in backend._cache.layers:
             layer.fill_(torch.nan)
     got, expected = (
