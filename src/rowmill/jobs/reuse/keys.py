@@ -19,7 +19,6 @@ from rowmill.errors import PromptError, RefusedError
 from rowmill.executors.answering import answer_list
 from rowmill.executors.executor import Executor
 from rowmill.models.digest import file_digest, text_digest
-from rowmill.models.hub import _COMPANIONS, _OLDER_TOKENIZER, CONFIG
 from rowmill.options import Options
 from rowmill.tasks.task import Fields, ModelView, Task, Work
 from rowmill.text.template import RowTemplate
@@ -109,10 +108,10 @@ class _ModelTask(Task):
 
 def _files_digest(folder: Path) -> str:
     """The same wherever the folder is, and whatever else it holds."""
-    from rowmill.models.files import weight_files
+    from rowmill.models.files import COMPANIONS, CONFIG, OLDER_TOKENIZER, weight_files
     from rowmill.models.sentence_config import sentence_files
 
-    small = [folder / name for name in (CONFIG, *_COMPANIONS, *sentence_files(folder))]
+    small = [folder / name for name in (CONFIG, *COMPANIONS, *sentence_files(folder))]
     if not (folder / "tokenizer.json").is_file():
-        small += (folder / name for name in _OLDER_TOKENIZER)
+        small += (folder / name for name in OLDER_TOKENIZER)
     return text_digest(*map(file_digest, [*filter(Path.is_file, small), *weight_files(folder)]))
