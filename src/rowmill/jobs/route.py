@@ -173,7 +173,7 @@ def _questions(tally: Tally, fits: Mapping[str, Fit]) -> dict[str, Any]:
     figures = {}
     for counts in tally.counts:
         fit = fits.get(counts.verdict.name, Fit())
-        expected, *interval = fit.accuracy or [None]
+        expected, *interval = fit.accuracy or (None,)
         figures[counts.verdict.name] = {
             "examples": fit.examples,
             "way": fit.way,
