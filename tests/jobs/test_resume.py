@@ -12,7 +12,7 @@ import psutil
 import pytest
 from support import faults
 from support.checkpoints import write_adapter, write_model
-from support.jobs import read_rows, reviews, start, wait_until, write_rows
+from support.jobs import committed_rows, read_rows, reviews, start, wait_until, write_rows
 from support.stand_ins import paced, program
 
 import rowmill
@@ -63,10 +63,12 @@ def stop_before_writing(source, output, **settings):
 def test_a_parent_killed_at_random_moments_resumes_to_the_same_bytes(files, faulty, monkeypatch):
     source, output = files
     chance = random.Random(3)
-    for pause in [*(chance.uniform(0, 0.6) for _ in range(3)), 1.0]:
+    for is_last in (False, False, False, True):
         with start_slowly(source, output, monkeypatch) as job:
             workers = psutil.Process(job.pid).children(recursive=True)
-            time.sleep(pause)
+            if is_last:
+                wait_until(lambda: committed_rows(output))
+            time.sleep(chance.uniform(0, 0.6))
             job.kill()
         assert workers
         wait_until(lambda: not any(map(alive, workers)))  # noqa: B023
@@ -84,6 +86,7 @@ def test_a_second_run_is_refused_and_ctrl_c_keeps_the_progress(files, faulty, mo
         for restart in (False, True):
             with pytest.raises(RefusedError, match="Another run"):
                 rowmill.run(source, output, mock=True, restart=restart)
+        wait_until(lambda: committed_rows(output))
         job.send_signal(signal.SIGINT)
         messages = job.stderr.read()
     assert job.returncode == 130
@@ -199,9 +202,7 @@ def test_ask_resumes_after_a_kill(tmp_path, tiny_model):
     slowly = [sys.executable, *program(paced), *words, "--batch-size", "1", "-o", output]
     with subprocess.Popen(slowly, stderr=subprocess.PIPE, text=True) as job:
         assert any(line.startswith("Running on") for line in job.stderr)
-        journal = tmp_path / "out.jsonl.journal"
-        wait_until(lambda: b"llm_output" in journal.read_bytes())
-        time.sleep(0.3)  # for that commit to end
+        wait_until(lambda: committed_rows(output))
         job.kill()
     assert main([*words, "-o", str(output), "--report", str(report)]) == 0
     assert 0 < json.loads(report.read_text())["resumed_rows"] < 40

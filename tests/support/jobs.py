@@ -2,9 +2,12 @@
 
 import json
 import os
+import sqlite3
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import closing, suppress
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parents[1]
@@ -42,6 +45,17 @@ def start(*words, module="rowmill", **options):
         text=True,
         **options,
     )
+
+
+def committed_rows(output):
+    """How many rows a running job's journal holds at least. The job locks it, so a copy is read."""
+    with tempfile.TemporaryDirectory() as folder:
+        for end in ("", "-journal"):  # SQLite's rollback file undoes a commit that is under way
+            with suppress(OSError):
+                Path(folder, f"copy{end}").write_bytes(Path(f"{output}.journal{end}").read_bytes())
+        with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(Path(folder, "copy"))) as db:
+            return db.execute("SELECT count(*) FROM answers").fetchone()[0]
+    return 0
 
 
 def wait_until(condition, seconds=120):
