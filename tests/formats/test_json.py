@@ -7,6 +7,7 @@ from support.tables import convert, fields, read
 
 from rowmill.errors import RefusedError
 from rowmill.formats import json_array, limits
+from rowmill.formats.jsonl import decode_value, parse_row
 
 ROWS = [{"id": 1, "review": "a, ] }"}, {"id": 2, "review": 'b "c"', "tags": [{"x": []}]}]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
@@ -70,6 +71,22 @@ def test_numbers_keep_their_spelling_and_repeated_keys_survive_in_a_table(tmp_pa
         "z,a,zero,big,nan,half,slash,k,k_1",
         f"1.50,1E400,-0,{'9' * 5000},NaN,\\ud83d,/,2,1",
     ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"a": 1, "b": "x: y", "c": 1.50, "d": NaN}',
+        '{"a": 1, "a": 2}',
+        '{"a" : 1, "a"\t: "x: y"}',
+        '{"a": "\\": ", "a": 2}',
+        '{"a": -0}',
+        '{"a": ' + "9" * 5000 + "}",
+    ],
+    ids=range(6),
+)
+def test_the_quick_parser_of_flat_rows_reads_them_as_the_careful_one_does(text):
+    assert repr(parse_row(1, text).fields) == repr(decode_value(text)[0])
 
 
 @pytest.mark.parametrize("name", ["in.jsonl", "in.json"])

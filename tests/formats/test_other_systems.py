@@ -27,17 +27,17 @@ def test_on_macos_an_output_and_its_folder_are_flushed_through_the_drive(tmp_pat
     assert asked == [51] * (1 if sys.platform == "win32" else 2)
 
 
-def test_so_is_the_journal(tmp_path):
+def test_on_macos_the_journal_is_flushed_through_the_drive(tmp_path):
     with Journal(tmp_path / "journal") as journal:
         assert journal._db.execute("PRAGMA fullfsync").fetchone() == (1,)
 
 
-def test_windows_word_for_a_closed_pipe_is_understood():
+def test_a_writer_takes_windows_einval_for_a_closed_pipe():
     with pytest.raises(BrokenPipeError), open_writer(None):
         raise OSError(errno.EINVAL, "Invalid argument")
 
 
-def test_so_it_is_by_the_commands_that_print_for_people(monkeypatch):
+def test_text_for_people_takes_windows_einval_for_a_closed_pipe(monkeypatch):
     def write(text):
         raise OSError(errno.EINVAL, "Invalid argument")
 
@@ -75,7 +75,7 @@ def test_an_output_that_is_open_for_a_moment_is_waited_for(tmp_path, held_open):
     assert (tmp_path / "out").read_bytes() == b"row"
 
 
-def test_one_that_stays_open_costs_no_answer(tmp_path, held_open):
+def test_an_output_that_stays_open_costs_no_answer(tmp_path, held_open):
     held_open += ["Access is denied"] * 3
     with pytest.raises(RowmillError, match="Close it if another program has it open"):
         rowmill.run(EXAMPLE, tmp_path / "out.xlsx", mock=True)

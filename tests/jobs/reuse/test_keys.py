@@ -53,7 +53,7 @@ def test_a_setting_that_can_change_an_answer_is_in_the_key(tmp_path, first, chan
     assert [reused(tmp_path, mock=True, **s) for s in (first, first | change, first)] == [0, 0, 3]
 
 
-def test_names_and_idle_settings_are_not(tmp_path):
+def test_names_and_idle_settings_are_not_in_the_key(tmp_path):
     reused(tmp_path, mock=True, **WRITTEN)
     rows = [{"body": row["review"], "more": 1} for row in reviews(3)]
     idle = {"seed": 5, "top_k": 3, "temperature": 0, "output_prefix": "x_", "batch_size": 2}
