@@ -17,8 +17,6 @@ from rowmill.models.naming import HubId, is_hub_id, is_ollama, parse_hub_id
 
 log = logging.getLogger(__name__)
 
-CONFIG, _COMPANIONS, _OLDER_TOKENIZER = files.CONFIG, files.COMPANIONS, files.OLDER_TOKENIZER
-
 
 def locate(model: str | Path, *, weights: bool = True, embeds: bool = False) -> Path:
     """The model's folder. Without `weights`, only its config and tokenizer need be there.
