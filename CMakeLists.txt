@@ -18,9 +18,9 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(core STATIC
-  csrc/batch.cpp csrc/buffer.cpp csrc/cache.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/linear.cpp
-  csrc/model.cpp csrc/pool.cpp csrc/recurrence.cpp csrc/rope.cpp csrc/rowwise.cpp csrc/sampling.cpp
-  csrc/blocks_ggml.cpp csrc/blocks_pack.cpp csrc/isa/portable.cpp)
+  csrc/batch.cpp csrc/blocks_ggml.cpp csrc/blocks_pack.cpp csrc/buffer.cpp csrc/cache.cpp
+  csrc/dispatch.cpp csrc/experts.cpp csrc/head.cpp csrc/linear.cpp csrc/model.cpp csrc/pool.cpp
+  csrc/recurrence.cpp csrc/rope.cpp csrc/rowwise.cpp csrc/sampling.cpp csrc/isa/portable.cpp)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
 
@@ -89,7 +89,7 @@ target_link_libraries(pool_test PRIVATE core)
 if(ROWMILL_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_kernels STABLE_ABI NOSTRIP csrc/module.cpp)
+  nanobind_add_module(_kernels STABLE_ABI NOSTRIP csrc/binding/module.cpp)
   target_link_libraries(_kernels PRIVATE core)
   install(TARGETS _kernels LIBRARY DESTINATION rowmill)
 endif()

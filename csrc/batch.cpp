@@ -34,7 +34,7 @@ Chunk make_chunk(const Step& step, int sequence, int first_row) {
 
 }  // namespace
 
-Tables::Tables(const Paging& paging, const Step& step) {
+PageTables::PageTables(const Paging& paging, const Step& step) {
   const size_t sequences = step.adapters.size();
   const Ints& tables = paging.page_tables;
   require(tables.size() % sequences == 0 && !tables.empty() &&
@@ -64,8 +64,8 @@ Batch::Batch(const Step& step, int layers, int narrow_from, int adapter_count, i
               (step.after.empty() || step.after.size() == sequences) &&
               (step.long_rope.empty() || step.long_rope.size() == sequences),
           "the step's arrays do not agree in size");
-  plain = Tables(step.plain, step);
-  windowed = step.windowed ? Tables(*step.windowed, step) : plain;
+  plain = PageTables(step.plain, step);
+  windowed = step.windowed ? PageTables(*step.windowed, step) : plain;
   require(within(step.adapters, adapter_count), "there is no such adapter");
   require(within(step.outputs, count), "an output is not one of the tokens");
 

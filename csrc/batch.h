@@ -52,9 +52,9 @@ struct Chunk {
 };
 
 // A Paging's tables, checked and padded to whole blocks.
-struct Tables {
-  Tables() = default;
-  Tables(const Paging& paging, const Step& step);
+struct PageTables {
+  PageTables() = default;
+  PageTables(const Paging& paging, const Step& step);
 
   const int32_t* of(size_t sequence) const { return pages.data() + sequence * stride; }
 
@@ -78,7 +78,7 @@ struct Batch {
   // Layers from `narrow_from` on are computed for the outputs alone, unless a span pools one.
   bool narrows = true;
   bool stopped = false;  // the step's depth is reached
-  Tables plain, windowed;
+  PageTables plain, windowed;
   std::vector<float> rotations;  // [tokens][rotation_size], for the model to fill
 };
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <utility>
+#include <vector>
 
 namespace rowmill {
 
@@ -42,6 +43,20 @@ class Buffer {
   size_t mapped_ = 0;
   char* data_ = nullptr;
   size_t bytes_ = 0;
+};
+
+// Floats for each thread of a pool.
+class Scratch {
+ public:
+  explicit Scratch(int threads) : buffers_(threads) {}
+
+  void reserve(size_t floats) {
+    for (Buffer& buffer : buffers_) buffer.reserve<float>(floats);
+  }
+  float* of(int thread) const { return buffers_[thread].as<float>(); }
+
+ private:
+  std::vector<Buffer> buffers_;
 };
 
 }  // namespace rowmill

@@ -7,7 +7,6 @@
 namespace rowmill {
 namespace {
 
-constexpr int kRowsWorthATask = 8;
 // A wave ends once it has this many rows for each thread, so that its tensors stay in the cache.
 constexpr int kWaveRows = 64;
 
@@ -90,10 +89,8 @@ void Router::sort_picks(const Experts& layer) {
 void Router::multiply(const Wave& wave, Matrix Expert::* which, Tensor x, const int32_t* rows,
                       Tensor out) {
   const Matrix& any = wave.groups->expert->*which;
-  const size_t planes = divide_up(any.inputs, any.group);
-  const Operand operand{words_.reserve<Word>(planes * wave.count * kGroupWords),
-                        scales_.reserve<float>(wave.count), wave.count};
-  for (Buffer& scratch : scratch_) scratch.reserve<float>(row_floats(any.inputs));
+  const Operand operand = inputs_.reserve(any, wave.count);
+  scratch_.reserve(row_floats(any.inputs));
   {
     const Timed timed(seconds_.rounding);
     const auto input = [&](int at) { return x.row(rows ? rows[at] : at); };
@@ -104,7 +101,7 @@ void Router::multiply(const Wave& wave, Matrix Expert::* which, Tensor x, const 
       const size_t to_next = input(std::min(at + 1, wave.count - 1)) - input(at);
       const Matrix& matrix = group->expert->*which;
       products_for(kernels_, matrix.format)
-          .prepare(matrix, {}, input(at), to_next, operand, at, scratch_[thread].as<float>());
+          .prepare(matrix, {}, input(at), to_next, operand, at, scratch_.of(thread));
     });
   }
 

@@ -64,11 +64,12 @@ class Router {
   Pool& pool_;
   Seconds& seconds_;
   Multiplier exact_;
-  std::vector<Buffer> scratch_;  // for each thread
-  std::vector<Pick> picks_;      // [rows][active], by rising expert
-  Ints row_at_;                  // for each place
+  Scratch scratch_;
+  std::vector<Pick> picks_;  // [rows][active], by rising expert
+  Ints row_at_;              // for each place
   std::vector<Group> groups_;
-  Buffer logits_, normed_, words_, scales_, inner_, results_;
+  OperandBuffer inputs_;
+  Buffer logits_, normed_, inner_, results_;
 };
 
 }  // namespace rowmill

@@ -7,7 +7,6 @@ namespace {
 
 constexpr int kFewestRowsApart = 96;  // below this, widening the weights once more shows
 constexpr int kFewestRowsForPairs = 13;
-constexpr int kRowsWorthATask = 8;
 constexpr int kTasksForEachThread = 3;  // so that a fast core can take work from a slow one
 
 // Where there are enough rows, each thread keeps its own from one operation to the next, and they
@@ -22,6 +21,11 @@ int chunks_for(int rows, int blocks, int threads) {
 }
 
 }  // namespace
+
+void unpack_weights(const Kernels& kernels, const Matrix& matrix, int output, float* out) {
+  products_for(kernels, matrix.format).unpack(matrix, output, out);
+  for (int at = 0; matrix.centre && at < matrix.inputs; ++at) out[at] += matrix.centre[at];
+}
 
 Product Multiplier::apply(const Linear& linear, Tensor x, const Ints& adapter_starts, Tensor out,
                           bool accumulate, double& seconds, const Ints* blocks) {
@@ -64,16 +68,13 @@ void Multiplier::add_term(const Linear& linear, const LowRank& term, Tensor x,
 }
 
 Operand Multiplier::prepare(const Matrix& matrix, const Norm& norm, Tensor x, int rows,
-                            Room& room) {
+                            OperandBuffer& buffer) {
   const Timed timed(rounding_seconds_);
   const Products& products = products_for(kernels_, matrix.format);
-  const size_t groups = divide_up(matrix.inputs, matrix.group);
-  const Operand operand{room.words.reserve<Word>(groups * rows * kGroupWords),
-                        room.scales.reserve<float>(rows), rows};
-  for (Buffer& scratch : scratch_) scratch.reserve<float>(row_floats(matrix.inputs));
+  const Operand operand = buffer.reserve(matrix, rows);
+  scratch_.reserve(row_floats(matrix.inputs));
   pool_.each(rows, kRowsWorthATask, [&](int row, int thread) {
-    products.prepare(matrix, norm, x.row(row), x.stride, operand, row,
-                     scratch_[thread].as<float>());
+    products.prepare(matrix, norm, x.row(row), x.stride, operand, row, scratch_.of(thread));
   });
   return operand;
 }

@@ -25,6 +25,21 @@ inline Tensor tensor_in(Buffer& buffer, int rows, int width) {
   return {buffer.reserve<float>(rows * stride_for(width)), stride_for(width)};
 }
 
+// The memory of a product's rounded inputs.
+class OperandBuffer {
+ public:
+  Operand reserve(const Matrix& matrix, int rows) {
+    const size_t groups = divide_up(matrix.inputs, matrix.group);
+    return {words_.reserve<Word>(groups * rows * kGroupWords), scales_.reserve<float>(rows), rows};
+  }
+
+ private:
+  Buffer words_, scales_;
+};
+
+// Writes one output's weights, with their `centre`, to `out`, which has row_floats.
+void unpack_weights(const Kernels& kernels, const Matrix& matrix, int output, float* out);
+
 struct LowRank {
   // `up` has the columns of the layer's own matrix. In w8a8, `down` has that one's balance, and so
   // reads the same rounded inputs.
@@ -52,11 +67,8 @@ class Multiplier {
                 bool accumulate, double& seconds, const Ints* blocks = nullptr);
 
  private:
-  struct Room {
-    Buffer words, scales;
-  };
-
-  Operand prepare(const Matrix& matrix, const Norm& norm, Tensor x, int rows, Room& room);
+  Operand prepare(const Matrix& matrix, const Norm& norm, Tensor x, int rows,
+                  OperandBuffer& buffer);
   void multiply(const Product& product, Part rows, double& seconds, const Ints* blocks = nullptr);
   void add_term(const Linear& linear, const LowRank& term, Tensor x, const Operand& rounded,
                 Part rows, Tensor delta, double& seconds);
@@ -64,8 +76,8 @@ class Multiplier {
   const Kernels& kernels_;
   Pool& pool_;
   double& rounding_seconds_;
-  std::vector<Buffer> scratch_;  // for each thread
-  Room inputs_, low_inputs_;
+  Scratch scratch_;
+  OperandBuffer inputs_, low_inputs_;
   Buffer low_, delta_;
 };
 

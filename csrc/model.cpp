@@ -5,13 +5,6 @@
 #include <stdexcept>
 
 namespace rowmill {
-namespace {
-
-constexpr int kTokensWorthATask = 4;
-constexpr int kRowsWorthATask = 8;
-constexpr int kLogitRows = 64;  // at a time: 39 MB for a vocabulary of 150,000
-
-}  // namespace
 
 Model::Model(const Kernels& kernels, int threads, Shape shape)
     : kernels_(kernels),
@@ -61,7 +54,7 @@ void Model::add_attend(Attention attention, const Rope& rope, int layer, int qkv
   attention.head_bytes = place.head_bytes;
   attention.pairs = static_cast<int>(rope.frequencies.size());
   attention.rotation = attention.pairs ? ropes_.add(rope) : 0;
-  reserve_scratch(attend_scratch_floats(attention.head_size));
+  scratch_.reserve(attend_scratch_floats(attention.head_size));
   operations_.push_back([=](const Step& step, Batch& batch) {
     const Tensor from = slots_[qkv].tensor(), to = slots_[out].tensor();
     Attend job{&attention,
@@ -78,13 +71,13 @@ void Model::add_attend(Attention attention, const Rope& rope, int layer, int qkv
 
 void Model::add_normalise(RunNorm norm, int first, const float* scale, int x, int out,
                           bool accumulate) {
-  reserve_scratch(round_up(norm.size, 32));
+  scratch_.reserve(round_up(norm.size, 32));
   operations_.push_back([=](const Step&, Batch& batch) {
     const Timed timed(seconds_.rounding);
     const Tensor from = slots_[x].tensor(), to = slots_[out].tensor();
     pool_.each(slots_[x].rows(batch).count(), kRowsWorthATask, [&](int row, int thread) {
       normalise_runs(kernels_, norm, from.row(row) + first, to.row(row) + first, accumulate,
-                     scratch_[thread].as<float>());
+                     scratch_.of(thread));
       if (scale) scale_row(to.row(row) + first, *scale, norm.width);
     });
   });
@@ -135,15 +128,8 @@ void Model::add_tap(int x, int layer) {
 }
 
 void Model::set_head(Linear head, float cap, int x) {
-  reserve_scratch(
-      std::max(sampling_scratch_floats(shape_.vocabulary), 2 * stride_for(head.matrix.inputs)));
-  head_ = std::move(head);
-  logit_cap_ = cap;
+  head_.emplace(std::move(head), cap, shape_.vocabulary, kernels_, pool_, multiplier_, seconds_);
   head_input_ = x;
-}
-
-void Model::reserve_scratch(size_t floats) {
-  for (Buffer& scratch : scratch_) scratch.reserve<float>(floats);
 }
 
 void Model::run(const Step& step, std::vector<Query>& queries) {
@@ -168,11 +154,7 @@ void Model::run(const Step& step, std::vector<Query>& queries) {
     const Tensor x = slots_[head_input_].tensor();
     std::memmove(x.row(row), x.row(batch.outputs.tokens[row].row), shape_.hidden * sizeof(float));
   }
-  for (int first = 0, left = divide_up(outputs, kLogitRows); left > 0; --left) {
-    const int rows = (outputs - first) / left;
-    answer(batch, first, rows, queries);
-    first += rows;
-  }
+  if (outputs > 0) head_->answer(batch, slots_[head_input_].tensor(), queries);
 }
 
 void Model::fill_rotations(Batch& batch) {
@@ -182,12 +164,6 @@ void Model::fill_rotations(Batch& batch) {
     ropes_.fill(batch.all.tokens[row].position, batch.chunk_of(row).long_rope,
                 &batch.rotations[row * floats]);
   });
-}
-
-// An embedding is packed as an output head is, so that a tied pair is stored once.
-void Model::unpack(const Matrix& matrix, int column, float* out) const {
-  products_for(kernels_, matrix.format).unpack(matrix, column, out);
-  for (int at = 0; matrix.centre && at < matrix.inputs; ++at) out[at] += matrix.centre[at];
 }
 
 void Model::embed(const Embedding& embedding, const Slot& out, const Batch& batch) {
@@ -202,7 +178,7 @@ void Model::embed(const Embedding& embedding, const Slot& out, const Batch& batc
   pool_.each(batch.all.count(), kTokensWorthATask, [&](int row, int) {
     const int position = batch.all.tokens[row].position;
     float* x = out.tensor().row(row);
-    unpack(embedding.tokens, batch.ids[row], x);
+    unpack_weights(kernels_, embedding.tokens, batch.ids[row], x);
     for (int at = 0; embedding.positions && at < out.width; ++at) {
       x[at] += embedding.positions[static_cast<size_t>(position) * out.width + at];
     }
@@ -235,7 +211,7 @@ void Model::attend(Attend job, const Rows& rows) {
   pool_.run(heads * chunks, [&](int task, int thread) {
     const Part part = part_of(queries, chunks - 1 - task % chunks, chunks);  // the longest first
     attending_for(kernels_, attention.format)
-        .attend(job, task / chunks, part.first, part.count, scratch_[thread].as<float>());
+        .attend(job, task / chunks, part.first, part.count, scratch_.of(thread));
   });
 }
 
@@ -253,100 +229,6 @@ void Model::pool_states(const Slot& x, int layer, const Step& step, const Batch&
       }
       std::copy_n(state, x.width, span.last + at * x.width);
     }
-  });
-}
-
-// Takes the rounding out of each probed logit. An adapter's term is known only as a part of the
-// logit, so then, or where the input has 16 bits, only what the weights lost is added back.
-void Model::refine(Query& query, const float* x, float* scratch) const {
-  const Matrix& matrix = head_->matrix;
-  const bool afresh = (matrix.format == Format::w8a8 || matrix.format == Format::blocks) &&
-                      std::none_of(head_->adapters.begin(), head_->adapters.end(),
-                                   [](const auto& term) { return term.has_value(); });
-  float* const rounded = scratch + row_floats(matrix.inputs);
-  kernels_.normalise(x, matrix.inputs, head_->norm, scratch);
-  for (size_t index = 0; index < query.probed.size(); ++index) {
-    const int token = query.probed[index];
-    if (afresh) {
-      query.logits[index] = matrix.bias ? matrix.bias[token] : 0;
-    } else {
-      unpack(matrix, token, rounded);
-    }
-    const float* const counted = afresh ? matrix.centre : rounded;
-    float missing = 0;
-    for (int at = 0; at < matrix.inputs; ++at)
-      missing += scratch[at] * (query.exact_rows[index][at] - counted[at]);
-    query.logits[index] += missing;
-  }
-}
-
-// Other heads leave out the `centre`, which shifts every logit alike. A cap needs it back.
-void Model::cap(Query& query, const float* x, float* whole_row, float* scratch) const {
-  const Matrix& matrix = head_->matrix;
-  float shift = 0;
-  if (matrix.centre) {
-    kernels_.normalise(x, matrix.inputs, head_->norm, scratch);
-    for (int at = 0; at < matrix.inputs; ++at) shift += scratch[at] * matrix.centre[at];
-  }
-  if (whole_row) kernels_.soft_cap(whole_row, shape_.vocabulary, shift, logit_cap_);
-  for (size_t at = 0; at < query.logits.size(); at += kLanes) {
-    const size_t count = std::min<size_t>(kLanes, query.logits.size() - at);
-    float lanes[kLanes] = {};
-    std::copy_n(&query.logits[at], count, lanes);
-    kernels_.soft_cap(lanes, kLanes, shift, logit_cap_);
-    std::copy_n(lanes, count, &query.logits[at]);
-  }
-}
-
-void Model::answer(const Batch& batch, int first, int rows, std::vector<Query>& queries) {
-  const auto query_of = [&](int row) -> Query& { return queries[batch.queries[first + row]]; };
-  const auto needs_every_logit = [&](const Query& query) {
-    return query.probed.empty() || query.normalised ||
-           (head_->matrix.remainders && query.exact_rows.empty());
-  };
-  bool whole = false;  // otherwise only the blocks of the probed tokens are computed
-  Ints blocks;
-  for (int row = 0; row < rows; ++row) {
-    whole |= needs_every_logit(query_of(row));
-    for (const int token : query_of(row).probed) blocks.push_back(token / kColumns);
-  }
-  std::sort(blocks.begin(), blocks.end());
-  blocks.erase(std::unique(blocks.begin(), blocks.end()), blocks.end());
-
-  const size_t stride =
-      stride_for(whole ? shape_.vocabulary : static_cast<int>(blocks.size()) * kColumns);
-  const Tensor logits{logits_.reserve<float>(rows * stride), stride};
-  const Tensor x = slots_[head_input_].tensor();
-  Ints starts = batch.outputs.adapter_starts;
-  for (int& start : starts) start = std::clamp(start - first, 0, rows);
-  const Product product = multiplier_.apply(*head_, {x.row(first), x.stride}, starts, logits, false,
-                                            seconds_.head, whole ? nullptr : &blocks);
-
-  const Timed timed(seconds_.sampling);
-  pool_.run(rows, [&](int row, int thread) {
-    Query& query = query_of(row);
-    float* const scratch = scratch_[thread].as<float>();
-    const auto pick_probed = [&] {
-      for (size_t at = 0; at < query.probed.size(); ++at) {
-        const int token = query.probed[at];
-        const auto block = std::lower_bound(blocks.begin(), blocks.end(), token / kColumns);
-        const size_t column =
-            whole ? token : (block - blocks.begin()) * kColumns + token % kColumns;
-        query.logits[at] = logits.row(row)[column];
-      }
-    };
-    if (!query.exact_rows.empty()) {
-      pick_probed();
-      refine(query, x.row(first + row), scratch);
-    }
-    if (head_->matrix.remainders && needs_every_logit(query)) {
-      products_for(kernels_, head_->matrix.format).sharpen(product, row, shape_.vocabulary);
-    }
-    if (query.exact_rows.empty()) pick_probed();
-    if (logit_cap_ != 0) cap(query, x.row(first + row), whole ? logits.row(row) : nullptr, scratch);
-    if (query.probed.empty())
-      draw(kernels_.sampler, logits.row(row), shape_.vocabulary, query, scratch);
-    if (query.normalised) to_logprobs(kernels_.sampler, logits.row(row), shape_.vocabulary, query);
   });
 }
 

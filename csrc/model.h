@@ -7,11 +7,11 @@
 
 #include "cache.h"
 #include "experts.h"
+#include "head.h"
 #include "linear.h"
 #include "recurrence.h"
 #include "rope.h"
 #include "rowwise.h"
-#include "sampling.h"
 
 namespace rowmill {
 
@@ -21,7 +21,7 @@ struct Shape {
 };
 
 struct Embedding {
-  Matrix tokens;
+  Matrix tokens;           // packed as an output head is, so that a tied pair is stored once
   const float* positions;  // [position_count][width], or null
   int position_count;
 };
@@ -66,16 +66,11 @@ class Model {
     }
   };
 
-  void reserve_scratch(size_t floats);
   void fill_rotations(Batch& batch);
-  void unpack(const Matrix& matrix, int column, float* out) const;
   void embed(const Embedding& embedding, const Slot& out, const Batch& batch);
   void store_keys(const Attend& job, const Cache::Layer& layer, const Step& step);
   void attend(Attend job, const Rows& rows);
   void pool_states(const Slot& x, int layer, const Step& step, const Batch& batch);
-  void refine(Query& query, const float* x, float* scratch) const;
-  void cap(Query& query, const float* x, float* whole_row, float* scratch) const;
-  void answer(const Batch& batch, int first, int rows, std::vector<Query>& queries);
 
   const Kernels& kernels_;
   Shape shape_;
@@ -89,11 +84,9 @@ class Model {
   std::vector<Cache::Layer> cache_layers_;  // for each of the shape's caches
   std::vector<Slot> slots_;
   std::vector<std::function<void(const Step&, Batch&)>> operations_;
-  std::optional<Linear> head_;
-  float logit_cap_ = 0;
+  std::optional<Head> head_;
   int head_input_ = 0;
-  Buffer logits_;
-  std::vector<Buffer> scratch_;  // for each thread
+  Scratch scratch_;
 };
 
 }  // namespace rowmill

@@ -11,6 +11,9 @@
 
 namespace rowmill {
 
+// Grains for `Pool::each`: for one pass over a row, and for the heavier work on a token.
+constexpr int kRowsWorthATask = 8, kTokensWorthATask = 4;
+
 struct Part {
   int first, count;
 };

@@ -10,7 +10,6 @@ namespace {
 
 using Kind = Recurrence::Kind;
 
-constexpr int kRowsWorthATask = 4;
 constexpr float kDeltaRuleEps = 1e-6f;  // as in backends/weights.py
 constexpr float kLeastDecay = 1e-20f;   // a smaller one is 0, since subnormal floats are slow
 
@@ -45,7 +44,7 @@ int Recurrences::add(const Recurrence& recurrence) {
     layer.mixed = 0, layer.gates = channels, layer.steps = channels + width + layer.heads;
     layer.queries = 0, layer.keys = keys, layer.values = 2 * keys;
   }
-  for (Buffer& scratch : scratch_) scratch.reserve<float>(layer.ones.size());
+  scratch_.reserve(layer.ones.size());
   return static_cast<int>(layers_.size()) - 1;
 }
 
@@ -65,8 +64,8 @@ void Recurrences::apply(int index, const Batch& batch, Tensor x, Tensor out) {
   const int rows = batch.all.count(), channels = layer.convolution.channels;
   const int chunks = static_cast<int>(batch.chunks.size());
   const auto each_row = [&](auto body) {
-    pool_.each(rows, kRowsWorthATask,
-               [&](int row, int thread) { body(row, scratch_[thread].as<float>()); });
+    pool_.each(rows, kTokensWorthATask,
+               [&](int row, int thread) { body(row, scratch_.of(thread)); });
   };
   const auto keep_histories = [&] {
     pool_.run(chunks, [&](int chunk, int) { keep_history(layer, batch.chunks[chunk], x); });

@@ -60,7 +60,7 @@ class Recurrences {
   std::vector<Layer> layers_;
   size_t state_floats_ = 0;
   std::vector<Buffer> states_;
-  std::vector<Buffer> scratch_;  // for each thread
+  Scratch scratch_;
   Buffer mixed_;
 };
 

@@ -7,7 +7,7 @@ namespace rowmill {
 
 struct Seconds {
   double embedding = 0;
-  double rounding = 0;  // norms, and a product's input to int16
+  double rounding = 0;  // norms, and a product's inputs to integers
   double matmul = 0;    // with activations and residuals
   double caching = 0;   // RoPE, and keys and values to their pages
   double attention = 0;

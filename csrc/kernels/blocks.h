@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "blocks_pack.h"
-#include "kernels/matmul.h"
+#include "kernels/epilogue.h"
 #include "kernels/units.h"
 
 namespace rowmill {
@@ -41,9 +41,9 @@ struct Packed {
   static constexpr Layout kLayout = kLayouts[Index];
   using Sum = Summing<kLayout.span, kLayout.minimum, centre_of(kLayout)>;
 
-  struct Tables {
+  struct CodeValues {
     uint8_t planes[2][16] = {};
-    constexpr Tables() {
+    constexpr CodeValues() {
       for (int code = 0; code < 16; ++code) {
         const int value = table_value(kLayout.table, code) + (kSignedCodes ? 0 : Sum::centre);
         planes[0][code] = static_cast<uint8_t>(Sum::planes == 2 ? value >> 4 : value);
@@ -51,7 +51,7 @@ struct Packed {
       }
     }
   };
-  static constexpr Tables kTables{};
+  static constexpr CodeValues kValues{};
 
   const char* group;
   F factors[2];  // of the scales and the minimums, where those are bytes
@@ -71,7 +71,7 @@ struct Packed {
       const Codes high = load_codes(vectors + (kLow + quad * kHigh / 8) * kCodeBytes);
       found = either(found, bit_field(high, quad * kHigh % 8, kHigh, kLow));
     }
-    if constexpr (kLayout.table != CodeTable::none) return look_up(kTables.planes[plane], found);
+    if constexpr (kLayout.table != CodeTable::none) return look_up(kValues.planes[plane], found);
     if constexpr (Sum::planes == 2) return bit_field(found, 4 - 4 * plane, 4, 0);
     return Sum::centre ? centred(found, Sum::centre) : found;
   }

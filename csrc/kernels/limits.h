@@ -1,7 +1,7 @@
 // Loops that do nothing but reach one of the machine's limits, so that it can be measured.
 #pragma once
 
-#include "kernels/math.h"
+#include "kernels/arithmetic.h"
 
 namespace rowmill {
 namespace {

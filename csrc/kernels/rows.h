@@ -1,7 +1,7 @@
 // One row at a time: norms, activations, and rounding to int16.
 #pragma once
 
-#include "kernels/math.h"
+#include "kernels/arithmetic.h"
 
 namespace rowmill {
 namespace {

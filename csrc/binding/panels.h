@@ -1,8 +1,8 @@
 // The functions that backends/cpu/panels.py packs with.
 #pragma once
 
+#include "binding/values.h"
 #include "blocks_pack.h"
-#include "convert.h"
 #include "dispatch.h"
 
 namespace rowmill {
@@ -30,7 +30,7 @@ inline Quant to_quant(int index) {
   return static_cast<Quant>(index);
 }
 
-inline void bind_blocks(nb::module_& module) {
+inline void bind_panels(nb::module_& module) {
   module.def("transcode", [](int index, Array<uint8_t> rows, int inputs, nb::handle out,
                              const std::vector<size_t>& offsets) {
     const Quant quant = to_quant(index);
