@@ -73,7 +73,7 @@ class Route:
             unfinished = partial(self._unfinished, recorder, shorten)
             take = partial(self._take, recorder, sink, target is None)
             if proxy is not None:
-                proxy.run(reuser, cache, unfinished, take)
+                proxy.run(reuser, cache, unfinished, take, shorten)
             take(reuser.stream(unfinished()), "model")
             ended = time.perf_counter()
             self._executor.close()

@@ -3,6 +3,7 @@
 import json
 import logging
 import random
+from contextlib import nullcontext
 from dataclasses import replace
 from importlib import import_module
 
@@ -14,9 +15,11 @@ from support.jobs import read_rows, reviews, write_rows
 import rowmill
 from rowmill.cli.main import main
 from rowmill.errors import RefusedError
+from rowmill.jobs import route
 from rowmill.jobs.proxy import sampling, stage
 from rowmill.jobs.recorder import Recorder
 from rowmill.planning.launch import open_loaded
+from rowmill.tasks.questions.task import Excerpted
 
 ROWS = 500
 MOOD = {"type": "choice", "instructions": "Which mood?", "criteria": ["good", "bad"]}
@@ -88,6 +91,21 @@ def test_the_proxys_rows_of_a_folder_of_documents_have_every_field(tmp_path, com
         ("model", False),
         ("proxy", False),
     }
+
+
+def test_the_proxy_is_tested_on_the_passages_that_it_will_read(run, monkeypatch):
+    """The whole text shows the proxy the label, and the passages hide it."""
+
+    def shorten(item):
+        return Excerpted.of(item, {"mood": ("." * 25 + item[0],)}, {}, "words")
+
+    rows = [{"review": f"{'awful' if n % 2 else 'great'} {n}"} for n in range(ROWS)]
+    monkeypatch.setattr(route, "open_shortener", lambda *_: nullcontext(shorten))
+    task = {"questions": {"mood": MOOD}}
+    _, plain = run(rows, proxy=None, agreement=None, task=task)
+    report, output = run(rows, task=task)
+    agreement = sum(a["mood"] == b["mood"] for a, b in zip(output, plain, strict=True)) / ROWS
+    assert agreement >= report.proxy["agreement_bound"] >= 0.9
 
 
 def test_a_smaller_language_model_is_fitted_by_its_hidden_states(run, tiny_model):

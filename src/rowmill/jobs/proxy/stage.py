@@ -37,6 +37,7 @@ from rowmill.planning.launch import check_pool_fits, open_pool
 from rowmill.tasks.questions.asking import ScoredAsker
 from rowmill.tasks.questions.fit import Fit
 from rowmill.tasks.questions.imitation import imitate
+from rowmill.tasks.questions.task import state_of
 from rowmill.tasks.shots import Item
 from rowmill.tasks.task import Fields
 from rowmill.tasks.verdicts import Verdict
@@ -70,9 +71,13 @@ class ProxyStage:
         cache: AnswerCache,
         unfinished: Callable[[], Iterator[Entry]],
         take: Callable[[OutcomeStream, str], None],
+        shorten: Callable[[Item], Item],
     ) -> None:
         """`unfinished` makes a pass over the rows that the journal lacks, and `take` commits a
         stream's outcomes to it, as those of the model or of the proxy.
+
+        `shorten` is what that pass does to a long document. The bound holds only if the proxy is
+        tested on what it will later read.
         """
         journal, settings = self._journal, self._options.engine_settings()
         if journal.get("proxy_rows") is not None:
@@ -87,7 +92,7 @@ class ProxyStage:
                     log.info("--model answers %s at random, for the proxy.", count(len(wanted)))
                     sample = ((i, item) for i, item in unfinished() if _digest(item) in wanted)
                     take(model.stream(sample), "model")
-                    record = self._fit_and_test(executor, cache, self._answers_to(wanted))
+                    record = self._fit_and_test(executor, cache, self._answers_to(wanted, shorten))
                     journal.setdefault("proxy", record)
                 self._use(journal.get("proxy")["fits"])
                 assignment = Assignment(self._task, journal.date, as_json=True)
@@ -142,12 +147,12 @@ class ProxyStage:
             )
         return wanted
 
-    def _answers_to(self, wanted: set[int]) -> Sampled:
+    def _answers_to(self, wanted: set[int], shorten: Callable[[Item], Item]) -> Sampled:
         job, sampled = self._job, {}
         for index, row in enumerate(job.rows()):
             with suppress(PromptError):
                 if (digest := _digest(item := job.item(row))) in wanted and digest not in sampled:
-                    sampled[digest] = item, self._journal.answers(index, 1)[0]
+                    sampled[digest] = shorten(item), self._journal.answers(index, 1)[0]
         return sampled
 
     def _fit_and_test(self, executor: Executor, cache: AnswerCache, sampled: Sampled) -> Fields:
@@ -160,7 +165,7 @@ class ProxyStage:
             raise _CannotPayError("--model failed on most of the sample.")
         for asker, verdict in zip(task.askers, task.verdicts, strict=True):
             assert isinstance(asker, ScoredAsker)
-            answered = [(item, _probs(verdict, fields)) for item, fields in shown]
+            answered = [(state_of(item, asker), _probs(verdict, fields)) for item, fields in shown]
             fit = cache.fit((asker.wording, answered), partial(imitate, asker, answered, measure))
             fits[asker.question.name] = asdict(fit)
         if not any(fit["head"] for fit in fits.values()):

@@ -119,7 +119,7 @@ class QuestionsTask(Task):
         asked: list[_Forms] = []
         for asker in self._askers_of(item):
             try:
-                asked.append(asker.ask(_state_of(item, asker), row))
+                asked.append(asker.ask(state_of(item, asker), row))
             except PromptError as error:
                 asked.append(error)
         requests = _distinct_requests(asked)
@@ -131,7 +131,7 @@ class QuestionsTask(Task):
         by_id = {result.id: result for result in results}
         found = {key: by_id[request.id] for key, request in _distinct_requests(asked).items()}
         pairs = list(zip(self._askers_of(item), asked, strict=True))
-        decisions = [_decide(asker, _state_of(item, asker), forms, found) for asker, forms in pairs]
+        decisions = [_decide(asker, state_of(item, asker), forms, found) for asker, forms in pairs]
         if isinstance(item, _Narrowed):
             decided = zip(pairs, decisions, strict=True)
             return {_ANSWERS: [_stored(item, *pair, decision) for pair, decision in decided]}
@@ -238,7 +238,7 @@ class SystemOneTask(QuestionsTask):
         return {q.name: {"type": q.type, **_system_one(q, decision)} for q, decision in pairs}
 
 
-def _state_of(item: Item, asker: Asker) -> Item:
+def state_of(item: Item, asker: Asker) -> Item:
     return item.states.get(asker.question.name, item) if isinstance(item, Excerpted) else item
 
 
