@@ -214,6 +214,49 @@ def test_written_answers_are_shown_their_examples(tmp_path, tiny_model, capsys):
     assert "great kettle<|im_end|>\n<|im_start|>assistant\nKETTLE" in capsys.readouterr().out
 
 
+SIZE = {"type": "object", "properties": {"w": {"type": "integer"}}}
+ORDER = {
+    "$defs": {"size": SIZE},
+    "properties": {
+        "city": {"type": "string"},
+        "code": {"type": "string"},
+        "size": {"$ref": "#/$defs/size"},
+        "gift": {"type": "boolean"},
+        "tags": {"type": "array"},
+        "note": {"type": ["string", "null"]},
+        "spare": {"type": "integer"},
+    },
+    "required": ["note"],
+}
+
+
+@pytest.mark.parametrize(
+    "asking",
+    [
+        {"prompt": "{text}", "schema": ORDER},
+        {"task": {"questions": {"parsed": {"type": "extract", "schema": ORDER}}}},
+    ],
+)
+def test_an_object_that_a_table_spread_is_shown_as_it_was(tmp_path, tiny_model, capsys, asking):
+    columns = ["city", "code", "size", "size.w", "gift", "tags", "note", "spare"]
+    with (known := tmp_path / "known.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(
+            [
+                ["text", *(f"parsed.{name}" for name in columns)],
+                ["lid", "Zürich", "12", "", "3", "TRUE", '["a"]', "", ""],
+                ["unanswered", *[""] * len(columns)],
+            ]
+        )
+    source = write_rows(tmp_path / "in.jsonl", [{"text": "late lid"}])
+    rowmill.run(source, **asking, examples=known, model=tiny_model, show_prompt=True)
+    shown = capsys.readouterr().out
+    assert (
+        '{"city": "Zürich", "code": "12", "size": {"w": 3}, "gift": true, "tags": ["a"], '
+        '"note": null}'
+    ) in shown
+    assert "unanswered" not in shown
+
+
 def test_show_prompt_prints_the_options_and_the_opened_turn_and_runs_nothing(
     tmp_path, tiny_model, capsys
 ):

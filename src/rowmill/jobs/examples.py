@@ -1,6 +1,5 @@
 """Rows whose answers are known: read from a file or a list, checked, and freed of conflicts."""
 
-import json
 import logging
 import os
 from collections import Counter
@@ -42,6 +41,7 @@ class _Wanted:
     columns: tuple[str, ...]
     verdict: Verdict | None
     question: Question | None = None
+    schema: str | None = None  # of the user's own, as JSON text
 
     def read(self, row: Row, column: str) -> str | None:
         key = row.key(column)
@@ -49,17 +49,21 @@ class _Wanted:
         if self.verdict is not None:
             return self.verdict.read(value)
         parts = _parts(row, column)
-        if (question := self.question) is not None and question.type == "extract":
+        if (question := self.question) is not None and question.fields:
             own = Row(row.line, parts)
-            cells = {name: parts.get(own.key(name) or "") for name in question.fields or parts}
+            cells = {name: parts.get(own.key(name) or "") for name in question.fields}
             try:
                 return example_answer(question, value or cells)
             except PromptError as error:
                 raise RefusedError(
                     f"The example on row {row.line} cannot be used. {error}"
                 ) from error
-        value = json.dumps(parts, default=str) if parts and not value else value
-        return field_text(None if value != value else value).strip() or None  # NaN: an empty cell
+        text = field_text(None if value != value else value).strip()  # NaN: an empty cell
+        if parts and not text:
+            from rowmill.text.schema.cells import from_cells
+
+            text = field_text(from_cells(self.schema or "{}", parts))
+        return text or None
 
 
 def _parts(row: Row, column: str) -> dict[str, Any]:
@@ -137,12 +141,15 @@ def _wanted(task: Task, options: Options) -> list[_Wanted]:
         questions = [asker.question for asker in task.askers]
         first, last = (named, ("label",)) if len(questions) == 1 else ((), ())
         return [
-            _Wanted(q.name, (*first, prefix + q.name, q.name, *last), verdicts.get(q.name), q)
+            _Wanted(
+                q.name, (*first, prefix + q.name, q.name, *last), verdicts.get(q.name), q, q.schema
+            )
             for q in questions
         ]
     own = "predicted_label" if task.labels else "parsed" if options.schema else "llm_output"
     columns = named or ("label", prefix + own, own)
-    return [_Wanted("label", columns, task.verdicts[0] if task.verdicts else None)]
+    verdict = task.verdicts[0] if task.verdicts else None
+    return [_Wanted("label", columns, verdict, schema=options.schema)]
 
 
 def _among_labels(name: str, wanted: _Wanted, known: list[Shot]) -> list[Shot]:

@@ -109,10 +109,10 @@ def _digits(number: str) -> str:
 
 
 def example_answer(question: Question, known: object) -> str | None:
-    """The JSON that the model should have written. Raises PromptError for a wrong type."""
+    """The JSON that the model should write for `fields`. Raises PromptError for a wrong type."""
     if not isinstance(known, Mapping):
         return (known.strip() or None) if isinstance(known, str) else None
-    kinds = question.fields or dict.fromkeys(known)
+    kinds = question.fields or {}
     values = {name: _typed(known.get(name), kind) for name, kind in kinds.items()}
     for name, value in values.items():
         kind = kinds[name]
