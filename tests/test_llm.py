@@ -103,6 +103,11 @@ def test_labels_may_be_any_collection(llm):
     assert type(result.predicted_label) is str
 
 
+def test_a_setting_may_be_one_of_numpys_numbers(llm):
+    plain = llm.generate(["lid"], max_new_tokens=3, temperature=0.5)
+    assert llm.generate(["lid"], max_new_tokens=np.int64(3), temperature=np.float32(0.5)) == plain
+
+
 def test_generated_text_that_is_no_label_gives_none(llm):
     (result,) = llm.classify(["yes"], LABELS, label_mode="generate")
     assert (result.predicted_label, result.label_probs, result.error) == (None, None, None)

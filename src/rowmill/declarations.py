@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
+from numbers import Integral, Real
 from typing import Any
 
 from rowmill.errors import RefusedError
@@ -67,6 +68,8 @@ def _checked(name: str, declaration: Option, value: Any) -> Any:
         if not (listed or name == "stop") or not all(isinstance(item, str) for item in items):
             raise wrong("a list of strings")
         return tuple(map(str.__str__, items))
+    if isinstance(value, Real) and not isinstance(value, bool):  # perhaps NumPy's
+        value = int(value) if isinstance(value, Integral) else float(value)
     if declaration.bare is not None and isinstance(value, bool):
         return declaration.bare if value else None
     if declaration.read is bool:
