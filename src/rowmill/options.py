@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from rowmill.checks import check_integer, check_number
 from rowmill.declarations import declared, flag, from_keywords, option, path
-from rowmill.engine.request import Sample, Sampling, check_integer, check_number
+from rowmill.engine.request import Sample, Sampling
 from rowmill.engine.settings import BACKENDS, DEFAULT_MODEL, PRECISIONS, EngineSettings, Use
 from rowmill.errors import RefusedError
 from rowmill.models.hub import with_revision

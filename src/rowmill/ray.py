@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from rowmill.engine.request import check_integer
+from rowmill.checks import check_integer
 from rowmill.errors import PromptError, RefusedError
 from rowmill.executors.answering import answer_list
 from rowmill.executors.devices import choose_devices

@@ -1,4 +1,4 @@
-"""Amounts of memory, as people type them."""
+"""Amounts of memory, as people type and read them."""
 
 import re
 
@@ -15,3 +15,10 @@ def parse_size(size: str | int) -> int:
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def spell_bytes(count: float) -> str:
+    """To about three figures, in powers of 1,000."""
+    power = max(1, min(4, (len(str(int(count))) - 1) // 3))
+    value = count / 1000**power
+    return f"{value:,.{0 if value >= 100 else 1}f} {'kMGT'[power - 1]}B"

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from rowmill.errors import RefusedError
+from rowmill.paths import expanded
 
 
 def server_context(cert: str | None, key: str | None) -> ssl.SSLContext | None:
@@ -50,7 +51,7 @@ def client_context(authority: str | None) -> ssl.SSLContext | None:
 def _readable(name: str, flag: str) -> Path:
     """The ssl module's own error would not say which file."""
     try:
-        (path := Path(name).expanduser()).open("rb").close()
+        (path := expanded(name)).open("rb").close()
     except OSError as error:
         raise RefusedError(f"Cannot read {flag} {name}: {error.strerror}.") from error
     return path

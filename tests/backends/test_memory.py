@@ -41,7 +41,7 @@ def test_the_tightest_cgroup_limit_bounds_the_memory(
         folder.mkdir(parents=True, exist_ok=True)
         for file, text in files.items():
             (folder / file).write_text(f"{text}\n")
-    monkeypatch.setattr(memory, "_ROOT", tmp_path)
+    monkeypatch.setattr("rowmill.cgroups._ROOT", tmp_path)
     assert memory.available_bytes() == left
 
 

@@ -1,5 +1,5 @@
 from rowmill.engine.request import Result, Sample
-from rowmill.jobs.summary import printable
+from rowmill.jobs.wording import printable
 from rowmill.tasks.answers import Answers
 
 

@@ -1,6 +1,5 @@
 """How much of the host's memory this process may still take."""
 
-import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,19 +7,19 @@ from pathlib import Path
 
 import psutil
 
-_ROOT = Path("/")
+from rowmill.cgroups import V2, own_cgroups
 
 
 @dataclass(frozen=True)
 class _CgroupVersion:
-    controller: str  # its name in /proc/self/cgroup, and its folder in /sys/fs/cgroup
+    controller: str
     limit_file: str
     usage_file: str
     stat_prefix: str  # of the lines in memory.stat that include the groups below
 
 
 _CGROUP_VERSIONS = (
-    _CgroupVersion("", "memory.max", "memory.current", ""),
+    _CgroupVersion(V2, "memory.max", "memory.current", ""),
     _CgroupVersion("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 
@@ -49,24 +48,10 @@ def states_that_fit(limit_bytes: int | None, state_bytes: int, mapped_bytes: int
 
 def _cgroup_headrooms() -> Iterator[int]:
     """What is left under the limit of this process's cgroup and of each above it, in v2 and v1."""
-    groups = _own_cgroups()
     for version in _CGROUP_VERSIONS:
-        # A container sees its own group at the mount's top, whatever its name on the host.
-        mount = _ROOT / "sys/fs/cgroup" / version.controller
-        group = groups.get(version.controller, Path())
-        for folder in (group, *group.parents):
-            if (left := _headroom(mount / folder, version)) is not None:
+        for folder in own_cgroups(version.controller):
+            if (left := _headroom(folder, version)) is not None:
                 yield left
-
-
-def _own_cgroups() -> dict[str, Path]:
-    """By controller, and relative to its mount."""
-    try:
-        lines = (_ROOT / "proc/self/cgroup").read_bytes().splitlines()
-    except OSError:
-        return {}
-    fields = (os.fsdecode(line).split(":", 2) for line in lines)
-    return {controller: Path(name.lstrip("/")) for _, controller, name in fields}
 
 
 def _headroom(folder: Path, version: _CgroupVersion) -> int | None:

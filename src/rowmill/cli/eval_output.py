@@ -6,8 +6,9 @@ from typing import Any
 
 from rowmill.errors import RowmillError
 from rowmill.extras import require
-from rowmill.jobs.summary import WIDEST_TABLE, aligned, count, printable
+from rowmill.jobs.summary import WIDEST_TABLE
 from rowmill.jobs.tally import NO_LABEL
+from rowmill.jobs.wording import aligned, count, printable
 
 Results = dict[str, Any]
 _SHOWN_MISTAKES = 5

@@ -4,6 +4,7 @@ import argparse
 import json
 from dataclasses import replace
 
+from rowmill.checks import check_integer
 from rowmill.cli.files import add_input, input_path
 from rowmill.cli.flags import add_flags, keywords
 from rowmill.cli.main import DONE
@@ -11,7 +12,6 @@ from rowmill.cli.plan_input import of_documents, of_rows
 from rowmill.console import show
 from rowmill.declarations import flag
 from rowmill.documents.prompting import Inquiry
-from rowmill.engine.request import check_integer
 from rowmill.errors import RefusedError
 from rowmill.options import Options, group
 from rowmill.planning.hardware import EXAMPLE, GPUS, parse_hardware

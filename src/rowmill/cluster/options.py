@@ -6,15 +6,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rowmill.checks import check_number
 from rowmill.cluster.address import parse_address
 from rowmill.cluster.values import check_type
 from rowmill.declarations import Option, declared
-from rowmill.engine.request import Sampling, check_number
+from rowmill.engine.request import Sampling
 from rowmill.errors import RefusedError
-from rowmill.models.config import read_json
+from rowmill.json_files import read_json
 from rowmill.models.files import weight_files
 from rowmill.models.gguf.folder import part_names
 from rowmill.options import Options, group
+from rowmill.paths import expanded
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +93,7 @@ def model_from(paths: Sequence[str]) -> str:
     if len(paths) > 1 and sorted(paths) == part_names(paths[0]):
         return min(paths)
     # Not resolved: in the Hub's cache a shard is a link to a blob that lies elsewhere.
-    shards = {Path(os.path.abspath(Path(path).expanduser())) for path in paths}  # noqa: PTH100
+    shards = {Path(os.path.abspath(expanded(path))) for path in paths}  # noqa: PTH100
     for shard in shards:
         if not shard.is_file():
             raise RefusedError(
@@ -106,7 +108,7 @@ def model_from(paths: Sequence[str]) -> str:
 
 def sampling_from(path: str | None, given: Mapping[str, Any]) -> Sampling:
     """The file's settings, read as Transformers reads them, under those that were `given`."""
-    values = {} if path is None else _generation_config(Path(path).expanduser())
+    values = {} if path is None else _generation_config(expanded(path))
     return Sampling(max_new_tokens=2**31, **(values | dict(given)))
 
 

@@ -18,16 +18,18 @@ from rowmill.errors import RefusedError
 from rowmill.executors.devices import choose_devices
 from rowmill.formats.documents.reading import Document, read_document
 from rowmill.formats.output import check_output
+from rowmill.formats.protocol import Source
 from rowmill.formats.row import Row
-from rowmill.formats.source import Source, open_source
-from rowmill.jobs.files import check_side_files, open_journal, target_of
+from rowmill.formats.source import open_source
+from rowmill.jobs.files import check_side_files, open_journal
 from rowmill.jobs.job import Job
 from rowmill.jobs.preparing import KEPT_TOKENS
 from rowmill.jobs.report import Report, write_report
 from rowmill.jobs.route import Route
-from rowmill.jobs.summary import count
 from rowmill.jobs.tally import Tally
+from rowmill.jobs.wording import count
 from rowmill.models.digest import text_digest
+from rowmill.paths import target_of
 from rowmill.planning.fit import check_fits
 from rowmill.planning.launch import open_pool
 from rowmill.tasks.shots import Shot

@@ -19,7 +19,7 @@ from rowmill.documents.search import Findings, search
 from rowmill.documents.task import Asked, DocumentTask
 from rowmill.errors import PromptError, RefusedError
 from rowmill.formats.documents.reading import Document
-from rowmill.jobs.summary import count
+from rowmill.jobs.wording import count
 from rowmill.models.config import read_config
 from rowmill.models.hub import locate, plain_name
 from rowmill.models.kinds import embeds_only, is_encoder

@@ -9,10 +9,10 @@ from pathlib import Path
 from rowmill.documents.passages import Passage, Sentence, as_read
 from rowmill.documents.wording import CORRECTION, QUESTION, QUOTED
 from rowmill.engine.request import Sampling
-from rowmill.errors import PromptError
+from rowmill.errors import PromptError, UnsupportedModelError
 from rowmill.formats.documents.reading import Document
 from rowmill.models.architectures import build_network
-from rowmill.models.config import UnsupportedModelError, read_config, stated_context
+from rowmill.models.config import read_config, stated_context
 from rowmill.options import Options
 from rowmill.tasks.shots import Ids
 from rowmill.text.prompts import PromptEncoder

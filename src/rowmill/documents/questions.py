@@ -4,8 +4,8 @@ import logging
 from itertools import islice
 
 from rowmill.errors import RefusedError
+from rowmill.formats.protocol import Source
 from rowmill.formats.row import Row
-from rowmill.formats.source import Source
 from rowmill.text.template import field_text
 
 log = logging.getLogger(__name__)

@@ -7,11 +7,12 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 from rowmill.backends.protocol import Shape
+from rowmill.checks import check_integer
 from rowmill.engine.generation import Ending, Generation, PromptScorer, Sampler
 from rowmill.engine.group import SequenceGroup
 from rowmill.engine.masks import TokenMasks
 from rowmill.engine.pooling import StatesOnly, StateSums
-from rowmill.engine.request import MAX_LABEL_BIAS, MAX_LOGPROBS, Pooling, Request, check_integer
+from rowmill.engine.request import MAX_LABEL_BIAS, MAX_LOGPROBS, Pooling, Request
 from rowmill.engine.scoring import Scoring
 from rowmill.errors import PromptError
 from rowmill.text.detokenizer import Detokenizer

@@ -1,11 +1,11 @@
 """What goes into an engine, and what comes out."""
 
 import itertools
-import math
 from dataclasses import dataclass, field
 from typing import Literal
 
 from rowmill.backends.choice import Choice
+from rowmill.checks import check_integer, check_number
 from rowmill.errors import RefusedError
 from rowmill.values import row_value
 
@@ -71,17 +71,6 @@ class Sampling:
             raise RefusedError(f"stop must be a list of at most {MAX_STOPS} strings.")
         if not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in self.stop):
             raise RefusedError(f"Each stop must be a string of 1 to {MAX_STOP_LENGTH} characters.")
-
-
-def check_integer(name: str, value: object, low: int, high: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise RefusedError(f"{name} must be a whole number {bounds}, not {value!r}.")
-
-
-def check_number(name: str, value: object, low: float, high: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
-        raise RefusedError(f"{name} must be a number from {low} to {high}, not {value!r}.")
 
 
 @dataclass(frozen=True, slots=True)

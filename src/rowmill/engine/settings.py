@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rowmill.engine.request import check_integer
+from rowmill.checks import check_integer
 from rowmill.errors import RefusedError
 
 DEFAULT_MODEL = "Qwen/Qwen2.5-0.5B-Instruct"

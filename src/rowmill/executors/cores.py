@@ -11,7 +11,10 @@ from pathlib import Path
 
 import psutil
 
+from rowmill.cgroups import V2, own_cgroups
+
 _ROOT = Path("/")
+_QUOTA_FILES = {V2: ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
 
 
 def usable_cores() -> int:
@@ -47,20 +50,10 @@ def _apple_efficiency_cores() -> int:
 
 def _quotas() -> Iterator[int]:
     """The CPU quota, in cores, of this process's cgroup and of each above it, in v1 and v2."""
-    try:
-        memberships = (_ROOT / "proc/self/cgroup").read_bytes().splitlines()
-    except OSError:
-        return
-    for line in memberships:
-        _, controllers, name = os.fsdecode(line).split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        # A container sees its own group at the mount's top, whatever its name on the host.
-        mount, group = _ROOT / "sys/fs/cgroup" / controllers, Path(name.lstrip("/"))
-        for folder in (group, *group.parents):
+    for controller, files in _QUOTA_FILES.items():
+        for folder in own_cgroups(controller):
             try:
-                words = " ".join((mount / folder / file).read_text() for file in files).split()
+                words = " ".join((folder / file).read_text() for file in files).split()
                 quota, period = map(int, words)
             except (OSError, ValueError):  # no such group or controller, or a quota of "max"
                 continue

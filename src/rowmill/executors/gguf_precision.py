@@ -13,6 +13,7 @@ from rowmill.engine.settings import STORED, WIDTHS, EngineSettings
 from rowmill.models.checkpoint import Checkpoint
 from rowmill.models.gguf.index import GgufIndex, TensorEntry, is_gguf
 from rowmill.models.hub import locate, on_disk
+from rowmill.sizes import spell_bytes
 
 log = logging.getLogger(__name__)
 
@@ -37,19 +38,21 @@ def announce(
     assert precision is not None
     for note in index.notes:
         log.warning("%s: %s", index.label, note)
-    subject = f"{index.label} is {_spelled(sum(t.size for t in tensors))} in {index.quantisation}"
+    subject = (
+        f"{index.label} is {spell_bytes(sum(t.size for t in tensors))} in {index.quantisation}"
+    )
     if settings.backend != "cpu":
         log.log(
             logging.WARNING if has_narrow_blocks(index) else logging.INFO,
             "%s. Only the cpu backend keeps a file's blocks: on %s it becomes about %s in %s.",
             subject,
             settings.backend,
-            _spelled(_values(tensors) * WIDTHS[precision]),
+            spell_bytes(_values(tensors) * WIDTHS[precision]),
             precision,
         )
         return
     keeps = precision in BLOCK_PRECISIONS and has_narrow_blocks(index)
-    size = _spelled(weights_bytes(network, precision, checkpoint))
+    size = spell_bytes(weights_bytes(network, precision, checkpoint))
     log.info(
         "%s, and runs %s: %s.", subject, "in its own blocks" if keeps else f"in {precision}", size
     )
@@ -60,8 +63,8 @@ def announce(
             "much more slowly. A Q4_K_M or Q3_K_M file keeps its size.",
             index.label,
             ", ".join(sorted({t.type for t in foreign})),
-            _spelled(sum(t.size for t in foreign)),
-            _spelled(_values(foreign)),
+            spell_bytes(sum(t.size for t in foreign)),
+            spell_bytes(_values(foreign)),
         )
     if keeps and settings.adapter:
         log.warning(
@@ -75,7 +78,3 @@ def announce(
 
 def _values(tensors: Iterable[TensorEntry]) -> int:
     return sum(math.prod(entry.shape) for entry in tensors)
-
-
-def _spelled(size: float) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

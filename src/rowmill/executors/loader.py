@@ -11,14 +11,14 @@ from rowmill.backends.protocol import Backend, Network
 from rowmill.engine.engine import Engine
 from rowmill.engine.protocol import Stepper
 from rowmill.engine.settings import CPU_ONLY, STORED, EngineSettings
-from rowmill.errors import RefusedError
+from rowmill.errors import RefusedError, UnsupportedModelError
 from rowmill.executors.cores import usable_cores
 from rowmill.executors.gguf_precision import announce, gguf_folder, has_narrow_blocks
 from rowmill.extras import install_command, require
 from rowmill.models.adapter import adapter_key, load_adapter
 from rowmill.models.architectures import build_network
 from rowmill.models.checkpoint import Checkpoint
-from rowmill.models.config import UnsupportedModelError, end_tokens, read_config
+from rowmill.models.config import end_tokens, read_config
 from rowmill.models.digest import text_digest
 from rowmill.models.gguf.index import is_gguf, read_index
 from rowmill.models.hub import locate, plain_name

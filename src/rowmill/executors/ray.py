@@ -9,11 +9,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from rowmill.engine.request import check_integer
+from rowmill.checks import check_integer
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.cores import usable_cores
@@ -29,6 +28,7 @@ from rowmill.executors.protocol import (
 from rowmill.executors.ray_sizing import Neighbours, RayNode, divide
 from rowmill.executors.worker import Inbox, drain, work
 from rowmill.extras import require
+from rowmill.paths import expanded
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +71,8 @@ def open_cluster(
 
 def _from_anywhere(model: str) -> str:
     """A worker has another working directory."""
-    with suppress(OSError, RuntimeError):
-        if (path := Path(model).expanduser()).exists():
+    with suppress(OSError):
+        if (path := expanded(model)).exists():
             return str(path.absolute())
     return model
 

@@ -18,7 +18,7 @@ import xxhash
 
 from rowmill.errors import RefusedError, RowmillError
 from rowmill.formats import limits
-from rowmill.formats.paths import expanded
+from rowmill.paths import expanded
 
 CHUNK = 1 << 20
 

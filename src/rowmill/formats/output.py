@@ -18,12 +18,12 @@ from rowmill.formats import limits
 from rowmill.formats.atomic import atomic_file
 from rowmill.formats.jsonl import joined_json, row_json
 from rowmill.formats.notes import Notes
-from rowmill.formats.paths import target_of
 from rowmill.formats.protocol import OpenedFile, Source
 from rowmill.formats.row import Row
 from rowmill.formats.source import FileSource, format_of
 from rowmill.formats.table import SpooledTable
 from rowmill.formats.values import utf8
+from rowmill.paths import target_of
 
 Target = str | os.PathLike[str] | None
 _TABLES = ("csv", "tsv", "xlsx", "parquet")

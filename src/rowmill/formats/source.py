@@ -15,8 +15,7 @@ from rowmill.formats.decoding import DecodedText, is_noise
 from rowmill.formats.json_array import holds_lines, read_array
 from rowmill.formats.jsonl import PADDING, read_lines
 from rowmill.formats.notes import Notes
-from rowmill.formats.protocol import OpenedFile, ReadOptions
-from rowmill.formats.protocol import Source as Source
+from rowmill.formats.protocol import OpenedFile, ReadOptions, Source
 from rowmill.formats.row import Row
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet", "txt")

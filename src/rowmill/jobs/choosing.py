@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from rowmill.checks import check_number
 from rowmill.declarations import flag
-from rowmill.engine.request import check_number
 from rowmill.errors import RefusedError
 from rowmill.formats.decoding import read_text
 from rowmill.models.kinds import DEFAULT_EMBEDDING_MODEL

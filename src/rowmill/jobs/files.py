@@ -9,12 +9,11 @@ from pathlib import Path
 
 from rowmill.errors import RefusedError
 from rowmill.formats.output import check_place
-from rowmill.formats.paths import expanded
-from rowmill.formats.paths import target_of as target_of
 from rowmill.formats.protocol import Source
 from rowmill.jobs.journal import Journal, journal_path
 from rowmill.jobs.wording import count
 from rowmill.options import Options
+from rowmill.paths import expanded
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,6 @@ from typing import Any
 from rowmill.declarations import declared, flag
 from rowmill.errors import RefusedError
 from rowmill.executors.executor import Executor
-from rowmill.formats.paths import expanded
 from rowmill.jobs.job import Job
 from rowmill.jobs.journal import Journal
 from rowmill.models.digest import file_digest, text_digest
@@ -20,6 +19,7 @@ from rowmill.models.gguf.index import is_gguf, read_index
 from rowmill.models.hub import locate, locate_adapter, plain_name
 from rowmill.models.sentence_config import sentence_files
 from rowmill.options import Options, group
+from rowmill.paths import expanded
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from rowmill.errors import RefusedError
-from rowmill.formats.paths import expanded
 from rowmill.jobs.wording import count, printable
+from rowmill.paths import expanded
 
 log = logging.getLogger(__name__)
 

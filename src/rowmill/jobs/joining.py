@@ -16,7 +16,6 @@ import xxhash
 from rowmill.errors import RefusedError, RowmillError
 from rowmill.formats.content import needing_room, temporary_file
 from rowmill.formats.jsonl import row_json
-from rowmill.formats.paths import expanded
 from rowmill.formats.protocol import OpenedFile, ReadOptions, Source
 from rowmill.formats.row import Row, folded, unused_name
 from rowmill.formats.source import FileSource, format_of
@@ -26,6 +25,7 @@ from rowmill.jobs.progress import ProgressBar
 from rowmill.jobs.survey import KEPT_NAMES
 from rowmill.jobs.wording import count, printable
 from rowmill.options import Options
+from rowmill.paths import expanded
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from rowmill.errors import RowmillError
-from rowmill.formats.paths import expanded
+from rowmill.paths import expanded
 
 
 class Report(dict[str, Any]):

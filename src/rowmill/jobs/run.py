@@ -11,7 +11,6 @@ from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 from rowmill.executors.executor import Executor
 from rowmill.formats.output import check_output
-from rowmill.formats.paths import target_of
 from rowmill.formats.protocol import Source
 from rowmill.jobs.files import check_side_files, open_journal
 from rowmill.jobs.job import Job
@@ -26,6 +25,7 @@ from rowmill.jobs.summary import summary
 from rowmill.jobs.survey import check_input
 from rowmill.jobs.wording import count
 from rowmill.options import Options
+from rowmill.paths import target_of
 from rowmill.planning.launch import check_pool_fits, open_pool
 
 log = logging.getLogger(__name__)

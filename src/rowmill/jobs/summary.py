@@ -4,9 +4,7 @@ import math
 
 from rowmill.jobs.report import Report
 from rowmill.jobs.tally import NO_LABEL, LabelCounts, Tally
-from rowmill.jobs.wording import aligned as aligned
-from rowmill.jobs.wording import count as count
-from rowmill.jobs.wording import printable as printable
+from rowmill.jobs.wording import aligned, count, printable
 from rowmill.tasks.verdicts import DOUBTFUL_BELOW
 
 WIDEST_TABLE = 12  # labels; past it, a confusion table no longer fits a terminal

@@ -1,4 +1,4 @@
-"""A checkpoint's JSON files, and checked access to the options in them."""
+"""A checkpoint's config, and checked access to the options in it."""
 
 import json
 from collections.abc import Mapping
@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rowmill.errors import RefusedError
-from rowmill.errors import UnsupportedModelError as UnsupportedModelError
+from rowmill.errors import RefusedError, UnsupportedModelError
+from rowmill.json_files import read_json
 
-MAX_JSON_BYTES = 64 * 2**20
 MAX_SIZE = 2**24  # of any one dimension
 DEFAULT_CONTEXT = 32_768
 _CONTEXT_NAMES = (
@@ -19,20 +18,6 @@ _CONTEXT_NAMES = (
     "seq_length",
     "context_length",
 )
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise RefusedError(f"{path} is over the limit of {MAX_JSON_BYTES // 2**20} MiB.")
-        value = json.loads(path.read_bytes())
-    except OSError as error:
-        raise RefusedError(f"{path} cannot be read: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise RefusedError(f"{path} is not valid JSON ({error}). Download it again.") from error
-    if not isinstance(value, dict):
-        raise RefusedError(f"{path} should hold a JSON object. Download it again.")
-    return value
 
 
 def read_config(folder: str | Path) -> dict[str, Any]:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rowmill.errors import RefusedError
+from rowmill.json_files import read_json
 from rowmill.models import files
-from rowmill.models.config import read_config, read_json
+from rowmill.models.config import read_config
 from rowmill.models.hub_cache import CachedCommit, find_snapshot
 from rowmill.models.kinds import check_kind
 from rowmill.models.naming import HubId

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rowmill.errors import RefusedError
-from rowmill.models.config import read_json
+from rowmill.json_files import read_json
 from rowmill.models.gguf.index import is_gguf, read_index
 
 CONFIG = "config.json"

@@ -13,7 +13,8 @@ from functools import cached_property
 from pathlib import Path
 
 from rowmill.errors import RefusedError
-from rowmill.models.config import read_json
+from rowmill.json_files import read_json
+from rowmill.paths import expanded
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -22,7 +23,7 @@ def cache_root() -> Path:
     user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     home = os.environ.get("HF_HOME") or f"{user_cache}/huggingface"
     root = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
-    return Path(os.path.expandvars(root or f"{home}/hub")).expanduser()
+    return expanded(os.path.expandvars(root or f"{home}/hub"))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from rowmill.models import files
 from rowmill.models.config import read_config
 from rowmill.models.kinds import check_kind
 from rowmill.models.naming import OLLAMA, is_ollama
+from rowmill.paths import expanded
 
 _OLLAMA_NAME = re.compile(r"\w[\w./-]{1,199}:\w[\w.-]{0,79}", re.ASCII)
 
@@ -29,7 +30,7 @@ def model_folder(given: str | Path, *, weights: bool) -> Path:
 def existing_folder(given: str | Path) -> Path:
     """`given` is known to be no Hub id."""
     text = str(given)
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)
+    path = expanded(text)
     if text and os.path.isdir(path):  # noqa: PTH112 (Path's raises on a name that is too long)
         return path
     if os.path.isfile(path):  # noqa: PTH113

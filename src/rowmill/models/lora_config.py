@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rowmill.errors import RefusedError
-from rowmill.models.config import ConfigReader, read_json
+from rowmill.json_files import read_json
+from rowmill.models.config import ConfigReader
 
 _FOLLOWED = frozenset(
     {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}

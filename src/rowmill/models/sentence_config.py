@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rowmill.errors import RefusedError
+from rowmill.json_files import read_json
 from rowmill.models import files
-from rowmill.models.config import ConfigReader, read_config, read_json
+from rowmill.models.config import ConfigReader, read_config
 from rowmill.models.kinds import is_encoder
 
 MODULES = "modules.json"

@@ -4,7 +4,8 @@ from dataclasses import astuple
 
 from rowmill.planning.plan import Estimate
 from rowmill.planning.subject import active_parameters, parameters
-from rowmill.planning.wording import spell_bytes, spell_rates, spell_seconds, table
+from rowmill.planning.wording import spell_rates, spell_seconds, table
+from rowmill.sizes import spell_bytes
 
 
 def describe(plan: Estimate) -> str:

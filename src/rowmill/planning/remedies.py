@@ -7,16 +7,15 @@ from dataclasses import replace
 from rowmill.backends.cpu.narrowing import BLOCK_PRECISIONS
 from rowmill.backends.protocol import PAGE_SIZE
 from rowmill.engine.settings import WIDTHS, EngineSettings
-from rowmill.errors import RefusedError
+from rowmill.errors import RefusedError, UnsupportedModelError
 from rowmill.models.adapter import adapter_bytes
 from rowmill.models.architectures import build_network
-from rowmill.models.config import UnsupportedModelError
 from rowmill.models.shapes import KNOWN_CONFIGS
 from rowmill.planning.capacity import Site, local_sites, named_site
 from rowmill.planning.hardware import GPUS
 from rowmill.planning.sizing import Replica
 from rowmill.planning.subject import find_network, parameters
-from rowmill.planning.wording import spell_bytes
+from rowmill.sizes import spell_bytes
 
 log = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ from rowmill.backends.stored import StoredSource
 from rowmill.backends.trace import Trace
 from rowmill.backends.weights import Norm, Table, Vector, Weight
 from rowmill.engine.settings import EngineSettings
-from rowmill.errors import RefusedError
+from rowmill.errors import RefusedError, UnsupportedModelError
 from rowmill.executors.gguf_precision import gguf_folder
 from rowmill.executors.loader import resolve
 from rowmill.models.adapter import load_adapter
 from rowmill.models.architectures import build_network
 from rowmill.models.checkpoint import Checkpoint
-from rowmill.models.config import ConfigReader, UnsupportedModelError, read_config
+from rowmill.models.config import ConfigReader, read_config
 from rowmill.models.hub import locate, on_disk, plain_name
 from rowmill.models.shapes import known_config
 

@@ -5,13 +5,6 @@ from collections.abc import Sequence
 from rowmill.backends.cpu.limits import Rates
 
 
-def spell_bytes(count: float) -> str:
-    """To about three figures, in powers of 1,000."""
-    power = max(1, min(4, (len(str(int(count))) - 1) // 3))
-    value = count / 1000**power
-    return f"{value:,.{0 if value >= 100 else 1}f} {'kMGT'[power - 1]}B"
-
-
 def spell_seconds(seconds: float) -> str:
     for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * length:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from rowmill.checks import check_integer, check_number
 from rowmill.declarations import option, path
-from rowmill.engine.request import Sampling, check_integer, check_number
+from rowmill.engine.request import Sampling
 from rowmill.errors import RefusedError
 from rowmill.models.hub import plain_name
 from rowmill.tls import server_context

@@ -1,12 +1,12 @@
 """The tokenizer's files in a checkpoint folder, in the spellings that are in use."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from rowmill.errors import RefusedError
+from rowmill.json_files import read_json
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _WRITE_ONE = (
@@ -22,15 +22,7 @@ def _read(path: Path) -> str:
 
 
 def _read_object(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    try:
-        value = json.loads(_read(path))
-    except (ValueError, RecursionError) as error:
-        raise RefusedError(f"{path} is not valid JSON ({error}). Fetch it again.") from error
-    if not isinstance(value, dict):
-        raise RefusedError(f"{path} must hold a JSON object. Fetch it again.")
-    return value
+    return read_json(path) if path.exists() else {}
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

@@ -19,7 +19,7 @@ _RUN_TOKENS = 256  # a longer run is cut up, so that few masked scores are compu
 
 
 @dataclass(frozen=True, slots=True)
-class _Piece:
+class _QuerySpan:
     run: int  # whose page table it reads
     tokens: Sequence[int]
     skipped: int  # pages behind the window, or of a shared prefix
@@ -54,7 +54,7 @@ def plan_blocks(
     own = _own_pieces(queries, depth, kind, page_size, scratch_values, fixed_width)
     prefixes = (_shared_pieces(queries, level, kind, page_size, scratch_values) for level in levels)
     for pieces in (*prefixes, own):
-        alike: defaultdict[tuple[int, int], list[_Piece]] = defaultdict(list)
+        alike: defaultdict[tuple[int, int], list[_QuerySpan]] = defaultdict(list)
         for piece in pieces:
             alike[power_of_two(len(piece.tokens)), power_of_two(piece.width)].append(piece)
         for size in sorted(alike):
@@ -94,7 +94,7 @@ def _own_pieces(
     page_size: int,
     scratch_values: int,
     fixed_width: int | None,
-) -> Iterator[_Piece]:
+) -> Iterator[_QuerySpan]:
     """Each run against the keys that it does not share, which follow `depth` pages."""
     columns = (array.tolist() for array in (queries.first, queries.count, queries.position, depth))
     for run, (first, total, position, shared) in enumerate(zip(*columns, strict=True)):
@@ -106,12 +106,12 @@ def _own_pieces(
             skipped = max(shared, oldest // page_size)
             stop = position + (end if kind.causal else total)
             width = fixed_width or -(-stop // page_size) - skipped
-            yield _Piece(run, range(first + start, first + end), skipped, width, stop)
+            yield _QuerySpan(run, range(first + start, first + end), skipped, width, stop)
 
 
 def _shared_pieces(
     queries: QueryRuns, level: Segments, kind: AttentionKind, page_size: int, scratch_values: int
-) -> Iterator[_Piece]:
+) -> Iterator[_QuerySpan]:
     """The tokens of all a segment's runs together, against its keys."""
     counts = queries.count[level.members]
     run, offset = spread(counts)
@@ -122,10 +122,12 @@ def _shared_pieces(
         stride = max(1, scratch_values // (kind.heads * (stop - start)))
         skipped, width = start // page_size, (stop - start) // page_size
         for at in range(first, end, stride):
-            yield _Piece(row, tokens[at : min(at + stride, end)], skipped, width, stop)
+            yield _QuerySpan(row, tokens[at : min(at + stride, end)], skipped, width, stop)
 
 
-def _block(pieces: list[_Piece], tables: Ints, length: int, width: int, page_size: int) -> Arrays:
+def _block(
+    pieces: list[_QuerySpan], tables: Ints, length: int, width: int, page_size: int
+) -> Arrays:
     runs, skipped, stops = np.array([(p.run, p.skipped, p.stop) for p in pieces]).T
     columns = np.minimum(skipped[:, None] + np.arange(width), tables.shape[1] - 1)
     # A short piece repeats its last token, which is then written twice with one value.

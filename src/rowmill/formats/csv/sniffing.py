@@ -19,7 +19,7 @@ _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*(?:\r\n?|\n)', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Trial:
+class DialectTrial:
     """The first rows, as one delimiter would read them."""
 
     dialect: Dialect
@@ -37,7 +37,9 @@ class Trial:
         return self.matches, self.fit >= 0.5 and self.splits, self.splits
 
 
-def _trial(text: DecodedText, delimiter: str, options: ReadOptions, spaced: bool = False) -> Trial:
+def _trial(
+    text: DecodedText, delimiter: str, options: ReadOptions, spaced: bool = False
+) -> DialectTrial:
     dialect = Dialect(delimiter, spaced)
     first = options.header_row or (2 if _SEP_LINE.match(text.head) else 1)
     lines = text.lines() if options.header_row else io.StringIO(text.head, newline="")
@@ -51,14 +53,14 @@ def _trial(text: DecodedText, delimiter: str, options: ReadOptions, spaced: bool
     else:
         header = next((record for record in sample if record.span), None)
     if header is None:
-        return Trial(dialect, sample, None, 0, 0.0)
+        return DialectTrial(dialect, sample, None, 0, 0.0)
     padded = header.stored.count(delimiter + " ") >= len(header.cells) - 1 > 0
     if padded and not spaced and options.header_row != 0:
         return _trial(text, delimiter, options, spaced=True)
     below = [record for record in sample if record.line > header.line and record.span]
     fitting = sum(len(record.cells) == len(header.cells) for record in below)
     fit = fitting / len(below) if below else 1.0
-    return Trial(dialect, sample, header, header.matches(options.needs), fit)
+    return DialectTrial(dialect, sample, header, header.matches(options.needs), fit)
 
 
 def _has_row_names(sample: list[Record], delimiter: str, options: ReadOptions) -> bool:
@@ -79,7 +81,7 @@ def _has_row_names(sample: list[Record], delimiter: str, options: ReadOptions) -
     return sample[0].span > 0 and (all(map(str.isdecimal, names)) or bool(named))
 
 
-def best_trials(text: DecodedText, options: ReadOptions, usual: str) -> list[Trial]:
+def best_trials(text: DecodedText, options: ReadOptions, usual: str) -> list[DialectTrial]:
     """The delimiter that fits best, or several if the file is ambiguous."""
     if options.delimiter is not None:
         return [_trial(text, _stated(options.delimiter), options)]

@@ -9,12 +9,12 @@ from functools import cached_property
 
 from rowmill.errors import RefusedError
 from rowmill.executors.executor import Assignment, Executor
-from rowmill.formats.paths import expanded
 from rowmill.jobs.reuse.answering import Reuser
 from rowmill.jobs.reuse.keys import key_of, model_key
 from rowmill.jobs.reuse.repeats import Repeats
 from rowmill.jobs.reuse.store import Store
 from rowmill.options import Options
+from rowmill.paths import expanded
 from rowmill.tasks.questions.fit import Fit
 
 

@@ -6,7 +6,7 @@ Stored files depend on these bytes. A change here makes every stored answer a mi
 import datetime
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
@@ -81,9 +81,6 @@ class _ModelTask(Task):
         # A template may write the date only where there is no system message. Those of a user's
         # prompt all have the same one, and those of a question have it or rowmill's.
         self._systems = (options.system, *["a"] * (options.prompt is None))
-
-    def item(self, fields: Mapping[str, Any], keys: Sequence[str]) -> tuple[()]:
-        return ()
 
     def open(self, model: ModelView, date: datetime.date) -> None:
         from rowmill.models.adapter import adapter_key

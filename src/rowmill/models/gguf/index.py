@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rowmill.errors import RefusedError
-from rowmill.models.config import read_json
+from rowmill.json_files import read_json
 
 INDEX = "gguf.json"
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from rowmill.errors import RefusedError
-from rowmill.models.config import read_json
+from rowmill.json_files import read_json
 from rowmill.models.digest import text_digest
 from rowmill.models.gguf.index import Origin
 from rowmill.models.naming import OLLAMA
+from rowmill.paths import expanded
 
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # where Linux's installer puts it
 _TREES = ("manifests-v2", "manifests")  # a name in the first hides the same in the second
@@ -53,7 +54,7 @@ def find_ollama(model: str) -> Origin:
 
 def _stores() -> list[Path]:
     if stated := os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'"):
-        return [Path(stated).expanduser().absolute()]
+        return [expanded(stated).absolute()]
     service = [_SERVICE_STORE] if os.path.isdir(_SERVICE_STORE) else []  # noqa: PTH112 (no raising)
     return [Path.home() / ".ollama" / "models", *service]
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rowmill.engine.request import MAX_SAMPLES, check_integer, check_number
+from rowmill.checks import check_integer, check_number
+from rowmill.engine.request import MAX_SAMPLES
 from rowmill.planning.workload import PromptSpan, Workload
 
 
