@@ -1,8 +1,9 @@
-"""Each family against Transformers, on every backend that has the features it needs."""
+"""Each family against Transformers, on every backend."""
 
 import json
 import logging
 import re
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -11,12 +12,12 @@ import torch
 from safetensors.numpy import load_file, save_file
 from support.checkpoints import write_adapter
 from support.families import DECODERS, FAMILIES, PROMPTS, Family, load, make_family
+from support.features import Feature, needed_features
 from support.oracle import TOLERANCE, answer, open_engine, prompt
 from support.scripted import results_of
 from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from rowmill.backends.features import FEATURES, Feature, needed_features
 from rowmill.backends.reference import ReferenceOps
 from rowmill.backends.trace import Trace
 from rowmill.backends.weights import Linear, Norm, Table
@@ -53,16 +54,6 @@ def small_steps(monkeypatch):
     monkeypatch.setattr(budget, "CPU", Budget(step_tokens=48, sequences=8))
 
 
-def refused(family, backend):
-    """Whether the backend lacks a feature, in which case it must say which."""
-    missing = needed_features(build_network(read_config(family.folder))) - FEATURES[backend]
-    if missing:
-        with pytest.raises(UnsupportedModelError, match=f"{backend} backend lacks") as raised:
-            open_engine(family.folder, backend)
-        assert all(feature.value in str(raised.value) for feature in missing)
-    return bool(missing)
-
-
 def worst_distance(family, backend="reference", **settings):
     with open_engine(family.folder, backend, **settings) as engine:
         results = answer(engine, PROMPTS)
@@ -71,9 +62,8 @@ def worst_distance(family, backend="reference", **settings):
 
 
 @pytest.mark.parametrize("name", DECODERS)
-def test_log_probabilities_match_transformers_or_the_backend_refuses(name, backend_name, family):
-    if not refused(family(name), backend_name):
-        assert worst_distance(family(name), backend_name) < TOLERANCE
+def test_log_probabilities_match_transformers(name, backend_name, family):
+    assert worst_distance(family(name), backend_name) < TOLERANCE
 
 
 @pytest.mark.parametrize(("precision", "roundings"), [("w8a16", 1), ("int8", 2)])
@@ -87,10 +77,8 @@ def test_the_cpu_backend_stays_near_transformers_in_int8(name, family, precision
 
 
 @pytest.mark.parametrize("name", ["bert", "xlm-roberta"])
-def test_an_encoder_matches_transformers_or_the_backend_refuses(name, backend_name, family):
+def test_an_encoder_matches_transformers(name, backend_name, family):
     own, pooling = family(name), Pooling((2,))
-    if refused(own, backend_name):
-        return
     prompts = [prompt(5), *PROMPTS, prompt(510)]
     with open_engine(own.folder, backend_name) as engine:
         results = results_of(
@@ -105,8 +93,6 @@ def test_an_encoder_matches_transformers_or_the_backend_refuses(name, backend_na
 @pytest.mark.parametrize("name", ["gemma4_text", "granitemoehybrid"])
 def test_pooled_states_match_those_of_transformers(name, backend_name, family):
     own, ids = family(name), PROMPTS[2]
-    if refused(own, backend_name):
-        return
     with torch.no_grad():
         states = own.model(torch.tensor([ids]), output_hidden_states=True).hidden_states
     layers = range(1, len(states) - 1)  # the last has been through the final norm
@@ -333,13 +319,13 @@ def test_an_option_that_is_not_implemented_is_refused_by_its_name(name, option, 
         build_network(FAMILIES[name] | {option: value})
 
 
-def test_a_feature_that_the_backend_lacks_sends_the_model_to_transformers(
-    family, monkeypatch, caplog
-):
-    for backend in FEATURES:
-        monkeypatch.setitem(FEATURES, backend, frozenset())
+def test_such_an_option_sends_the_model_to_transformers_with_a_warning(family, tmp_path, caplog):
+    folder = shutil.copytree(family("mistral").folder, tmp_path / "model")
+    config = read_config(folder) | {"hidden_act": "relu"}
+    (folder / "config.json").write_text(json.dumps(config))
     with caplog.at_level(logging.WARNING):
-        engine = loader.load_engine(EngineSettings(str(family("mistral").folder), threads=1))
+        engine = loader.load_engine(EngineSettings(str(folder), threads=1))
     engine.close()
     assert engine.description.startswith("transformers")
-    assert "lacks: sliding windows. Running on the slower transformers backend." in caplog.text
+    assert "hidden_act" in caplog.text
+    assert "Running on the slower transformers backend." in caplog.text

@@ -50,8 +50,6 @@ class Ops(Protocol[T]):
         every token.
         """
 
-    # Only a network with the matching `Feature` calls the next four.
-
     def normalise(
         self, x: T, norm: Norm, *, add: T | None = None, scale: Vector | None = None
     ) -> T:

@@ -13,14 +13,14 @@ BATCH_ITEMS = 128
 BATCH_CHARACTERS = 50_000
 BATCHES = 8  # under way or done: more items than a GPU's step takes
 
-Waiting = tuple[int, Any, Any]  # a key, its item, and what `Task.tokenise` made of that
+Queued = tuple[int, Any, Any]  # a key, its item, and what `Task.tokenise` made of that
 
 
 class Backlog:
     """Items leave in the order in which they came."""
 
     def __init__(self) -> None:
-        self._ready: deque[Waiting] = deque()
+        self._ready: deque[Queued] = deque()
         self._batches: deque[tuple[list[tuple[int, Any]], Future[Sequence[Any]]]] = deque()
         self._later: deque[tuple[int, Any]] = deque()
         self._count = 0
@@ -34,7 +34,7 @@ class Backlog:
         self._later.extend(items.items())
         self._count += len(items)
 
-    def pop(self, task: Task | None) -> Waiting:
+    def pop(self, task: Task | None) -> Queued:
         """The oldest. With a task, later items start to be tokenised; without, none do."""
         self._count -= 1
         if not self._ready:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rowmill.backends.cpu import kernels
-from rowmill.backends.features import check_features
 from rowmill.backends.protocol import Backend, Network
 from rowmill.engine.engine import Engine
 from rowmill.engine.protocol import Stepper
@@ -67,7 +66,6 @@ def prepare(settings: EngineSettings) -> None:
 
         assert settings.precision is not None
         network = build_network(read_config(folder))
-        check_features(network, settings.backend)
         open_packed(network, _checkpoint(settings, folder, network), settings.precision)
 
 
@@ -102,7 +100,6 @@ def load_native(settings: EngineSettings, *, movable: bool = False) -> Engine:
         log.warning("%s", selected.remark)
     config = read_config(folder)
     network = build_network(config)
-    check_features(network, selected.backend)
     adapters = [load_adapter(path, network) for path in settings.adapters.values()]
     folder = locate(settings.model)
     checkpoint = _checkpoint(settings, folder, network)
@@ -141,7 +138,7 @@ def _select(settings: EngineSettings) -> _Selection:
     if is_gguf(folder):  # only our own engine reads it
         return selected
     try:
-        check_features(build_network(config), selected.backend)
+        build_network(config)
     except UnsupportedModelError as error:
         if not _installed("transformers"):
             raise UnsupportedModelError(

@@ -5,8 +5,8 @@ import re
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 
-from rowmill.backends.features import Feature, needed_features
 from rowmill.backends.protocol import Network
+from rowmill.backends.trace import Trace
 from rowmill.backends.weights import Linear, Norm, Table, Vector
 from rowmill.errors import RefusedError
 from rowmill.models.tensors import Mxfp4Tensor, StoredTensor
@@ -108,7 +108,7 @@ def match_tensors(
         tensors[name].check(shape, "config.json")
         unused -= {own, blocks, scales}
     unused = {name for name in unused if not _NEVER_USED.search(name)}
-    if unused and Feature.BORROWED_CACHE in needed_features(network):
+    if unused and any(attention.borrowed for attention in Trace.of(network).attentions):
         # The layers that borrow a cache are published with projections that they never use.
         unused = {name for name in unused if not _KEYS_AND_VALUES.search(name)}
     if unused:

@@ -7,12 +7,13 @@ from rowmill.backends.cpu import footprint
 from rowmill.backends.cpu.narrowing import BLOCK_PRECISIONS
 from rowmill.backends.protocol import PAGE_SIZE, LayerCache, Network
 from rowmill.backends.stored import StoredSource
+from rowmill.backends.trace import Trace
 from rowmill.backends.weights import Linear, Norm, Table, Vector, Weight
 from rowmill.engine.budget import step_budget
 from rowmill.engine.plan import Budget
 from rowmill.engine.settings import CPU_ONLY, STORED, WIDTHS, EngineSettings
 from rowmill.planning.caching import CacheSizes
-from rowmill.planning.subject import parameters, trace_of
+from rowmill.planning.subject import parameters
 
 _FEWEST_FOR_INT4 = 3 * 10**9  # parameters
 
@@ -70,7 +71,7 @@ class Replica:
     def weights_bytes(self) -> int:
         if self.mapped:
             return footprint.weights_bytes(self.network, self.precision, self.source)
-        routers = {experts.router for experts in trace_of(self.network).mixtures}
+        routers = {experts.router for experts in Trace.of(self.network).mixtures}
         return sum(self._bytes_of(w, router=w in routers) for w in self.network.weights)
 
     @property
@@ -116,7 +117,7 @@ class Replica:
     @cached_property
     def _token_scratch_bytes(self) -> int:
         """Of the widest operation, beside the residual stream and its normed copies."""
-        trace, hidden = trace_of(self.network), self.network.shape.hidden
+        trace, hidden = Trace.of(self.network), self.network.shape.hidden
         # A product and its activation. A token has those for each of its experts, and three copies.
         widths = [2 * w.outputs for w in trace.weights if isinstance(w, Linear)]
         widths += [m.active * (2 * m.experts[0].up.outputs + 3 * hidden) for m in trace.mixtures]

@@ -89,14 +89,8 @@ def parameters(network: Network) -> int:
 
 def active_parameters(network: Network) -> int:
     """Without the experts that a token is not sent to."""
-    idle = (e for own in trace_of(network).mixtures for e in own.experts[own.active :])
+    idle = (e for own in Trace.of(network).mixtures for e in own.experts[own.active :])
     return parameters(network) - sum(_values(e.up) + _values(e.down) for e in idle)
-
-
-def trace_of(network: Network) -> Trace:
-    trace = Trace()
-    network.forward(trace)
-    return trace
 
 
 def _values(weight: Weight) -> int:

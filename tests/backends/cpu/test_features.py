@@ -5,12 +5,12 @@ from functools import cache
 
 import numpy as np
 import pytest
+from support.features import Feature, needed_features
 from support.kernels import Bench, ints, loaded, step_of
 from support.scripted import results_of
 
 from rowmill.backends.cpu import footprint
 from rowmill.backends.cpu.packing import W16A16, pack_whole
-from rowmill.backends.features import Feature, needed_features
 from rowmill.backends.reference import ReferenceBackend
 from rowmill.backends.step import Draw, Paging, Probe, Span, States
 from rowmill.backends.weights import Linear, Part

@@ -16,7 +16,6 @@ from rowmill.backends.cpu.packing import Format, Matrix
 from rowmill.backends.cpu.program import Program
 from rowmill.backends.cpu.replay import load_program
 from rowmill.backends.cpu.terms import PackedTerm, packed_term
-from rowmill.backends.features import check_features
 from rowmill.backends.memory import default_cache_bytes, states_that_fit
 from rowmill.backends.protocol import PAGE_SIZE, Adapter, Network
 from rowmill.backends.split import MAX_PAGES, CacheSplit, most_windowed_pages, split_cache
@@ -70,7 +69,6 @@ class CpuBackend:
     def load(
         self, network: Network, source: WeightSource, adapters: Sequence[Adapter] = ({},)
     ) -> None:
-        check_features(network, "cpu")
         if network.shape.head_size > MAX_HEAD_SIZE:
             raise RefusedError(
                 f"The model's heads have {network.shape.head_size} values, and the cpu backend "

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.backends.features import check_features
 from rowmill.backends.memory import default_cache_bytes, states_that_fit
 from rowmill.backends.protocol import PAGE_SIZE, Adapter, Ask, Network
 from rowmill.backends.split import CacheSplit, most_windowed_pages, split_cache
@@ -65,7 +64,6 @@ class TorchBackend:
     def load(
         self, network: Network, source: WeightSource, adapters: Sequence[Adapter] = ({},)
     ) -> None:
-        check_features(network, "torch")
         trace = Trace.of(network)
         self._kinds = list(dict.fromkeys(map(AttentionKind.of, trace.attentions)))
         place, int8 = self._device.place, self.precision == "int8"

@@ -55,8 +55,7 @@ class _Finder:
         self._index, self._shape = index, network.shape
         self._paths = [Path(file) for file in index.files]
         self._unused = set(index.tensors)
-        trace = Trace()
-        network.forward(trace)
+        trace = Trace.of(network)
         self._rule = next((r for r in trace.recurrences if isinstance(r, DeltaRule)), None)
 
     def whole(self, original: str, shape: tuple[int, ...]) -> GgufTensor:

@@ -47,7 +47,7 @@ def _object(
 
 def _kinds(nodes: list[Subschema]) -> set[str]:
     """The types that the nodes name, with "string" and "null" if they list such a value."""
-    kinds = set()
+    kinds: set[str] = set()
     for node in nodes:
         kinds.update(strings([node.get("type")]), strings(node.get("type")))
         values = node.get("enum", [node["const"]] if "const" in node else [])

@@ -1,17 +1,14 @@
-"""What a network needs beyond a Llama's or GPT-2's arithmetic, and which backends have it."""
+"""What a network needs beyond a Llama's or GPT-2's arithmetic, so that tests can cover it all."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from enum import Enum
 
 from rowmill.backends.protocol import Network
 from rowmill.backends.trace import Trace
 from rowmill.backends.weights import Attention, DeltaRule, Linear, Mamba2, ShortConvolution
-from rowmill.errors import UnsupportedModelError
 
 
 class Feature(Enum):
-    """The value is its name in a refusal."""
-
     NORMALISE = "norms after a block"
     GATE = "gates"
     GELU = "exact GELU"
@@ -38,12 +35,6 @@ class Feature(Enum):
     DELTA_RULE = "the gated delta rule"
 
 
-# What each backend has. It stands apart from them, so that one can be chosen without importing any.
-FEATURES: Mapping[str, frozenset[Feature]] = {
-    "reference": frozenset(Feature),
-    "cpu": frozenset(Feature),
-    "torch": frozenset(Feature),
-}
 _BY_NAME = {
     "normalise": Feature.NORMALISE,
     "gate": Feature.GATE,
@@ -73,16 +64,6 @@ def needed_features(network: Network) -> set[Feature]:
     if len({None if a.rope is None else a.rope.tobytes() for a in trace.attentions}) > 1:
         needed.add(Feature.ROPE_BY_LAYER)
     return needed
-
-
-def check_features(network: Network, backend: str) -> None:
-    """Refuse a network that the backend would get wrong."""
-    if missing := needed_features(network) - FEATURES[backend]:
-        names = ", ".join(feature.value for feature in Feature if feature in missing)
-        raise UnsupportedModelError(
-            f"This model needs what rowmill's {backend} backend lacks: {names}. "
-            "Use another model, or the slower --backend transformers."
-        )
 
 
 def _of_attention(attention: Attention) -> Iterator[Feature]:
