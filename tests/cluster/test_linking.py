@@ -9,7 +9,7 @@ import pytest
 from support.checkpoints import write_adapter, write_model
 from support.split import HOST, OPTIONS, Relay, dead_port, prompt_cluster, running
 
-from rowmill.cluster import LLMClusterInfo, LLMEngine, LLMRole, wire
+from rowmill.cluster import LLMClusterInfo, LLMEngine, LLMRole, signing, wire
 from rowmill.cluster.wire import VERSION
 
 SECRET = "correct horse battery"
@@ -111,8 +111,8 @@ def test_beyond_loopback_both_ends_need_a_secret(port, tiny_model):
 
 
 def send(port, body, envelope=None, secret=SECRET, **headers):
-    signed = wire.Signer(secret).headers("/start n", envelope or wire.Envelope.around(body))
-    signed |= {wire.NONCE_HEADER: "n", "content-length": str(len(body))} | headers
+    signed = signing.Signer(secret).headers("/start n", envelope or signing.Envelope.around(body))
+    signed |= {signing.NONCE_HEADER: "n", "content-length": str(len(body))} | headers
     with closing(http.client.HTTPConnection(HOST, port, timeout=60)) as connection:
         connection.request("POST", "/start", body, signed)
         return connection.getresponse().status
@@ -123,9 +123,9 @@ def test_a_listener_refuses_what_it_should_not_read(port):
     assert send(port, order) == 412
     assert send(port, order, secret="wrong") == 401
     assert send(port, order, **{wire.VERSION_HEADER: "0"}) == 426
-    assert send(port, order, wire.Envelope(wire.MAX_NOTE_BYTES + 1, 0, "0")) == 413
-    assert send(port, order + b"  ", wire.Envelope.around(order)) == 413
-    assert send(port, order, wire.Envelope(len(order), 0, "0")) == 400
+    assert send(port, order, signing.Envelope(wire.MAX_NOTE_BYTES + 1, 0, "0")) == 413
+    assert send(port, order + b"  ", signing.Envelope.around(order)) == 413
+    assert send(port, order, signing.Envelope(len(order), 0, "0")) == 400
     assert send(port, pickle.dumps(wire.LinkCall("another", 1))) == 400
     assert send(port, b"[" * 10_000) == 400
     bad = b', "request": {"id": 1, "prompt": [1], "sampling": {"n": 0}}}'

@@ -1,7 +1,7 @@
 import pytest
 
 from rowmill.engine.settings import EngineSettings
-from rowmill.executors.ray_sizing import Neighbours, RayNode, divide
+from rowmill.executors.ray_sizing import RayNode, divide
 
 
 @pytest.mark.parametrize(
@@ -35,11 +35,3 @@ def test_each_gpu_gets_a_worker_unless_the_cpu_is_asked_for():
 def test_more_workers_than_there_is_room_for_is_said(caplog):
     assert len(divide([RayNode(2, 0)], 3, EngineSettings(), None)) == 3
     assert "room for 2 of them" in caplog.text
-
-
-def test_neighbours_are_those_on_the_same_node_that_have_yet_to_load():
-    neighbours = Neighbours()
-    for worker, node in {"a": "x", "b": "x", "c": "x", "d": "y", "unplaced": None}.items():
-        neighbours.note(worker, node)
-    neighbours.forget("c")
-    assert [neighbours.beside(worker, patience=0) for worker in "abcd"] == [1, 1, 0, 0]

@@ -13,7 +13,7 @@ from support.serving import eventually, read_all, running_server
 from support.split import HOST, Relay, held_pages, running
 
 from rowmill.backends.choice import Choice
-from rowmill.cluster import LLMRole, wire
+from rowmill.cluster import LLMRole, signing, wire
 from rowmill.cluster.address import Address
 from rowmill.cluster.peer import Peer
 from rowmill.engine.request import Pooling, Request, Sampling, TokenBias
@@ -74,9 +74,9 @@ def exchange(port, data):
 
 def test_any_signed_note_is_computed_or_declined(peer, unharmed):
     def post(path, note):
-        headers = wire.Signer(None).headers(f"{path} n", wire.Envelope.around(note))
+        headers = signing.Signer(None).headers(f"{path} n", signing.Envelope.around(note))
         with closing(http.client.HTTPConnection(*peer.address, timeout=60)) as connection:
-            connection.request("POST", path, note, headers | {wire.NONCE_HEADER: "n"})
+            connection.request("POST", path, note, headers | {signing.NONCE_HEADER: "n"})
             return connection.getresponse().status
 
     def attempt(draw):

@@ -13,7 +13,7 @@ import rowmill
 from rowmill.declarations import flag
 from rowmill.executors.pool import Pool
 from rowmill.executors.protocol import Progress, Ready
-from rowmill.executors.ray_sizing import Neighbours
+from rowmill.executors.ray_neighbours import Neighbours
 
 STORE_BYTES = 100 * 2**20
 

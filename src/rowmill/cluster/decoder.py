@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
-from rowmill.cluster import wire
+from rowmill.cluster import signing, wire
 from rowmill.cluster.address import Address, parse_address
 from rowmill.cluster.peer import Peer, Prefilled
 from rowmill.cluster.prefills import PrefillRouter
@@ -40,7 +40,7 @@ def decoder_loader(
     elif any(link.startswith("https://") for link in links):
         raise RefusedError("A link by https needs --link-ca, the certificate to trust.")
     addresses = list(dict.fromkeys(map(parse_address, links)))
-    return partial(_load, addresses, wire.shared_secret(secret), authority)
+    return partial(_load, addresses, signing.shared_secret(secret), authority)
 
 
 def _load(

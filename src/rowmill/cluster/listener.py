@@ -18,10 +18,11 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from rowmill.cluster import wire
+from rowmill.cluster import signing, wire
 from rowmill.cluster.address import Address, resolves_to_loopback
+from rowmill.cluster.signing import Envelope
 from rowmill.cluster.store import PromptStore
-from rowmill.cluster.wire import Computed, Envelope, Identity, LinkCall, Problem
+from rowmill.cluster.wire import Computed, Identity, LinkCall, Problem
 from rowmill.errors import PromptError, RefusedError, RowmillError
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def bind_port(
         if not secret and not resolves_to_loopback(address.host):
             raise RefusedError(
                 f"Listening on {address}, beyond loopback, needs a shared secret. Give every "
-                f"engine the same one: set {wire.SECRET_VARIABLE}, or use --link-secret."
+                f"engine the same one: set {signing.SECRET_VARIABLE}, or use --link-secret."
             )
         if tls is None and not resolves_to_loopback(address.host):
             log.warning(
@@ -73,7 +74,7 @@ class LinkServer:
         tls: ssl.SSLContext | None = None,
     ) -> None:
         self.address = Address(*port.getsockname()[:2])
-        self._signer = wire.Signer(secret)
+        self._signer = signing.Signer(secret)
         self._identity = identity
         self._store = store
         wire.reader(LinkCall)  # built now, and not during the first request
@@ -110,7 +111,7 @@ class LinkServer:
 
     def _route(self, path: str, handle: Callable[[LinkCall], Awaitable[_LinkReply]]) -> Route:
         async def endpoint(request: HttpRequest) -> Response:
-            subject = f"{path} {request.headers.get(wire.NONCE_HEADER)}"
+            subject = f"{path} {request.headers.get(signing.NONCE_HEADER)}"
             call = await self._read(request, subject)
             if isinstance(call, HTTPStatus):
                 return Response(status_code=call, headers={wire.VERSION_HEADER: wire.VERSION})

@@ -24,6 +24,7 @@ from rowmill.cluster.options import (
 )
 from rowmill.cluster.peer import SILENCE_SECONDS
 from rowmill.cluster.roles import DecoderRole, PromptRole
+from rowmill.cluster.signing import shared_secret
 from rowmill.cluster.store import PromptStore
 from rowmill.cluster.values import (
     LLMClusterInfo,
@@ -36,7 +37,7 @@ from rowmill.cluster.values import (
     check_type,
     whole_number,
 )
-from rowmill.cluster.wire import Identity, identify, shared_secret
+from rowmill.cluster.wire import Identity, identify
 from rowmill.declarations import from_strings
 from rowmill.engine.request import Sampling
 from rowmill.engine.settings import EngineSettings

@@ -10,12 +10,12 @@ from http import HTTPStatus
 from http.client import BadStatusLine, HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import TypeVar
 
-from rowmill.cluster import wire
+from rowmill.cluster import signing, wire
 from rowmill.cluster.address import Address, resolves_to_loopback
+from rowmill.cluster.signing import Envelope
 from rowmill.cluster.wire import (
     Computed,
     DeclinedError,
-    Envelope,
     Identity,
     LinkCall,
     LinkError,
@@ -102,13 +102,13 @@ class Peer:
             raise DeclinedError(f"The request is over a link's {wire.MAX_NOTE_BYTES:,} bytes.")
         nonce = secrets.token_hex(16)
         subject = f"{path} {nonce}"
-        headers = wire.Signer(self.secret).headers(subject, Envelope.around(note))
-        headers |= {wire.NONCE_HEADER: nonce, "connection": "close"}
+        headers = signing.Signer(self.secret).headers(subject, Envelope.around(note))
+        headers |= {signing.NONCE_HEADER: nonce, "connection": "close"}
         try:
             if not self.secret and not resolves_to_loopback(self.address.host):
                 raise MismatchError(
                     f"A link to {self.address}, beyond loopback, needs a shared secret. Give every "
-                    f"engine the same one: set {wire.SECRET_VARIABLE}, or use --link-secret."
+                    f"engine the same one: set {signing.SECRET_VARIABLE}, or use --link-secret."
                 )
             with closing(self._connection()) as connection:
                 connection.request("POST", path, note, headers)
@@ -159,7 +159,7 @@ class Peer:
             )
         if status in (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE):
             raise DeclinedError(f"{self} could not read the request (HTTP {status}).")
-        envelope = wire.Signer(self.secret).check(f"{subject} {status}", headers)
+        envelope = signing.Signer(self.secret).check(f"{subject} {status}", headers)
         if envelope is None:
             raise MismatchError(f"{self} has another secret. Give every engine the same one.")
         if envelope.note_bytes > wire.MAX_NOTE_BYTES or envelope.page_bytes > most_pages:

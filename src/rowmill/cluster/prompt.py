@@ -10,8 +10,9 @@ from contextlib import ExitStack, closing, suppress
 from rowmill.cluster.address import Address
 from rowmill.cluster.driver import Driver
 from rowmill.cluster.listener import LinkServer, bind_port
+from rowmill.cluster.signing import shared_secret
 from rowmill.cluster.store import PromptStore
-from rowmill.cluster.wire import difference, identify, shared_secret
+from rowmill.cluster.wire import difference, identify
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError
 

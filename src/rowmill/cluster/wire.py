@@ -1,15 +1,10 @@
-"""What linked engines say to each other over HTTP: JSON notes and raw pages, under a signature.
+"""What linked engines say to each other over HTTP: JSON notes and raw pages.
 
-A note is one of the dataclasses below, as JSON.
-A request's body is a note. A reply's is a note, then any pages. The headers sign the lengths and a
-digest, so that an unsigned message is refused before its body is read.
+A note is one of the dataclasses below, as JSON. A request's body is a note. A reply's is a note,
+then any pages.
 """
 
-import hashlib
-import hmac
 import json
-import os
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -27,10 +22,10 @@ if TYPE_CHECKING:
 VERSION = "2"  # goes up when a note changes, or a backend's layout of a page
 MAX_NOTE_BYTES = 32 * 2**20  # a prompt of a million tokens takes 7 MB
 POLL_SECONDS = 1.0  # a pull is answered within this time, if only with "not yet"
-SECRET_VARIABLE = "ROWMILL_LINK_SECRET"
+
 
 VERSION_HEADER = "rowmill-protocol"
-NONCE_HEADER = "rowmill-nonce"
+
 
 T = TypeVar("T")
 
@@ -84,10 +79,6 @@ class Problem:
     message: str
 
 
-def shared_secret(given: str | None) -> str | None:
-    return given or os.environ.get(SECRET_VARIABLE) or None
-
-
 def identify(engine: "Engine", settings: EngineSettings, role: str, cluster_id: int) -> Identity:
     adapters = [f"{name}={adapter_key(path)}" for name, path in settings.adapters.items()]
     adapters += [adapter_key(settings.adapter)] if settings.adapter else []
@@ -139,50 +130,3 @@ def reader(kind: type) -> "TypeAdapter[Any]":
     from pydantic import TypeAdapter
 
     return TypeAdapter(kind)
-
-
-@dataclass(frozen=True)
-class Envelope:
-    """A body's lengths and digest, which the headers sign."""
-
-    note_bytes: int
-    page_bytes: int
-    digest: str
-
-    @classmethod
-    def around(cls, note: bytes, pages: bytes = b"") -> "Envelope":
-        state = hashlib.sha256(note)
-        state.update(pages)
-        return cls(len(note), len(pages), state.hexdigest())
-
-
-class Signer:
-    """Proves the secret without sending it. `subject` ties a signature to one exchange."""
-
-    def __init__(self, secret: str | None) -> None:
-        self._key = (secret or "").encode(errors="surrogatepass")
-
-    def headers(self, subject: str, envelope: Envelope) -> dict[str, str]:
-        contents = f"{envelope.note_bytes} {envelope.page_bytes} {envelope.digest}"
-        return {
-            VERSION_HEADER: VERSION,
-            "rowmill-contents": contents,
-            "rowmill-signature": self._sign(subject, contents),
-            "content-length": str(envelope.note_bytes + envelope.page_bytes),
-        }
-
-    def check(self, subject: str, headers: Mapping[str, str]) -> Envelope | None:
-        """None unless whoever wrote the headers has the secret."""
-        contents = headers.get("rowmill-contents", "")
-        signature = headers.get("rowmill-signature", "")
-        if not hmac.compare_digest(signature.encode(), self._sign(subject, contents).encode()):
-            return None
-        match contents.split():
-            case [note, pages, digest] if all(n.isdecimal() and len(n) < 20 for n in (note, pages)):
-                return Envelope(int(note), int(pages), digest)
-        return None
-
-    def _sign(self, subject: str, contents: str) -> str:
-        return hmac.new(
-            self._key, f"{VERSION}\n{subject}\n{contents}".encode(), "sha256"
-        ).hexdigest()

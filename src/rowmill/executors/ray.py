@@ -25,7 +25,8 @@ from rowmill.executors.protocol import (
     WorkerMessage,
     WorkerSpec,
 )
-from rowmill.executors.ray_sizing import Neighbours, RayNode, divide
+from rowmill.executors.ray_neighbours import Neighbours
+from rowmill.executors.ray_sizing import RayNode, divide
 from rowmill.executors.worker import Inbox, drain, work
 from rowmill.extras import require
 from rowmill.paths import expanded

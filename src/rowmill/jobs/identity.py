@@ -134,7 +134,7 @@ def warn_of_other_arithmetic(before: str, now: str) -> None:
 
 def _default(job: Job, executor: Executor, name: str) -> object:
     """It depends on the model and on the device."""
-    from rowmill.executors.loader import resolve
+    from rowmill.executors.selection import resolve
 
     settings = replace(job.options.engine_settings(), device=executor.workers[0].device)
     return getattr(resolve(settings), name)

@@ -49,7 +49,7 @@ def open_pool(
             placed = replicas(settings, devices)
         else:
             from rowmill.executors.ray import RayLink, open_cluster
-            from rowmill.executors.ray_sizing import Neighbours
+            from rowmill.executors.ray_neighbours import Neighbours
 
             cluster = open_cluster(options.ray, options.workers, settings, devices)
             placed, load = stack.enter_context(cluster), load_if_it_fits

@@ -13,7 +13,7 @@ from rowmill.backends.weights import Norm, Table, Vector, Weight
 from rowmill.engine.settings import EngineSettings
 from rowmill.errors import RefusedError, UnsupportedModelError
 from rowmill.executors.gguf_precision import gguf_folder
-from rowmill.executors.loader import resolve
+from rowmill.executors.selection import resolve
 from rowmill.models.adapter import load_adapter
 from rowmill.models.architectures import build_network
 from rowmill.models.checkpoint import Checkpoint
