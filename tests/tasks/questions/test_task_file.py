@@ -35,6 +35,12 @@ def test_options_stay_as_typed_and_a_schema_keeps_its_types():
     assert json.loads(b.schema) == {"type": "array", "maxItems": 2, "items": {"enum": ["no", True]}}
 
 
+def test_null_among_a_schemas_types_needs_no_quotes():
+    text = "questions: {a: {type: extract, schema: {type: [string, null], enum: [x, null]}}}"
+    _, (a,) = parse_task_file("t.yaml", text)
+    assert json.loads(a.schema) == {"type": ["string", "null"], "enum": ["x", None]}
+
+
 def test_json_may_have_tabs_and_escaped_emoji():
     options = ("\U0001f600", "a/b", "\\\U0001f600", r"\ud83d\ude00")
     task = {"questions": {"mood": {"type": "choice", "criteria": options}}}

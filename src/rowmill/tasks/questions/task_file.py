@@ -69,6 +69,8 @@ class _Tree:
             return [self.value(item, (*place, at)) for at, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, place)
+        if place[2:3] == ("schema",) and place[-2] == "type" and isinstance(place[-1], int):
+            return node.value  # in type: [string, null], null is the name of a type
         return _scalar(node, typed=place[2:3] in (("schema",), ("max_new_tokens",)))
 
     def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
