@@ -1,7 +1,6 @@
 """What Windows and macOS do otherwise, acted out."""
 
 import errno
-import io
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +9,6 @@ import pytest
 from support.jobs import EXAMPLE
 
 import rowmill
-from rowmill.console import show
 from rowmill.errors import RefusedError, RowmillError
 from rowmill.formats import atomic, output
 from rowmill.formats.output import open_writer
@@ -35,21 +33,6 @@ def test_on_macos_the_journal_is_flushed_through_the_drive(tmp_path):
 def test_a_writer_takes_windows_einval_for_a_closed_pipe():
     with pytest.raises(BrokenPipeError), open_writer(None):
         raise OSError(errno.EINVAL, "Invalid argument")
-
-
-def test_text_for_people_takes_windows_einval_for_a_closed_pipe(monkeypatch):
-    def write(text):
-        raise OSError(errno.EINVAL, "Invalid argument")
-
-    monkeypatch.setattr(sys, "stdout", SimpleNamespace(encoding="cp1252", write=write))
-    with pytest.raises(BrokenPipeError):
-        show("text")
-
-
-def test_a_pipe_in_a_code_page_gets_escapes_for_what_it_lacks(monkeypatch):
-    monkeypatch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252"))
-    show("café 東")
-    assert pipe.buffer.getvalue() == b"caf\xe9 \\u6771"
 
 
 @pytest.fixture

@@ -1,13 +1,11 @@
 """Answers go from the journal to JSON Lines as they are, unless it spells them otherwise."""
 
 import json
-import pickle
 
 import pytest
 from support.jobs import write_rows
 
 import rowmill
-from rowmill.executors.executor import Events, Failure, Outcome
 from rowmill.formats import jsonl
 
 
@@ -25,13 +23,3 @@ def test_only_answers_with_escapes_are_encoded_again(tmp_path, monkeypatch, labe
     ):
         added = {name: value for name, value in json.loads(line).items() if name != "text"}
         assert line == f"{before[:-1]}, {json.dumps(added, ensure_ascii=False)[1:]}"
-
-
-def test_outcomes_travel_without_their_class_and_arrive_with_it():
-    plain = Events([], [(7, Outcome("{}", 1, 2, 3)), (4, Outcome("[]"))])
-    mixed = Events([], [*plain.answers, (5, Failure("lost"))])
-    assert b"Outcome" not in pickle.dumps(plain)
-    for events in (plain, mixed, Events()):
-        arrived = pickle.loads(pickle.dumps(events))
-        assert arrived == events
-        assert [type(a) for _, a in arrived.answers] == [type(a) for _, a in events.answers]

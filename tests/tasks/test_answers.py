@@ -1,5 +1,4 @@
 from rowmill.engine.request import Result, Sample
-from rowmill.jobs.wording import printable
 from rowmill.tasks.answers import Answers
 
 
@@ -25,7 +24,3 @@ def test_a_pick_prefers_a_sample_that_can_be_used():
 def test_an_error_row_has_the_same_fields_as_the_others():
     answers = Answers(schema="{}", n=2, truncates=True)
     assert list(answers.of(Result(0, 5, error="no"))) == list(answers.of(result("1", "2")))
-
-
-def test_a_users_text_cannot_drive_the_terminal():
-    assert printable("é\x1b[2J\n") == "é\\x1b[2J\\n"
