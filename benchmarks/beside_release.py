@@ -22,9 +22,8 @@ from pathlib import Path
 import psutil
 from checkouts import ROOT, environment
 from interleaving import interleave
+from mock_rows import write_distinct
 from processes import running
-
-from rowmill.jobs.sample import write_sample
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVER = """
@@ -96,7 +95,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         rows = Path(folder, "rows.jsonl")
         if "mock" in args.workloads:
-            write_sample(rows, 1_000_000)
+            write_distinct(rows, 1_000_000)
         workloads: dict[str, Callable[[Path], Run]] = {
             "start": one_row,
             "classify": partial(run_job, reviews, as_released=True),

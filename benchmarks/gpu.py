@@ -1,6 +1,7 @@
 """Runs the GPU tests, then the workloads on random weights beside Transformers and any vLLM.
 
-It needs no network, tokenizer, data, weights or installed rowmill. docs/gpu.md has the method.
+It needs no network, tokenizer, data, weights or installed rowmill.
+docs/benchmarks.md has the method.
 """
 
 import argparse
