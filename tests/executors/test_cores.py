@@ -32,6 +32,7 @@ def test_the_tightest_cgroup_quota_bounds_the_cores(
         path.write_text(f"{text}\n")
         path.with_name("cpu.cfs_period_us").write_text("100000\n")
     monkeypatch.setattr("rowmill.cgroups._ROOT", tmp_path)
+    monkeypatch.setattr(module, "_ROOT", tmp_path)
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 64)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
     assert usable_cores() == cores
