@@ -9,7 +9,7 @@ from rowmill.backends.cpu.program import Dispatch, Multiply, Program, Recur
 from rowmill.backends.protocol import PAGE_SIZE, Network, Shape
 from rowmill.backends.weights import Experts, Recurrence, ShortConvolution
 
-_LOGIT_ROWS = 64  # as in csrc/model.cpp
+_LOGIT_ROWS = 64  # as in csrc/head.cpp
 _WAVE_ROWS = 448  # the most in a wave of experts on four threads: see csrc/experts.cpp
 _STRIP = 32  # as in csrc/kernels.h
 _SCALES_A_TOKEN = 3

@@ -143,7 +143,7 @@ class Geometry:
 
 @cache
 def _inverse_rotation() -> NDArray[np.float64]:
-    """Of the Hadamard matrix that csrc/kernels/bytes.h applies to the inputs."""
+    """Of the Hadamard matrix that csrc/kernels/rotation.h applies to the inputs."""
     matrix = np.ones((1, 1))
     while len(matrix) < ROTATION:
         matrix = np.block([[matrix, matrix], [matrix, -matrix]])
