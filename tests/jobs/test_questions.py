@@ -242,9 +242,9 @@ def test_an_object_that_a_table_spread_is_shown_as_it_was(tmp_path, tiny_model, 
     with (known := tmp_path / "known.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows(
             [
-                ["text", *(f"parsed.{name}" for name in columns)],
-                ["lid", "Zürich", "12", "", "3", "TRUE", '["a"]', "", ""],
-                ["unanswered", *[""] * len(columns)],
+                ["text", "label", *(f"parsed.{name}" for name in columns)],
+                ["lid", "good", "Zürich", "12", "", "3", "TRUE", '["a"]', "", ""],
+                ["unanswered", "bad", *[""] * len(columns)],
             ]
         )
     source = write_rows(tmp_path / "in.jsonl", [{"text": "late lid"}])

@@ -147,7 +147,9 @@ def _wanted(task: Task, options: Options) -> list[_Wanted]:
             for q in questions
         ]
     own = "predicted_label" if task.labels else "parsed" if options.schema else "llm_output"
-    columns = named or ("label", prefix + own, own)
+    # True labels beat predicted ones. Beside a schema's objects, `label` is only the input's field.
+    usual = (prefix + own, own, "label") if options.schema else ("label", prefix + own, own)
+    columns = named or usual
     verdict = task.verdicts[0] if task.verdicts else None
     return [_Wanted("label", columns, verdict, schema=options.schema)]
 
